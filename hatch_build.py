@@ -1,0 +1,42 @@
+"""Compile the probes when the package is built. Run it by hand to rebuild them in a checkout."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+PACKAGE = Path(__file__).parent / "src" / "otel_lens"
+ARCH = platform.machine()
+
+
+def compile_c(source: Path, output: Path, *flags: str) -> None:
+    scratch = output.with_name(f".{os.getpid()}.{output.name}")
+    zig = [sys.executable, "-m", "ziglang", "cc", "-O2", "-Wall", "-Werror", "-fno-sanitize=all"]
+    subprocess.run([*zig, *flags, str(source), "-o", str(scratch)], check=True)
+    scratch.replace(output)
+
+
+def build_probes() -> None:
+    for source in sorted(PACKAGE.glob("bpf/*.bpf.c")):
+        # Instruction set v2 has none of the atomics that kernels before 5.12 refuse.
+        flags = ["-target", "bpfel-freestanding", "-mcpu=v2", "-g", "-c", f"-DLENS_ARCH_{ARCH}"]
+        compile_c(source, source.with_suffix(".o"), *flags)
+
+
+def build() -> None:
+    build_probes()
+
+
+class Hook(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        build()
+        build_data["pure_python"] = False
+        build_data["tag"] = f"py3-none-linux_{ARCH}"
+
+
+if __name__ == "__main__":
+    build()

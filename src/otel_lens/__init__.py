@@ -1,0 +1,1 @@
+"""An OpenTelemetry-native eBPF agent that shows why a span was slow."""
