@@ -1,0 +1,79 @@
+"""What the probes saw."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from otel_lens.model.owner import Owner, SpanRef, Workload
+from otel_lens.model.totals import Totals
+from otel_lens.semconv import Metric
+
+Value = str | bool | int | float | tuple[str, ...]
+Attributes = Mapping[str, Value]
+
+
+@dataclass(slots=True)
+class Tally:
+    """The exact sums of one owner's events of one signal, with the same attributes, during one batch."""
+
+    signal: str
+    owner: Owner
+    attributes: Attributes
+    totals: Totals
+
+
+@dataclass(slots=True)
+class Interval:
+    """A span: one event, or several folded into one. It failed if it has `error.type`."""
+
+    name: str
+    owner: Owner
+    start_ns: int
+    end_ns: int
+    attributes: Attributes
+    parent: SpanRef | None = None
+    #: The signal whose tallies count its events, and the longest of them: what an exemplar needs.
+    signal: str | None = None
+    longest_ns: int = 0
+    links: tuple[SpanRef, ...] = ()
+    span_id: bytes = field(default_factory=lambda: random.randbytes(8))
+    #: The trace that it begins if it has no parent.
+    own_trace_id: bytes = field(default_factory=lambda: random.randbytes(16))
+
+    @property
+    def ref(self) -> SpanRef:
+        return SpanRef(self.parent.trace_id if self.parent else self.own_trace_id, self.span_id)
+
+
+@dataclass(slots=True)
+class Reading:
+    """A value of a metric that no signal feeds: a counter's increase, or any other instrument's level."""
+
+    metric: Metric
+    workload: Workload
+    attributes: Attributes
+    value: int | float
+
+
+@dataclass(slots=True)
+class Drop:
+    probe: str
+    reason: str
+    count: int
+    #: Whether totals miss events because of it. A dropped span changes no total.
+    lossy: bool = True
+
+
+@dataclass(slots=True)
+class Batch:
+    """Everything seen in one tick, about a second."""
+
+    #: Unix time at the batch's end. It can step; `duration_ns` cannot.
+    end_ns: int
+    duration_ns: int
+    tallies: list[Tally] = field(default_factory=list)
+    intervals: list[Interval] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
+    drops: list[Drop] = field(default_factory=list)
+    #: Typed observations that only rules read, such as `model.block.DiskLoad`.
+    facts: list[object] = field(default_factory=list)

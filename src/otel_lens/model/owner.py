@@ -1,0 +1,42 @@
+"""Whose an event is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class SpanRef(NamedTuple):
+    trace_id: bytes
+    span_id: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    """A container, job, VM, unit, or one executable in one cgroup: one OpenTelemetry resource."""
+
+    instance_id: str
+    name: str = field(compare=False)
+    #: The whole resource, `service.name` and `service.instance.id` included.
+    resource: Mapping[str, str] = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Owner:
+    """A process. Work that the kernel did for a cgroup, or for nobody known, has no pid."""
+
+    workload: Workload
+    pid: int | None = None
+    executable: str | None = None
+    #: Tells processes of one pid apart. Nanoseconds since boot.
+    started: int = 0
+    #: The sampled span named by the process's `TRACEPARENT`.
+    traceparent: SpanRef | None = field(default=None, compare=False)
+
+    @property
+    def label(self) -> str:
+        """How a verdict names it."""
+        if self.pid is None:
+            return self.workload.name
+        if self.executable in (None, self.workload.name):
+            return f"{self.workload.name} (pid {self.pid})"
+        return f"{self.workload.name} ({self.executable}, pid {self.pid})"

@@ -1,0 +1,53 @@
+"""How a setting is declared. Each part declares its own; `otel_lens.config` fills them in.
+
+A parser takes a value from TOML, or text from a variable or flag, and raises ValueError with what it wants.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+#: Parsed values by dotted key, such as `verdicts.disk_slow.caution`.
+Settings = Mapping[str, Any]
+
+_UNIT_NS = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9}
+_NUMBER = r"\d{1,9}(?:\.\d+)?"
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: str
+    parse: Callable[[object], Any]
+    #: As a user would write it.
+    default: object
+    doc: str
+
+
+def duration(value: object) -> int:
+    """Nanoseconds."""
+    match = re.fullmatch(rf"({_NUMBER}) ?({'|'.join(_UNIT_NS)})", str(value).strip())
+    if not match or float(match[1]) * _UNIT_NS[match[2]] > 24 * _UNIT_NS["h"]:
+        raise ValueError('a duration of up to 24 hours with its unit, such as "10ms" or "2s"')
+    return round(float(match[1]) * _UNIT_NS[match[2]])
+
+
+def number(value: object) -> float:
+    if not re.fullmatch(_NUMBER, str(value).strip()):
+        raise ValueError("a number from 0 to 999999999")
+    return float(str(value))
+
+
+def boolean(value: object) -> bool:
+    if str(value).lower() not in ("true", "false"):
+        raise ValueError("true or false")
+    return str(value).lower() == "true"
+
+
+def choice(*words: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if value not in words:
+            raise ValueError(f"one of {', '.join(words)}")
+        return str(value)
+
+    return parse

@@ -1,0 +1,59 @@
+"""Names of the `block` probe."""
+
+from otel_lens.semconv.catalog import Metric, attribute, metric, span, verdict_kind
+from otel_lens.semconv.common import BUSY_TIME, COUNT, ERROR_TYPE, SIZE
+
+REQUEST = "block.request"
+
+DEVICE = attribute("system.device", "string", "The disk, as in `/sys/block`.")
+DIRECTION = attribute("disk.io.direction", "string", "`read` or `write`. Absent for flushes and discards.")
+OPERATION = attribute("lens.block.operation", "string", "`read`, `write`, `flush` or `discard`.")
+QUEUE_TIME = attribute("lens.block.queue_time", "double", "Seconds queued before issue, summed.")
+WRITEBACK = attribute("lens.block.writeback", "boolean", "True where the kernel wrote back the page cache.")
+
+SPANS = {
+    operation: span(
+        f"block {operation}",
+        f"A {operation} request, from issue to completion.",
+        *(DEVICE, COUNT, SIZE, BUSY_TIME, QUEUE_TIME, WRITEBACK, ERROR_TYPE),
+    )
+    for operation in ("read", "write", "flush", "discard")
+}
+
+IO = metric(
+    Metric(
+        "lens.block.io",
+        "counter",
+        "By",
+        "Bytes read and written.",
+        by=(DEVICE, DIRECTION, WRITEBACK),
+        signal=REQUEST,
+        measure="size",
+        requires=(DIRECTION,),
+    )
+)
+DURATION = metric(
+    Metric(
+        "lens.block.duration",
+        "histogram",
+        "s",
+        "Time from a request's issue to its completion.",
+        by=(DEVICE, DIRECTION, OPERATION, WRITEBACK, ERROR_TYPE),
+        signal=REQUEST,
+        measure="duration",
+    )
+)
+QUEUED = metric(
+    Metric(
+        "lens.block.queue_time",
+        "counter",
+        "s",
+        "Time that requests waited before issue.",
+        by=(DEVICE, DIRECTION, OPERATION, WRITEBACK),
+        signal=REQUEST,
+        measure="queue_time",
+    )
+)
+
+DISK_SLOW = verdict_kind("disk_slow", "Requests to a disk are slow, from a deep queue or a slow device.")
+DISK_ERROR = verdict_kind("disk_error", "A request to a disk failed.")

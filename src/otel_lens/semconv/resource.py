@@ -1,0 +1,19 @@
+"""The attributes that say whose telemetry it is. Each workload is one resource."""
+
+from otel_lens.semconv.catalog import attribute
+
+SERVICE_NAME = attribute(
+    "service.name",
+    "string",
+    "The application's own service name, else the container's, job's, VM's or unit's, else the executable's.",
+)
+SERVICE_INSTANCE_ID = attribute(
+    "service.instance.id", "string", "A UUID that is the same for this workload whenever the agent runs."
+)
+HOST_NAME = attribute("host.name", "string", "The host's name.")
+CGROUP = attribute("process.linux.cgroup", "string", "The workload's cgroup path.")
+CONTAINER_ID = attribute("container.id", "string", "The innermost container.")
+POD_UID = attribute("k8s.pod.uid", "string", "The Kubernetes pod.")
+SLURM_JOB_ID = attribute("lens.slurm.job.id", "string", "The Slurm job.")
+SYSTEMD_UNIT = attribute("lens.systemd.unit", "string", "The systemd service, where nothing else names it.")
+VM_NAME = attribute("lens.vm.name", "string", "The virtual machine.")

@@ -1,0 +1,43 @@
+"""Names of the `tcp` probe."""
+
+from otel_lens.semconv.catalog import Metric, attribute, metric, span, verdict_kind
+from otel_lens.semconv.common import BUSY_TIME, COUNT, ERROR_TYPE
+
+CONNECT = "tcp.connect"
+RETRANSMIT = "tcp.retransmit"
+
+PEER_ADDRESS = attribute("network.peer.address", "string", "The other end's IP address.")
+PEER_PORT = attribute("network.peer.port", "int", "The other end's port, if this end connected to it.")
+SYN_RETRANSMITS = attribute("lens.tcp.syn_retransmits", "int", "How often the SYN was sent again, if at all.")
+
+CONNECT_SPAN = span(
+    "tcp connect",
+    "An outgoing connection, from the first SYN to its answer.",
+    *(PEER_ADDRESS, PEER_PORT, COUNT, BUSY_TIME, SYN_RETRANSMITS, ERROR_TYPE),
+)
+
+CONNECT_DURATION = metric(
+    Metric(
+        "lens.tcp.connect.duration",
+        "histogram",
+        "s",
+        "Time to connect, or to fail.",
+        by=(PEER_ADDRESS, PEER_PORT, ERROR_TYPE),
+        signal=CONNECT,
+        measure="duration",
+    )
+)
+RETRANSMITS = metric(
+    Metric(
+        "lens.tcp.retransmits",
+        "counter",
+        "{segment}",
+        "Segments sent again.",
+        by=(PEER_ADDRESS, PEER_PORT),
+        signal=RETRANSMIT,
+    )
+)
+
+NET_CONNECT_SLOW = verdict_kind("net_connect_slow", "Connections are slow to open, or a SYN was lost.")
+NET_CONNECT_FAIL = verdict_kind("net_connect_fail", "Connections fail.")
+NET_RETRANS = verdict_kind("net_retrans", "TCP segments are lost and sent again.")
