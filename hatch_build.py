@@ -27,7 +27,17 @@ def build_probes() -> None:
         compile_c(source, source.with_suffix(".o"), *flags)
 
 
+def build_publisher() -> None:
+    first, *others = sorted(PACKAGE.glob("context/native/*.c"))
+    flags = ["-target", f"{ARCH}-linux-gnu.2.17", "-shared", "-fPIC", "-fvisibility=hidden", "-D_GNU_SOURCE"]
+    # TLSDESC is arm64's default. Before 2.40, glibc's x86-64 resolver for it clobbers vector registers.
+    flags += ["-mtls-dialect=gnu2", "-mgeneral-regs-only"] if ARCH == "x86_64" else []
+    library = PACKAGE / "context/bootstrap/_otel_lens_publisher/native.so"
+    compile_c(first, library, "-s", *flags, *map(str, others))
+
+
 def build() -> None:
+    build_publisher()
     build_probes()
 
 

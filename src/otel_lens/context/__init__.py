@@ -1,0 +1,43 @@
+"""Makes a Python application's current span visible to the agent. See docs/publisher.md."""
+
+import contextlib
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+_PACKAGE = "_otel_lens_publisher"
+_HANDOVER = "_OTEL_LENS_HANDOVER"
+
+FOLDER = Path(__file__).absolute().parent / "bootstrap"
+"""Turns the publisher on when it is on PYTHONPATH. It needs nothing outside itself, and can be copied."""
+
+LIBRARY = FOLDER / _PACKAGE / "native.so"
+"""Exports `otel_thread_ctx_v1` and `otel_lens_thread_ready`."""
+
+
+def publish() -> None:
+    """Publish this process's resource and current spans. Never raises, and may be called again."""
+    with contextlib.suppress(Exception):
+        # Every way in uses the one top-level name, so a process never holds two publishers.
+        if _PACKAGE not in sys.modules:
+            spec = importlib.util.spec_from_file_location(_PACKAGE, FOLDER / _PACKAGE / "__init__.py")
+            assert spec and spec.loader
+            module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            sys.modules.setdefault(_PACKAGE, module)
+        sys.modules[_PACKAGE].install()
+
+
+def environment(env: Mapping[str, str], handover: str | None = None) -> dict[str, str]:
+    """A copy of `env` in which Python programs publish.
+
+    `handover` names the abstract socket to which each process sends its span log (`Handover.name`).
+    """
+    folder = str(FOLDER)
+    entries = env["PYTHONPATH"].split(os.pathsep) if env.get("PYTHONPATH") else []
+    result = {**env, "PYTHONPATH": os.pathsep.join([folder, *(entry for entry in entries if entry != folder)])}
+    if handover is not None:
+        result[_HANDOVER] = handover
+    return result

@@ -1,0 +1,85 @@
+"""Connects the native half to the SDK, and to the libraries that move work between spans."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from . import native, when_imported
+
+
+def start(sdk: Any, describe_process: Callable[[], None]) -> None:
+    variable = getattr(sdk.context_api._RUNTIME_CONTEXT, "_current_context", None)
+    if not isinstance(variable, contextvars.ContextVar):
+        raise RuntimeError("OTEL_PYTHON_CONTEXT names a context that does not use contextvars")
+    ending: set[Any] = set()
+    api = sdk.trace_api
+    builtins = variable.set, variable.reset, contextvars.Context().run
+    _follow_spans(sdk, ending)
+    native.start(variable, api.propagation._SPAN_KEY, sdk.Span, api.NonRecordingSpan, ending, *builtins)
+    describe_process()
+    os.register_at_fork(after_in_child=native.refresh)
+    when_imported("asyncio", _follow_asyncio)
+    when_imported("concurrent.futures.thread", _follow_pools)
+    when_imported("greenlet", lambda greenlet: native.follow_greenlets(greenlet.settrace))
+    native.refresh()
+
+
+def _follow_spans(sdk: Any, ending: set[Any]) -> None:
+    """Report starts and ends before the SDK's processors see them, as those may block on an export."""
+    if not hasattr(sdk, "time_ns"):
+        raise RuntimeError("opentelemetry-sdk is too old")
+    sdk_start, sdk_end = sdk.Span.start, sdk.Span.end
+
+    @functools.wraps(sdk_start)
+    def start(self: Any, start_time: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        time = sdk.time_ns() if start_time is None else start_time
+        native.starting(self, time, start_time)
+        return sdk_start(self, time, *args, **kwargs)
+
+    @functools.wraps(sdk_end)
+    def end(self: Any, end_time: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        time = sdk.time_ns() if end_time is None else end_time
+        barred = native.ending(self, time, end_time)
+        try:
+            return sdk_end(self, time, *args, **kwargs)
+        finally:
+            if barred:
+                ending.discard(self)
+
+    sdk.Span.start, sdk.Span.end = start, end
+    sdk.Span._otel_lens_generation = 0
+
+
+def _follow_asyncio(asyncio: Any) -> None:
+    accelerator = sys.modules["_asyncio"]
+    native.follow_loops(accelerator._set_running_loop)
+    if (3, 12) <= sys.version_info < (3, 14):
+        native.follow_eager_tasks(accelerator.Task, accelerator.Task.__init__)
+    if loop := asyncio._get_running_loop():
+        # The end of the callback that we are in goes unseen. Make the loop run another before it waits.
+        loop.call_soon(native.refresh)
+
+
+def _follow_pools(pools: Any) -> None:
+    """Instrumentation of `threading` leaves a worker with the span that happened to spawn it."""
+    pool_worker, pool_run = pools._worker, pools._WorkItem.run
+
+    @functools.wraps(pool_worker)
+    def worker(*args: Any, **kwargs: Any) -> Any:
+        native.rest(True)
+        return pool_worker(*args, **kwargs)
+
+    @functools.wraps(pool_run)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        native.rest(False)
+        try:
+            return pool_run(*args, **kwargs)
+        finally:
+            native.rest(True)
+
+    pools._worker, pools._WorkItem.run = worker, run

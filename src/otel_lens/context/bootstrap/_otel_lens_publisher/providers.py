@@ -1,0 +1,83 @@
+"""Starts publishing when the application has a tracer provider, and keeps its resource published."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import os
+import sys
+from typing import Any
+
+from . import attempt
+from .payload import encode, text
+
+HANDOVER = "_OTEL_LENS_HANDOVER"
+
+
+class _Providers:
+    """The process is described by the global provider, or else by the first that was made."""
+
+    def __init__(self, sdk: Any) -> None:
+        self._sdk = sdk
+        self._first: Any = None
+        self._started = False
+        self._payload = b""
+
+    def global_provider(self) -> Any:
+        provider = self._sdk.trace_api._TRACER_PROVIDER
+        return provider if isinstance(provider, self._sdk.TracerProvider) else None
+
+    def notice(self, provider: Any) -> None:
+        if self._first is None and isinstance(provider, self._sdk.TracerProvider):
+            self._first = provider
+            _check_process()
+            from .hooks import start
+
+            start(self._sdk, self._describe)
+            self._started = True
+        if self._started:
+            self._describe()
+
+    def _describe(self) -> None:
+        from . import native
+
+        attributes = (self.global_provider() or self._first).resource.attributes
+        payload = encode(attributes)
+        if payload != self._payload:
+            self._payload = payload
+            name = text(attributes.get("service.name", "")).partition(b"\0")[0]
+            native.describe(payload, name, os.fsencode(os.environ.get(HANDOVER, "")))
+
+    def notice_after(self, owner: Any, name: str) -> None:
+        """Wrap a function whose first argument is a provider."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            attempt(self.notice, args[0] if args else None)
+            return result
+
+        setattr(owner, name, wrapper)
+
+
+def _check_process() -> None:
+    if sys.implementation.name != "cpython" or "t" in sys.abiflags or hasattr(sys, "getobjects"):
+        raise RuntimeError("this is not a standard build of CPython, with the GIL")
+    with open("/proc/self/maps", "rb") as maps:
+        if any(b":OTEL_CTX" in line for line in maps):
+            raise RuntimeError("another library publishes this process's context")
+
+
+def watch(sdk: Any) -> None:
+    providers = _Providers(sdk)
+    providers.notice_after(sdk.TracerProvider, "__init__")
+    providers.notice_after(sdk.trace_api, "_set_tracer_provider")
+    if hasattr(sdk.TracerProvider, "_update_resource"):  # Newer SDKs call it after a fork.
+        providers.notice_after(sdk.TracerProvider, "_update_resource")
+    if not getattr(sdk.__spec__, "_initializing", False):  # Imported before us, so it may have providers.
+        providers.notice(providers.global_provider() or _any_instance(sdk.TracerProvider))
+
+
+def _any_instance(kind: type) -> Any:
+    return next((found for found in gc.get_referrers(kind) if type(found) is kind), None)

@@ -1,0 +1,123 @@
+/* The functions that the publisher's Python half calls. native.pyi describes them. */
+#include <pthread.h>
+
+#include "publisher.h"
+
+#define parse _PyArg_ParseTuple_SizeT
+
+static void forked(void)
+{
+	process_forked();
+	threads_forked();
+}
+
+static void finalized(void)
+{
+	sdk.interpreter = NULL;
+}
+
+static PyObject *require(bool done, const char *what)
+{
+	return done ? none() : PyErr_Format(PyExc_RuntimeError, "cannot %s in this interpreter", what);
+}
+
+static PyObject *py_start(PyObject *module, PyObject *args)
+{
+	struct sdk given = {.interpreter = PyInterpreterState_Get()};
+	PyObject *set, *reset, *run;
+	if (!parse(args, "OOOOOOOO", &given.variable, &given.span_key, &given.span_type,
+		   &given.non_recording_type, &given.ending, &set, &reset, &run))
+		return NULL;
+	if (sdk.variable)
+		return require(false, "publish a second time");
+	spans_init();
+	if (PyErr_Occurred() || !follow_contexts(set, reset, run) || pthread_atfork(NULL, NULL, forked))
+		return require(false, "follow context switches");
+	Py_AtExit(finalized);
+	Py_IncRef(args); /* keeps what `sdk` points to */
+	sdk = given;
+	return none();
+}
+
+static PyObject *py_stop(PyObject *module, PyObject *unused)
+{
+	if (active()) {
+		threads_withdraw_all();
+		sdk.interpreter = NULL;
+	}
+	return none();
+}
+
+static PyObject *py_describe(PyObject *module, PyObject *args)
+{
+	const char *payload, *service_name, *handover;
+	ssize_t size;
+	if (!parse(args, "y#yy", &payload, &size, &service_name, &handover))
+		return NULL;
+	return require(!active() || process_describe(payload, size, service_name, handover), "allocate memory");
+}
+
+static PyObject *py_refresh(PyObject *module, PyObject *unused)
+{
+	if (active())
+		process_log();
+	refresh();
+	return none();
+}
+
+static PyObject *py_rest(PyObject *module, PyObject *resting)
+{
+	rest(PyObject_IsTrue(resting));
+	return none();
+}
+
+static PyObject *py_starting(PyObject *module, PyObject *const *args, ssize_t count)
+{
+	if (count == 3 && active())
+		span_starting(args[0], args[1], args[2] != Py_None);
+	PyErr_Clear();
+	return none();
+}
+
+static PyObject *py_ending(PyObject *module, PyObject *const *args, ssize_t count)
+{
+	bool barred = count == 3 && active() && span_ending(args[0], args[1], args[2] != Py_None);
+	PyErr_Clear();
+	return PyBool_FromLong(barred);
+}
+
+static PyObject *py_follow_loops(PyObject *module, PyObject *set_running_loop)
+{
+	return require(follow_loops(set_running_loop), "follow event loops");
+}
+
+static PyObject *py_follow_eager_tasks(PyObject *module, PyObject *args)
+{
+	PyObject *type, *init;
+	return parse(args, "OO", &type, &init) ? require(follow_eager_tasks(type, init), "follow tasks") : NULL;
+}
+
+static PyObject *py_follow_greenlets(PyObject *module, PyObject *settrace)
+{
+	follow_greenlets(settrace);
+	return none();
+}
+
+EXPORT PyObject *PyInit_native(void)
+{
+	static PyMethodDef functions[] = {
+		{"start", py_start, METH_VARARGS},
+		{"stop", py_stop, METH_NOARGS},
+		{"describe", py_describe, METH_VARARGS},
+		{"refresh", py_refresh, METH_NOARGS},
+		{"rest", py_rest, METH_O},
+		{"starting", py_starting, METH_FASTCALL},
+		{"ending", py_ending, METH_FASTCALL},
+		{"follow_loops", py_follow_loops, METH_O},
+		{"follow_eager_tasks", py_follow_eager_tasks, METH_VARARGS},
+		{"follow_greenlets", py_follow_greenlets, METH_O},
+		{NULL},
+	};
+	static PyModuleDef module = {.base = {1}, .name = "native", .size = -1, .methods = functions};
+	return PyModule_Create2(&module, PYTHON_ABI_VERSION);
+}

@@ -1,0 +1,147 @@
+/* Reads the SDK's objects. Nothing is cached, so what is published cannot drift from what the SDK holds.
+ * No Python code runs between reading a span and publishing it, so no other thread can end it meanwhile. */
+#include "publisher.h"
+
+enum { TRACE_ID, SPAN_ID, IS_REMOTE, TRACE_FLAGS }; /* a SpanContext is a tuple */
+enum { SAMPLED = 1 };
+
+struct sdk sdk;
+
+static PyObject *context_name, *parent_name, *start_name, *end_name, *generation_name, *sixty_four;
+
+void spans_init(void)
+{
+	context_name = PyUnicode_InternFromString("_context");
+	parent_name = PyUnicode_InternFromString("_parent");
+	start_name = PyUnicode_InternFromString("_start_time");
+	end_name = PyUnicode_InternFromString("_end_time");
+	generation_name = PyUnicode_InternFromString("_otel_lens_generation");
+	sixty_four = PyLong_FromLong(64);
+}
+
+/* These three leave Python's error set on failure, and their callers ask for it once, at the end. */
+static uint64_t item(PyObject *tuple, int index)
+{
+	PyObject *value = PyTuple_GetItem(tuple, index);
+	return value ? PyLong_AsUnsignedLongLongMask(value) : 0;
+}
+
+static uint64_t take_number(PyObject *value)
+{
+	uint64_t number = value ? PyLong_AsUnsignedLongLongMask(value) : 0;
+	Py_DecRef(value);
+	return number;
+}
+
+static bool is_unset(PyObject *span, PyObject *name)
+{
+	PyObject *value = PyObject_GetAttr(span, name);
+	Py_DecRef(value);
+	return value == Py_None;
+}
+
+static struct span identify(PyObject *object)
+{
+	struct span span = {0};
+	PyObject *context = PyObject_GetAttr(object, context_name);
+	PyObject *trace_id = context ? PyTuple_GetItem(context, TRACE_ID) : NULL;
+	if (trace_id) {
+		span.trace_high = take_number(PyNumber_Rshift(trace_id, sixty_four));
+		span.trace_low = item(context, TRACE_ID);
+		span.id = item(context, SPAN_ID);
+		span.flags = item(context, TRACE_FLAGS);
+	}
+	Py_DecRef(context);
+	return span.id && (span.trace_high || span.trace_low) && !PyErr_Occurred() ? span : (struct span){0};
+}
+
+/* A span inherited through fork ends in the parent, unseen, so the child does not count it as open. */
+static bool is_open(PyObject *span)
+{
+	return is_unset(span, end_name) && !(PySet_Size(sdk.ending) && PySet_Contains(sdk.ending, span)) &&
+	       (!generation || take_number(PyObject_GetAttr(span, generation_name)) == generation);
+}
+
+static struct span current(void)
+{
+	struct span span = {0};
+	PyObject *context;
+	if (PyContextVar_Get(sdk.variable, NULL, &context) < 0 || !context)
+		return span;
+	PyObject *object = PyDict_GetItem(context, sdk.span_key);
+	if (object && object->type == sdk.non_recording_type) {
+		span = identify(object);
+	} else if (object && PyType_IsSubtype(object->type, sdk.span_type) && is_open(object)) {
+		span = identify(object);
+		span.logged = span.flags & SAMPLED;
+	}
+	Py_DecRef(context);
+	return span;
+}
+
+void publish_current(bool resting)
+{
+	PyObject *type, *value, *traceback;
+	PyErr_Fetch(&type, &value, &traceback);
+	struct span span = resting ? (struct span){0} : current();
+	/* Setting a thread up may let other threads run, so the span is read again. */
+	if (span.id && (trace_greenlets() || !thread_is_ready()))
+		span = !PyErr_Occurred() && thread_prepare() ? current() : (struct span){0};
+	thread_publish(&span);
+	PyErr_Restore(type, value, traceback);
+}
+
+static void log_span(enum span_log_kind kind, PyObject *object, struct span span, PyObject *time, bool given)
+{
+	if (!(span.flags & SAMPLED))
+		return;
+	struct span_log_record record = {
+		.span_id = span.id,
+		.trace_high = span.trace_high,
+		.trace_low = span.trace_low,
+	};
+	unsigned flags = given ? SPAN_LOG_EXPLICIT_TIME : 0;
+	PyObject *parent = PyObject_GetAttr(object, parent_name);
+	if (parent && parent != Py_None) {
+		record.parent_id = item(parent, SPAN_ID);
+		flags |= item(parent, IS_REMOTE) ? SPAN_LOG_REMOTE_PARENT : 0;
+	}
+	Py_DecRef(parent);
+	if (kind == SPAN_LOG_START) {
+		record.start_unix = PyLong_AsUnsignedLongLongMask(time);
+	} else {
+		record.start_unix = take_number(PyObject_GetAttr(object, start_name));
+		record.end_unix = PyLong_AsUnsignedLongLongMask(time);
+	}
+	/* A time that is no integer is logged as 0: the reader must still learn that the span is over. */
+	record.start_unix = record.start_unix == UINT64_MAX ? 0 : record.start_unix;
+	record.end_unix = record.end_unix == UINT64_MAX ? 0 : record.end_unix;
+	log_append(kind, flags, thread_id(), record);
+}
+
+void span_starting(PyObject *object, PyObject *time, bool explicit_time)
+{
+	if (!is_unset(object, start_name))
+		return;
+	if (generation) {
+		PyObject *mark = PyLong_FromLong(generation);
+		if (mark)
+			PyObject_SetAttr(object, generation_name, mark);
+		Py_DecRef(mark);
+	}
+	log_span(SPAN_LOG_START, object, identify(object), time, explicit_time);
+}
+
+/* True if the span was put in `sdk.ending`, which bars it until the SDK has noted the end itself. */
+bool span_ending(PyObject *object, PyObject *time, bool explicit_time)
+{
+	if (!is_open(object) || is_unset(object, start_name))
+		return false;
+	struct span span = identify(object);
+	if (!span.id)
+		return false;
+	threads_withdraw(span.id);
+	bool added = PySet_Add(sdk.ending, object) == 0;
+	log_span(SPAN_LOG_END, object, span, time, explicit_time);
+	return added;
+}
