@@ -1,0 +1,136 @@
+"""Hands each batch to the endpoints, the recording and the listener."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from otel_lens.export import environment, otlp_json
+from otel_lens.export.encoding import CUMULATIVE, DELTA, Encoding, Packer, Request
+from otel_lens.export.environment import SIGNALS, Signal
+from otel_lens.export.metrics import Metrics
+from otel_lens.export.network import encoding_for, transport_for
+from otel_lens.export.outbox import Outbox
+from otel_lens.export.recording.writer import Writer
+from otel_lens.export.verdict_span import to_span
+from otel_lens.model import Batch, Verdict, Workload
+from otel_lens.model.records import Record
+from otel_lens.semconv.common import DROP_REASON, DROPPED, PROBE, VERDICT_KIND, VERDICT_LEVEL, VERDICTS
+
+
+class Exporter:
+    """For use from one thread. Only the constructor raises, with LensError, and only `close` waits."""
+
+    def __init__(
+        self,
+        agent: Workload,
+        *,
+        output: Path | None,
+        network: bool,
+        metric_interval_s: float,
+        listener: Callable[[Record], None] | None = None,
+    ) -> None:
+        self._agent = agent
+        self._listener = listener
+        self._metrics = Metrics(agent)
+        self._interval_ns = environment.metric_interval_s(metric_interval_s) * 1e9
+        self._delta = environment.prefers_delta()
+        self._shared = environment.resource_attributes()
+        self._uncollected_ns = 0
+        #: Unix time less monotonic time, as of the last batch.
+        self._clock_offset_ns: int | None = None
+        #: In the order of closing, so that each can report what those before it lost.
+        self._outboxes: list[Outbox] = []
+        self._routes: dict[Signal, defaultdict[Encoding, list[Outbox]]] = {
+            s: defaultdict(list) for s in SIGNALS
+        }
+        for endpoint in environment.endpoints() if network else ():
+            self._add(
+                Outbox(str(endpoint), transport_for(endpoint)), encoding_for(endpoint), [endpoint.signal]
+            )
+        self._recording = None
+        if output:  # Last, so that no other error leaves a new file behind.
+            self._recording = Outbox(str(output), Writer(output), is_file=True)
+            self._add(self._recording, otlp_json, SIGNALS)
+
+    def export(self, batch: Batch, verdicts: Sequence[Verdict]) -> None:
+        if self._recording and self._clock_offset_ns is None:
+            first_line = otlp_json.first_line({**self._shared, **self._agent.resource})
+            self._recording.put(Request("traces", first_line, 0, precious=True))
+        self._clock_offset_ns = batch.end_ns - time.monotonic_ns()
+        self._send_spans(batch, verdicts)
+        self._tell(batch.intervals)
+        self._tell(verdicts)
+        self._metrics.add_batch(batch)
+        if self._routes["traces"]:
+            self._metrics.add_exemplars(batch.intervals)
+        for verdict in verdicts:
+            by = {VERDICT_KIND: verdict.kind, VERDICT_LEVEL: verdict.level}
+            self._metrics.add(VERDICTS, verdict.owner.workload, by, 1)
+        for drop in batch.drops:
+            self._count_drop(drop.probe, drop.reason, drop.count)
+        self._count_losses()
+        self._uncollected_ns += batch.duration_ns
+        if self._uncollected_ns + batch.duration_ns / 2 >= self._interval_ns:  # At the nearest tick.
+            self._send_metrics(batch.end_ns)
+
+    def close(self, timeout_s: float) -> None:
+        """Sends the final metrics and waits for the queues, for `timeout_s` at most."""
+        deadline = time.monotonic() + timeout_s
+        if self._uncollected_ns:
+            self._send_metrics(self._now_ns())
+        for outbox in self._outboxes:
+            outbox.hurry()
+        for position, outbox in enumerate(self._outboxes):
+            outbox.close(deadline - timeout_s * 0.1 * (len(self._outboxes) - position))
+            if self._count_losses():
+                self._send_metrics(self._now_ns(), drops_only=True)
+        self._outboxes = []
+
+    def _add(self, outbox: Outbox, encoding: Encoding, signals: Iterable[Signal]) -> None:
+        self._outboxes.append(outbox)
+        for signal in signals:
+            self._routes[signal][encoding].append(outbox)
+
+    def _now_ns(self) -> int:
+        return time.monotonic_ns() + (self._clock_offset_ns or 0)
+
+    def _tell(self, records: Iterable[Record]) -> None:
+        if self._listener:
+            for record in records:
+                self._listener(record)
+
+    def _count_drop(self, probe: str, reason: str, count: int) -> None:
+        if count:
+            self._metrics.add(DROPPED, self._agent, {PROBE: probe, DROP_REASON: reason}, count)
+
+    def _count_losses(self) -> bool:
+        losses = [loss for outbox in self._outboxes for loss in outbox.take_losses().items()]
+        for reason, count in losses:
+            self._count_drop("export", reason, count)
+        return bool(losses)
+
+    def _send(
+        self, signal: Signal, pack: Callable[[Packer], Iterable[Request]], precious: bool = False
+    ) -> None:
+        for encoding, outboxes in self._routes[signal].items():
+            for request in pack(Packer(encoding, self._shared, DELTA if self._delta else CUMULATIVE)):
+                for outbox in outboxes:
+                    outbox.put(request._replace(precious=precious))
+
+    def _send_spans(self, batch: Batch, verdicts: Sequence[Verdict]) -> None:
+        if verdicts:
+            spans = [to_span(verdict) for verdict in verdicts]
+            self._send("traces", lambda packer: packer.spans(spans), precious=True)
+        if batch.intervals:
+            self._send("traces", lambda packer: packer.spans((span, None) for span in batch.intervals))
+
+    def _send_metrics(self, now_ns: int, drops_only: bool = False) -> None:
+        self._uncollected_ns = 0
+        deltas, points = self._metrics.collect(now_ns)
+        if self._delta:
+            points = deltas
+        elif drops_only:
+            points = [point for point in points if point.metric is DROPPED]
+        self._send("metrics", lambda packer: packer.points(points))
+        self._tell(deltas)

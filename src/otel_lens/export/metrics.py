@@ -1,0 +1,161 @@
+"""Batches summed into a bounded set of series, as `semconv.METRICS` declares them."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from otel_lens.model import Attributes, Batch, Interval, Totals, Value, Workload
+from otel_lens.model.records import Exemplar, Point
+from otel_lens.semconv import METRICS, Metric
+from otel_lens.semconv.common import BOUNDS_NS, OVERFLOW
+
+WORKLOADS = 1000
+SERIES = 8000
+SERIES_OF_ONE_METRIC = 200
+IDLE_NS = 600 * 10**9
+
+Amount = int | float | Totals
+#: The values of a metric's `by`, or None for the overflow series.
+_Key = tuple[Value | None, ...] | None
+
+_MEASURES: dict[str, Callable[[Totals], Amount]] = {
+    "count": lambda totals: totals.count,
+    "size": lambda totals: totals.size,
+    "busy_time": lambda totals: totals.busy_ns / 1e9,
+    "queue_time": lambda totals: totals.queue_ns / 1e9,
+    "duration": lambda totals: totals,
+}
+
+
+def _plus(mine: Amount | None, more: Amount) -> Amount:
+    """The sum. A `Totals` is added to in place, and `more` is never kept."""
+    if isinstance(more, Totals):
+        mine = mine if isinstance(mine, Totals) else Totals()
+        mine.add(more)
+        return mine
+    return mine + more if isinstance(mine, int | float) else more
+
+
+@dataclass(slots=True)
+class _Series:
+    attributes: Attributes
+    start_ns: int
+    touched_ns: int = 0
+    #: Up to the last collection, and since it.
+    total: Amount | None = None
+    fresh: Amount | None = None
+    #: By bucket.
+    exemplars: dict[int, Exemplar] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _Resource:
+    workload: Workload
+    metrics: dict[str, tuple[Metric, dict[_Key, _Series]]] = field(default_factory=dict)
+
+
+class Metrics:
+    def __init__(self, agent: Workload) -> None:
+        self._agent = agent
+        self._resources: dict[str, _Resource] = {}
+        self._series_count = 0
+        #: The sum of the batches' durations: a clock that never steps.
+        self._age_ns = 0
+        self._collected_ns = 0
+        self._fed_by: defaultdict[str | None, list[Metric]] = defaultdict(list)
+        for metric in METRICS.values():
+            if metric.signal:
+                self._fed_by[metric.signal].append(metric)
+
+    def add_batch(self, batch: Batch) -> None:
+        self._age_ns += batch.duration_ns
+        self._collected_ns = self._collected_ns or batch.end_ns - batch.duration_ns
+        for tally in batch.tallies:
+            for metric in self._fed_by[tally.signal]:
+                if all(key in tally.attributes for key in metric.requires):
+                    amount = _MEASURES[metric.measure](tally.totals)
+                    self.add(metric, tally.owner.workload, tally.attributes, amount)
+        for reading in batch.readings:
+            self.add(reading.metric, reading.workload, reading.attributes, reading.value)
+
+    def add(self, metric: Metric, workload: Workload, attributes: Attributes, amount: Amount) -> None:
+        series = self._series(metric, workload, attributes)
+        if metric.instrument == "gauge" or (
+            metric.instrument == "updowncounter" and series.touched_ns != self._age_ns
+        ):
+            series.fresh = None
+        series.fresh = _plus(series.fresh, amount)
+        series.touched_ns = self._age_ns
+
+    def add_exemplars(self, intervals: Iterable[Interval]) -> None:
+        """Keeps the longest event of each bucket, in the series that the span's attributes select."""
+        for interval in intervals:
+            resource = self._resources.get(interval.owner.workload.instance_id)
+            for metric in self._fed_by[interval.signal]:
+                if metric.instrument != "histogram" or not resource or metric.name not in resource.metrics:
+                    continue
+                known = resource.metrics[metric.name][1]
+                if series := known.get(tuple(map(interval.attributes.get, metric.by))) or known.get(None):
+                    bucket = bisect_left(BOUNDS_NS, interval.longest_ns)
+                    kept = series.exemplars.get(bucket)
+                    if not kept or kept.duration_ns < interval.longest_ns:
+                        series.exemplars[bucket] = Exemplar(
+                            interval.longest_ns, interval.end_ns, interval.ref
+                        )
+
+    def collect(self, now_ns: int) -> tuple[list[Point], list[Point]]:
+        """The points as deltas, and as running totals, which the next collection changes."""
+        since_ns = min(self._collected_ns, now_ns - 1)
+        deltas, totals = [], []
+        for resource in self._resources.values():
+            for metric, known in resource.metrics.values():
+                sums = metric.instrument in ("counter", "histogram")
+                for series in known.values():
+                    if series.start_ns >= now_ns:  # The clock was set back: begin again.
+                        series.start_ns, series.total = since_ns, None
+                    exemplars = tuple(series.exemplars.values())
+                    point = Point(
+                        metric, resource.workload, series.attributes, series.start_ns, now_ns, 0, exemplars
+                    )
+                    if series.fresh is not None:
+                        deltas.append(
+                            replace(point, start_ns=since_ns if sums else series.start_ns, value=series.fresh)
+                        )
+                        series.total = _plus(series.total if sums else None, series.fresh)
+                    if series.total is not None and (sums or series.fresh is not None):
+                        point.value = series.total
+                        totals.append(point)
+                    series.fresh = None
+                    series.exemplars.clear()
+        self._collected_ns = now_ns
+        self._expire()
+        return deltas, totals
+
+    def _expire(self) -> None:
+        for instance_id, resource in list(self._resources.items()):
+            for _, known in resource.metrics.values():
+                for key in [k for k, series in known.items() if self._age_ns - series.touched_ns > IDLE_NS]:
+                    del known[key]
+                    self._series_count -= 1
+            if not any(known for _, known in resource.metrics.values()):
+                del self._resources[instance_id]
+
+    def _series(self, metric: Metric, workload: Workload, attributes: Attributes) -> _Series:
+        key: _Key = tuple(map(attributes.get, metric.by))
+        resource = self._resources.get(workload.instance_id)
+        if not resource:
+            if len(self._resources) >= WORKLOADS and workload != self._agent:
+                workload, key = self._agent, None
+            resource = self._resources.setdefault(workload.instance_id, _Resource(workload))
+        resource.workload = workload
+        _, known = resource.metrics.setdefault(metric.name, (metric, {}))
+        if key not in known:
+            host_is_full = self._series_count >= SERIES and workload != self._agent
+            if host_is_full or len(known) >= SERIES_OF_ONE_METRIC:
+                key = None
+        if key not in known:
+            chosen = {name: attributes[name] for name in metric.by if name in attributes}
+            known[key] = _Series({OVERFLOW: True} if key is None else chosen, self._collected_ns)
+            self._series_count += 1
+        return known[key]

@@ -1,0 +1,69 @@
+"""Choosing an endpoint's transport, and trying it."""
+
+import threading
+import time
+
+from otel_lens.export import environment, otlp_json, otlp_proto
+from otel_lens.export.encoding import Encoding
+from otel_lens.export.environment import Endpoint
+from otel_lens.export.transport import Failure, Transport
+from otel_lens.model import LensError
+
+
+def encoding_for(endpoint: Endpoint) -> Encoding:
+    if endpoint.protocol == "http/json":
+        return otlp_json
+    return otlp_proto
+
+
+def transport_for(endpoint: Endpoint) -> Transport:
+    """Connects at the first request."""
+    if endpoint.protocol == "grpc":
+        from otel_lens.export.otlp_grpc import GrpcTransport
+
+        return GrpcTransport(endpoint)
+    from otel_lens.export.otlp_http import HttpTransport
+
+    return HttpTransport(endpoint)
+
+
+def check_endpoints(timeout_s: float) -> list[tuple[str, LensError | None]]:
+    """Sends each signal's endpoint an empty request. A backend may take traces only."""
+    try:
+        environment.resource_attributes()
+        environment.metric_interval_s(0)
+        environment.prefers_delta()
+        transports = [(endpoint, transport_for(endpoint)) for endpoint in environment.endpoints()]
+    except LensError as error:
+        return [("OTEL_* variables", error)]
+    problems: dict[str, LensError | None] = {}
+
+    def attempt(endpoint: Endpoint, transport: Transport) -> None:
+        try:
+            transport.send(encoding_for(endpoint).request(endpoint.signal, []))
+            problems[endpoint.signal] = None
+        except Failure as failure:
+            problems[endpoint.signal] = None if failure.items == 0 else failure
+        transport.close()
+
+    deadline = time.monotonic() + timeout_s
+    threads = [threading.Thread(target=attempt, args=pair, daemon=True) for pair in transports]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(deadline - time.monotonic())
+    results: list[tuple[str, LensError | None]] = []
+    for endpoint, _ in transports:
+        silent = LensError(
+            f"{endpoint} gave no answer in {timeout_s:g} s", "Check the address and any firewall"
+        )
+        problem = problems.get(endpoint.signal, silent)
+        description = f"{endpoint.signal} to {endpoint} ({endpoint.protocol})"
+        if (
+            isinstance(problem, Failure)
+            and problem.reason == "unsupported"
+            and problems.get("traces", problem) is None
+        ):
+            description, problem = f"{description}: not sent, as the backend takes traces only", None
+        results.append((description, problem))
+    return results

@@ -1,0 +1,110 @@
+"""OTLP over gRPC. Imported only when chosen, for its size."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from otel_lens import __version__
+from otel_lens.export.environment import Endpoint
+from otel_lens.export.transport import Failure, check_protobuf_response, quoted
+
+_METHODS = {
+    "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
+    "metrics": "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
+}
+_RETRIED = ("CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS")
+_REMEDY = "Check that an OTLP/gRPC receiver listens there (usually port 4317), or correct the endpoint"
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """gRPC reads these once, as it starts. Without them it writes to stderr at a fork or a failed
+    handshake. They are taken back so that the watched command does not inherit them."""
+    settings = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "NONE"}
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+with _quiet():
+    import grpc
+
+
+def _credentials(endpoint: Endpoint) -> grpc.ChannelCredentials:
+    from otel_lens.export import tls
+
+    tls.context(endpoint)  # gRPC would find a bad file only as it connects.
+    files = (
+        endpoint.certificate,
+        endpoint.client_key or endpoint.client_certificate,
+        endpoint.client_certificate,
+    )
+    authority, key, chain = (file.read_bytes() if file else None for file in files)
+    return grpc.ssl_channel_credentials(authority, key, chain)
+
+
+def _retry_delay_s(error: grpc.RpcError) -> float | None:
+    """From the RetryInfo among the status's details, if there is one."""
+    trailers = {entry.key: entry.value for entry in error.trailing_metadata() or ()}
+    if "grpc-status-details-bin" not in trailers:
+        return None
+    from google.protobuf.message import DecodeError
+    from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-untyped]
+
+    info = error_details_pb2.RetryInfo()
+    with contextlib.suppress(DecodeError):
+        for detail in status_pb2.Status.FromString(trailers["grpc-status-details-bin"]).details:
+            if detail.Unpack(info):
+                return float(info.retry_delay.seconds + info.retry_delay.nanos / 1e9)
+    return None
+
+
+class GrpcTransport:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        url = endpoint.url
+        target = url.netloc if url.port else f"{url.netloc}:{443 if url.scheme == 'https' else 4317}"
+        options = [
+            ("grpc.primary_user_agent", f"otel-lens/{__version__}"),
+            ("grpc.max_reconnect_backoff_ms", 5000),
+        ]
+        compression = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}.get(
+            endpoint.compression
+        )
+        with _quiet():
+            if url.scheme == "https":
+                self._channel = grpc.secure_channel(target, _credentials(endpoint), options, compression)
+            else:
+                self._channel = grpc.insecure_channel(target, options, compression)
+        self._export: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
+            _METHODS[endpoint.signal]
+        )
+
+    def send(self, body: bytes) -> None:
+        try:
+            answer = self._export(body, self._endpoint.timeout_s, tuple(self._endpoint.headers.items()))
+        except grpc.RpcError as error:
+            raise self._failure(error) from None
+        check_protobuf_response(self._endpoint, answer)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _failure(self, error: grpc.RpcError) -> Failure:
+        code, delay_s = error.code().name, _retry_delay_s(error)
+        cause = f"Export to {self._endpoint} ends in {code}: {quoted(error.details() or 'no reason given')}"
+        if delay_s is not None and code in (*_RETRIED, "RESOURCE_EXHAUSTED"):
+            return Failure("busy", cause, "Check the backend's load and log", retry_after_s=delay_s)
+        if code in _RETRIED:
+            with_tls = "; without TLS it begins with http://" if self._endpoint.url.scheme == "https" else ""
+            return Failure("unreachable", cause, _REMEDY + with_tls)
+        if code == "UNIMPLEMENTED":
+            return Failure("unsupported", cause, _REMEDY)
+        if code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
+            return Failure("rejected", cause, "Check the credentials in OTEL_EXPORTER_OTLP_HEADERS")
+        return Failure("rejected", cause, "See the backend's log")

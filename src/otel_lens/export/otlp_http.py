@@ -1,0 +1,140 @@
+"""OTLP over HTTP, on one kept connection. urllib3 would take 5 MB more than `http.client`."""
+
+import base64
+import contextlib
+import gzip
+import http.client
+import json
+import ssl
+import time
+import zlib
+from email.utils import mktime_tz, parsedate_tz
+from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+from otel_lens import __version__
+from otel_lens.export import tls
+from otel_lens.export.environment import Endpoint
+from otel_lens.export.transport import Failure, check_protobuf_response, quoted, raise_if_partial
+from otel_lens.model import LensError
+
+_RESPONSE_BYTES = 64 * 1024
+_REMEDY = "Check that an OTLP/HTTP receiver listens there (usually port 4318), or correct the endpoint"
+
+
+def _proxy(url: SplitResult) -> SplitResult | None:
+    text = getproxies().get(url.scheme)
+    if not text or proxy_bypass(url.netloc) or url.hostname in ("localhost", "127.0.0.1", "::1"):
+        return None
+    with contextlib.suppress(ValueError):
+        proxy = urlsplit(text if "://" in text else f"http://{text}")
+        if (
+            proxy.scheme == "http"
+            and (proxy.hostname or "").encode("idna")
+            and proxy.port != 0
+            and " " not in text
+        ):
+            return proxy
+    raise LensError(
+        f"{url.scheme}_proxy is not an http:// URL", f"Correct it, or add {url.hostname} to no_proxy"
+    )
+
+
+def _retry_after_s(value: str) -> float:
+    try:
+        date = parsedate_tz(value)
+        return max(0, mktime_tz(date) - time.time() if date else float(int(value)))
+    except (ValueError, OverflowError):
+        return 0
+
+
+class HttpTransport:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._json = endpoint.protocol == "http/json"
+        self._headers: dict[str, str | bytes] = {
+            "user-agent": f"otel-lens/{__version__}",
+            **endpoint.headers,
+            "content-type": "application/json" if self._json else "application/x-protobuf",
+        }
+        if endpoint.compression != "none":
+            self._headers["content-encoding"] = endpoint.compression
+        url, proxy = endpoint.url, _proxy(endpoint.url)
+        self._target = f"{url.path}?{url.query}" if url.query else url.path
+        for_proxy = {}
+        if proxy and proxy.username:
+            credentials = unquote_to_bytes(f"{proxy.username}:{proxy.password or ''}")
+            for_proxy["proxy-authorization"] = f"Basic {base64.b64encode(credentials).decode()}"
+        peer = proxy or url
+        host, port = str(peer.hostname), peer.port or (443 if peer.scheme == "https" else 80)
+        self._connection: http.client.HTTPConnection
+        if url.scheme == "https":
+            self._connection = http.client.HTTPSConnection(
+                host, port, timeout=endpoint.timeout_s, context=tls.context(endpoint)
+            )
+            if proxy:
+                self._connection.set_tunnel(str(url.hostname), url.port or 443, for_proxy)
+        else:
+            self._connection = http.client.HTTPConnection(host, port, timeout=endpoint.timeout_s)
+            if proxy:
+                self._target = url.geturl()
+                self._headers.update(for_proxy)
+
+    def send(self, body: bytes) -> None:
+        if self._endpoint.compression == "gzip":
+            body = gzip.compress(body, 1)
+        elif self._endpoint.compression == "deflate":
+            body = zlib.compress(body, 1)
+        self._judge(*self._post(body))
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _post(self, body: bytes) -> tuple[http.client.HTTPResponse, bytes]:
+        kept = self._connection.sock is not None
+        try:
+            self._connection.request("POST", self._target, body, self._headers)
+            response = self._connection.getresponse()
+            answer = response.read(_RESPONSE_BYTES)
+        except (OSError, http.client.HTTPException) as error:
+            self._connection.close()
+            if kept and not isinstance(error, TimeoutError):  # Servers close connections that stand idle.
+                return self._post(body)
+            if isinstance(error, http.client.BadStatusLine) and not isinstance(error, OSError):
+                cause = f"{self._endpoint} does not answer in HTTP/1.1"
+                raise Failure(
+                    "rejected", cause, "For a gRPC port, set OTEL_EXPORTER_OTLP_PROTOCOL=grpc"
+                ) from None
+            why = quoted(getattr(error, "strerror", None) or str(error))
+            remedy = tls.REMEDY if isinstance(error, ssl.SSLError) else _REMEDY
+            raise Failure("unreachable", f"Cannot reach {self._endpoint}: {why}", remedy) from None
+        if not response.isclosed():
+            self._connection.close()
+        return response, answer
+
+    def _judge(self, response: http.client.HTTPResponse, answer: bytes) -> None:
+        status = response.status
+        cause = f"{self._endpoint} answers {status} {quoted(response.reason)}"
+        if status in (429, 502, 503, 504):
+            wait_s = _retry_after_s(response.getheader("retry-after", ""))
+            raise Failure("busy", cause, "Check the backend's load and log", retry_after_s=wait_s)
+        if 300 <= status < 400:
+            location = quoted(response.getheader("location", "").partition("?")[0])
+            raise Failure("redirected", f"{cause}, to {location}", "Set the endpoint to the final address")
+        if status in (401, 403):
+            raise Failure("rejected", cause, "Check the credentials in OTEL_EXPORTER_OTLP_HEADERS")
+        if status in (404, 501):
+            raise Failure("unsupported", cause, _REMEDY)
+        if status >= 400:
+            raise Failure("rejected", cause, "See the backend's log")
+        if answer and response.headers.get_content_type() == "text/html":
+            raise Failure("rejected", f"{self._endpoint} answers with a web page", _REMEDY)
+        if not self._json:
+            check_protobuf_response(self._endpoint, answer)
+            return
+        with contextlib.suppress(
+            ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
+        ):
+            partial = json.loads(answer)["partialSuccess"]
+            rejected = int(partial.get("rejectedSpans") or partial.get("rejectedDataPoints") or 0)
+            raise_if_partial(self._endpoint, rejected, partial.get("errorMessage", ""))

@@ -1,0 +1,184 @@
+"""A queue of requests, bounded in bytes, and the thread that delivers them."""
+
+import logging
+import random
+import threading
+import time
+from collections import Counter, deque
+
+from otel_lens.export.encoding import Request
+from otel_lens.export.transport import Failure, Transport
+
+log = logging.getLogger(__name__)
+
+QUEUE_BYTES = 16 * 2**20
+FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.5, 10.0
+#: How long a request is tried, and how long a backend that takes no metrics is left alone.
+GIVE_UP_S = 300.0
+#: At the end, how long to wait for a backend that is not known to work.
+PATIENCE_S = 2.0
+LOG_EVERY_S = 300.0
+
+_ITEMS = {"traces": "spans", "metrics": "points"}
+
+
+class Outbox:
+    def __init__(self, where: str, transport: Transport, *, is_file: bool = False) -> None:
+        self._where = where
+        self._transport = transport
+        self._is_file = is_file
+        self._limit = QUEUE_BYTES * (4 if is_file else 1)  # JSON is that much larger.
+        self._changed = threading.Condition()
+        self._queue: deque[tuple[float, Request]] = deque()
+        self._size = 0
+        self._current: Request | None = None
+        # Started by the first request, which comes after the agent has forked the watched command.
+        self._thread: threading.Thread | None = None
+        self._working = is_file
+        self._muted_until = 0.0
+        self._ending_since: float | None = None
+        self._closed = False
+        self._logged: dict[str, float] = {}
+        self._lost: Counter[str] = Counter()
+        self._lost_in_all: Counter[str] = Counter()
+
+    def put(self, request: Request) -> None:
+        with self._changed:
+            if self._closed or time.monotonic() < self._muted_until:
+                return
+            self._queue.append((time.monotonic(), request))
+            self._size += len(request.body)
+            while self._size > self._limit:
+                oldest = next((n for n, (_, queued) in enumerate(self._queue) if not queued.precious), 0)
+                self._lose(self._take(oldest)[1], "queue_full")
+            if not self._thread:
+                self._thread = threading.Thread(target=self._run, name="export", daemon=True)
+                self._thread.start()
+            if not self._current:  # Otherwise the thread is sending, or waits to try again.
+                self._changed.notify_all()
+
+    def take_losses(self) -> Counter[str]:
+        """Spans and points lost since the last call, by reason."""
+        with self._changed:
+            lost, self._lost = self._lost, Counter()
+        if any(reason.endswith("queue_full") for reason in lost):
+            self._log("queue_full", f"The queue for {self._where} is full; its oldest data is being dropped.")
+        return lost
+
+    def hurry(self) -> None:
+        """The end is near: try again now, and give up on a backend that cannot be reached."""
+        with self._changed:
+            self._ending_since = time.monotonic()
+            self._changed.notify_all()
+
+    def close(self, deadline: float) -> None:
+        """Follows `hurry`. Waits for the queue to empty, and logs what was lost in the outbox's life."""
+        with self._changed:
+            while not self._closed and (self._current or self._queue):
+                limit = deadline if self._working else min(deadline, (self._ending_since or 0) + PATIENCE_S)
+                if time.monotonic() >= limit:
+                    break
+                self._changed.wait(limit - time.monotonic())
+            idle = not self._current
+            self._abandon()
+        if not self._thread:
+            self._transport.close()
+        elif idle:
+            self._thread.join(deadline - time.monotonic())
+        if (lost := +self._lost_in_all) and "write_failed" not in self._logged:
+            counts = " and ".join(f"{count:,} {items}" for items, count in lost.items())
+            log.warning("Not delivered to %s: %s.", self._where, counts)
+
+    def _abandon(self) -> None:
+        if self._current and not self._closed:
+            self._lose(self._current, "undelivered")
+        while self._queue:
+            self._lose(self._take(0)[1], "undelivered")
+        self._closed = True
+        self._changed.notify_all()
+
+    def _take(self, position: int) -> tuple[float, Request]:
+        entry = self._queue[position]
+        del self._queue[position]
+        self._size -= len(entry[1].body)
+        return entry
+
+    def _lose(self, request: Request, reason: str, items: int | None = None) -> None:
+        count = request.items if items is None else min(items, request.items)
+        if count:
+            self._lost[f"{_ITEMS[request.signal]}_{reason}"] += count
+            self._lost_in_all[_ITEMS[request.signal]] += count
+
+    def _log(self, topic: str, message: str, *, once: bool = False) -> None:
+        """Never called with the lock held, since stderr can block."""
+        if topic not in self._logged or (not once and time.monotonic() - self._logged[topic] >= LOG_EVERY_S):
+            self._logged[topic] = time.monotonic()
+            log.warning("%s", message)
+
+    def _run(self) -> None:
+        failures = 0
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue or self._closed)
+                if self._closed:
+                    break
+                queued_at, request = self._take(0)
+                if time.monotonic() - queued_at > GIVE_UP_S and not self._is_file:
+                    self._lose(request, "undelivered")
+                    self._changed.notify_all()
+                    continue
+                self._current = request
+            while not self._attempt(request, queued_at + GIVE_UP_S, failures):
+                failures += 1
+            failures = 0 if self._working else failures
+        self._transport.close()
+
+    def _attempt(self, request: Request, give_up_at: float, failures: int) -> bool:
+        """Sends once. Returns False, after a wait, if the request is to be sent again."""
+        last_chance = self._ending_since is not None
+        failure = None
+        try:
+            self._transport.send(request.body)
+        except Failure as raised:
+            failure = raised
+        no_metrics = failure is not None and failure.reason == "unsupported" and request.signal == "metrics"
+        if no_metrics:
+            message = f"{self._where} takes no metrics. Set OTEL_METRICS_EXPORTER=none if that is expected."
+            self._log("unsupported", message, once=True)
+        elif failure and not self._closed:
+            self._log(failure.reason, str(failure), once=self._is_file)
+        with self._changed:
+            if self._closed:
+                return True
+            self._working = not failure or failure.reason != "unreachable"
+            if no_metrics:
+                self._muted_until = time.monotonic() + GIVE_UP_S
+                while self._queue:
+                    self._take(0)
+            elif failure and failure.reason not in ("unreachable", "busy"):
+                self._lose(request, failure.reason, failure.items)
+            elif failure and last_chance and not self._working:
+                self._abandon()
+            elif failure and time.monotonic() < give_up_at:
+                self._changed.notify_all()
+                self._back_off(failure, failures, last_chance)
+                return self._closed
+            elif failure:
+                self._lose(request, "undelivered")
+            self._current = None
+            self._changed.notify_all()
+            return True
+
+    def _back_off(self, failure: Failure, failures: int, ending: bool) -> None:
+        if failure.retry_after_s > 0:
+            self._working = failure.retry_after_s <= PATIENCE_S
+            self._changed.wait_for(lambda: self._closed, min(failure.retry_after_s, GIVE_UP_S))
+            return
+        self._working = False
+        wait_s = (
+            FIRST_BACKOFF_S if ending else min(FIRST_BACKOFF_S * 2 ** min(failures, 10), LONGEST_BACKOFF_S)
+        )
+        self._changed.wait_for(
+            lambda: self._closed or (self._ending_since is not None and not ending),
+            wait_s * random.uniform(0.8, 1.2),
+        )

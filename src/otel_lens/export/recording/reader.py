@@ -1,0 +1,83 @@
+"""A recording's lines."""
+
+import codecs
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from otel_lens.export.recording.decoder import Decoder
+from otel_lens.model import LensError
+from otel_lens.model.records import Record
+from otel_lens.model.text import printable
+
+log = logging.getLogger(__name__)
+
+LINE_BYTES = 32 * 2**20
+
+_GIVE_A_RECORDING = "Give a file written by --output, or by a Collector's file exporter with format: json"
+_WIDE = "is UTF-16 or UTF-32 text", "Convert it to UTF-8, for example with iconv -f UTF-16 -t UTF-8"
+_OTHER_FORMATS = {
+    b"\x1f\x8b": ("is compressed with gzip", "Unpack it first, with gunzip"),
+    b"\x28\xb5\x2f\xfd": ("is compressed with zstd", "Unpack it first, with unzstd"),
+    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE, b"{\0", b"\0{"), _WIDE),
+}
+#: What well-formed JSON of the wrong shape raises.
+_MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+
+
+def read(path: Path) -> Iterator[Record]:
+    """The records that the agent's listener saw, one line in memory at a time. Raises LensError."""
+    name = printable(str(path))
+    try:
+        with open(path, "rb", buffering=2**20) as file:
+            yield from _records(file, name)
+    except OSError as error:
+        raise LensError(f"Cannot read {name}: {error.strerror}", _GIVE_A_RECORDING) from None
+
+
+def _records(file: BinaryIO, name: str) -> Iterator[Record]:
+    decoder = Decoder(name)
+    requests = 0
+    for number, line in _lines(file, name):
+        try:
+            request = json.loads(line.decode(errors="replace"))
+        except (ValueError, RecursionError):
+            begins_a_request = b'{"resource'.startswith(line[:10])
+            if begins_a_request and (requests or len(line) >= 10) and next(_lines(file, name), None) is None:
+                log.warning("%s is cut off in line %d. It was read up to there.", name, number)
+                return
+            raise _damaged(name, number, requests) from None
+        try:
+            records = decoder.decode(request)
+        except _MISSHAPEN:
+            raise _damaged(name, number, requests) from None
+        requests += 1
+        yield from records
+    if not requests:
+        raise LensError(f"{name} is empty", _GIVE_A_RECORDING)
+
+
+def _lines(file: BinaryIO, name: str) -> Iterator[tuple[int, bytes]]:
+    for number, line in enumerate(iter(lambda: file.readline(LINE_BYTES + 1), b""), 1):
+        for magic, (cause, remedy) in _OTHER_FORMATS.items() if number == 1 else ():
+            if line.startswith(magic):
+                raise LensError(f"{name} {cause}", remedy)
+        if len(line) > LINE_BYTES:
+            raise LensError(
+                f"Line {number} of {name} is longer than {LINE_BYTES >> 20} MiB",
+                f"{_GIVE_A_RECORDING} and smaller batches",
+            )
+        if line := line.removeprefix(codecs.BOM_UTF8).strip():
+            yield number, line
+
+
+def _damaged(name: str, number: int, requests: int) -> LensError:
+    if requests:
+        return LensError(
+            f"Line {number} of {name} is not OTLP JSON", "Remove that line, or copy the file again"
+        )
+    return LensError(
+        f"{name} is not a recording: line {number} is not an OTLP JSON request", _GIVE_A_RECORDING
+    )

@@ -1,0 +1,72 @@
+"""Verdicts as a reader wants them: one entry an incident, the worst first, causes before their effects."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from otel_lens.model import Level, Verdict
+from otel_lens.model.verdict import SEVERITY
+
+KEPT_OF_A_LEVEL = 1000
+
+
+@dataclass(slots=True)
+class Finding:
+    worst: Verdict
+    began_ns: int
+    #: How often a verdict outside any incident was given.
+    times: int = 0
+    closed_ns: int | None = None
+
+
+def _weight(verdict: Verdict) -> tuple[bool, int, int]:
+    return verdict.incident_state != "closed", SEVERITY[verdict.level], verdict.time_ns
+
+
+class Findings:
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, Finding] = {}
+        self._kept_by_level: Counter[Level] = Counter()
+        #: Verdicts that came after their level was full.
+        self.passed_over = 0
+
+    def add(self, verdict: Verdict) -> None:
+        key = verdict.incident_id or (verdict.kind, verdict.owner.workload, verdict.case, verdict.culprit)
+        finding = self._kept.get(key)
+        if not finding:
+            if self._kept_by_level[verdict.level] >= KEPT_OF_A_LEVEL:
+                self.passed_over += verdict.incident_state != "closed"
+                return
+            self._kept_by_level[verdict.level] += 1
+            finding = self._kept[key] = Finding(verdict, verdict.time_ns)
+        finding.worst = max(verdict, finding.worst, key=_weight)
+        finding.began_ns = min(finding.began_ns, verdict.time_ns)
+        finding.times += not verdict.incident_id
+        if verdict.incident_state == "closed":
+            finding.closed_ns = verdict.time_ns
+
+    def in_order(self) -> list[Finding]:
+        waiting = sorted(
+            self._kept.values(),
+            key=lambda f: (-SEVERITY[f.worst.level], f.began_ns, f.worst.kind, f.worst.summary),
+        )
+        ordered: list[Finding] = []
+        while waiting:
+            chain = [waiting.pop(0)]
+            while (position := self._cause(chain[-1].worst, waiting, ordered)) is not None:
+                chain.append(waiting.pop(position))
+            ordered += reversed(chain)
+        return ordered
+
+    @staticmethod
+    def _cause(effect: Verdict, waiting: list[Finding], shown: list[Finding]) -> int | None:
+        """Where its cause waits: the one in the same workload, else any, unless one is already shown."""
+        if not effect.caused_by:
+            return None
+        causes = [n for n, finding in enumerate(waiting) if finding.worst.kind == effect.caused_by]
+        for position in causes:
+            if waiting[position].worst.owner.workload == effect.owner.workload:
+                return position
+        if causes and not any(finding.worst.kind == effect.caused_by for finding in shown):
+            return causes[0]
+        return None

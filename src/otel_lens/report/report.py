@@ -1,0 +1,33 @@
+"""Gathers records, in bounded memory, and prints them."""
+
+from typing import TextIO
+
+from otel_lens.model import Interval, Verdict
+from otel_lens.model.records import Record
+from otel_lens.report import tables
+from otel_lens.report.findings import Findings
+from otel_lens.semconv.common import DROPPED, INCIDENTS_OPEN, RUN_SPAN
+
+_RUN = RUN_SPAN.partition("<")[0]
+
+
+class Report:
+    def __init__(self) -> None:
+        self._findings = Findings()
+        self._tables = tables.discover()
+        self._saw_activity = False
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, Interval):
+            self._saw_activity = self._saw_activity or not record.name.startswith(_RUN)
+        elif isinstance(record, Verdict):
+            self._findings.add(record)
+        else:
+            self._saw_activity = self._saw_activity or record.metric not in (DROPPED, INCIDENTS_OPEN)
+            for table in self._tables:
+                table.add(record)
+
+    def print(self, file: TextIO) -> None:
+        from otel_lens.report import terminal  # rich is slow to import, and `agent` never needs it.
+
+        terminal.show(file, self._findings, self._tables, self._saw_activity)
