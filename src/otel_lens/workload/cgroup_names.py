@@ -1,0 +1,101 @@
+"""What a cgroup's path says about the processes in it. An unknown spelling yields nothing, never a guess."""
+
+import re
+from dataclasses import dataclass, replace
+
+from otel_lens.model.text import decode
+
+_ID = r"[0-9a-f]{64}"
+_UID = r"[0-9a-f]{32}|[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}"
+# libvirt puts the domain's number before its name, and before that a user or an embedded driver's hash.
+_DOMAIN = r"(?:\d+-|embed-[0-9a-f]{8}-\d+-|\w+-\d+-)?(?P<value>[^/]+)"
+
+
+def _spellings(*patterns: str) -> tuple[re.Pattern[str], ...]:
+    return tuple(re.compile(pattern, re.ASCII) for pattern in patterns)
+
+
+# Each spelling matches the whole of "parent/group". Monitors (conmon, lxc.monitor) match none.
+_CONTAINER = _spellings(
+    # The cgroupfs driver, under any parent. Directly under Podman's, an id is a pod's.
+    rf"(?!libpod_parent/).*/(?P<value>{_ID})",
+    rf".*/(?:docker|(?:cri-)?containerd|crio|libpod(?:-payload)?|nerdctl)-(?P<value>{_ID})(?:\.scope)?",
+    # A systemd-style "slice:runtime:id" that the cgroupfs driver took literally.
+    rf".*/[^:]*:(?![^:]*conmon)[^:]+:(?P<value>{_ID})",
+    rf".*/kata_(?P<value>{_ID})",
+    # ECS on Fargate: the task's id and a number.
+    r"(?P<task>[0-9a-f]{32})/(?P<value>(?P=task)-\d+)",
+    r"(?:lxc/|lxc\.payload/|.*/lxc\.payload\.)(?P<value>.+)",
+    rf".*/machine-lxc-{_DOMAIN}\.scope",
+    r".*/(?:lxc-\d+-|_)?(?P<value>.+)\.libvirt-lxc",
+    r"systemd-nspawn@(?P<value>.+)\.service/payload",
+    r"machine-(?P<value>.+)\.scope/payload",
+)
+_POD = _spellings(
+    rf".*/pod(?P<value>{_UID})",
+    rf".*/(?:.*-)?kubepods(?:-burstable|-besteffort)?-pod(?P<value>{_UID})\.slice(?::.*)?",
+)
+_SLURM_JOB = _spellings(r"(?:uid_\d+|[^/]*slurm[^/]*)/job_(?P<value>\d+)")
+# From Slurm 26.05 a job's group is by default an opaque id, with no job number in it.
+_SLURM_SLUID = _spellings(r"[^/]*slurmstepd[^/]*/(?P<value>s[0-9A-Z]{13})")
+_VM = _spellings(
+    rf".*/machine-(?:qemu|ch)-{_DOMAIN}\.scope",
+    rf".*/(?:qemu|ch)-{_DOMAIN}\.libvirt-(?:qemu|ch)",
+    r".*/_?(?P<value>.+)\.libvirt-qemu",
+    # Proxmox VE.
+    r"qemu\.slice/(?P<value>\d+)\.scope",
+)
+# systemd puts "_" before a name that a controller's file might have. user@N.service only holds other units.
+_SERVICE = re.compile(r"_?(?!user@\d+\.service)([\w:.@\\-]+\.service)", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class CgroupNames:
+    #: The path of the workload's own group, without any child group. The whole path if it names none.
+    path: str
+    #: What to call the innermost container, job, VM or unit. None if the path names no workload.
+    name: str | None = None
+    container_id: str | None = None
+    pod_uid: str | None = None
+    slurm_job: str | None = None
+    systemd_unit: str | None = None
+    vm_name: str | None = None
+
+
+def parse(path: str) -> CgroupNames:
+    """The innermost of each kind wins, and a unit is named only where nothing else is."""
+    found = CgroupNames(path)
+    service: CgroupNames | None = None
+    groups = path.split("/")
+    parent = ""
+    for depth, group in enumerate(groups, 1):
+        pair = f"{parent}/{_unescaped(group)}"
+        parent = pair.partition("/")[2]
+        here = "/".join(groups[:depth])
+        if uid := _match(_POD, pair):
+            found = replace(found, pod_uid=uid.replace("_", "-"))
+        if container := _match(_CONTAINER, pair):
+            short = container[:12] if re.fullmatch(_ID, container) else container
+            found = replace(found, path=here, name=short, container_id=container)
+        elif job := _match(_SLURM_JOB, pair):
+            found = replace(found, path=here, name=f"slurm-job-{job}", slurm_job=job)
+        elif sluid := _match(_SLURM_SLUID, pair):
+            found = replace(found, path=here, name=f"slurm-job-{sluid}")
+        elif vm := _match(_VM, pair):
+            found = replace(found, path=here, name=vm, vm_name=vm)
+        elif unit := _SERVICE.fullmatch(group):
+            service = CgroupNames(here, unit[1], systemd_unit=unit[1])
+        elif group.endswith((".scope", ".slice", ".service")):
+            # Another systemd runs beneath the service, and this group is that one's.
+            service = None
+    return service if service and found == CgroupNames(path) else found
+
+
+def _match(spellings: tuple[re.Pattern[str], ...], pair: str) -> str | None:
+    return next((match["value"] for spelling in spellings if (match := spelling.fullmatch(pair))), None)
+
+
+def _unescaped(group: str) -> str:
+    r"""Undoes systemd's \xNN, except where that would make a slash or a NUL."""
+    raw = group.encode(errors="replace")
+    return decode(re.sub(rb"\\x(?!2f|00)([0-9a-f]{2})", lambda match: bytes([int(match[1], 16)]), raw))

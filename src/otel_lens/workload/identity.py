@@ -1,0 +1,64 @@
+"""From a process's cgroups to its workload, which is one OpenTelemetry resource."""
+
+import json
+import socket
+import uuid
+from collections.abc import Mapping
+from functools import lru_cache
+
+from otel_lens.model import Workload
+from otel_lens.semconv import resource
+from otel_lens.workload.cgroup_names import CgroupNames, parse
+
+#: The namespace that the semantic conventions give for a derived `service.instance.id`.
+_NAMESPACE = uuid.UUID("4d63009a-8d0f-11ee-aad7-4c796ed8e320")
+_LONGEST_NAME = 255
+
+#: On a hybrid host these may move what they start in the v1 hierarchies alone, and leave it in their own
+#: group in v2. That group then says who started the workload, not which it is.
+_LAUNCHERS = frozenset(
+    f"{name}.service"
+    for name in ("containerd", "crio", "docker", "k3s", "k3s-agent", "libvirtd", "lxd", "podman", "slurmd")
+)
+
+
+def identify(cgroups: Mapping[str, str], executable: str, service_name: str | None) -> Workload:
+    """`cgroups` is the process's path by hierarchy: "" for v2, else such as "memory" or "name=systemd"."""
+    return _identify(tuple(sorted(cgroups.items())), executable, service_name)
+
+
+@lru_cache(maxsize=2048)
+def _identify(cgroups: tuple[tuple[str, str], ...], executable: str, service_name: str | None) -> Workload:
+    names = _most_telling(dict(cgroups))
+    name = (service_name or names.name or executable or "unknown_service")[:_LONGEST_NAME]
+    known = {
+        resource.SERVICE_NAME: name,
+        resource.HOST_NAME: socket.gethostname(),
+        resource.CGROUP: names.path,
+        resource.CONTAINER_ID: names.container_id,
+        resource.POD_UID: names.pod_uid,
+        resource.SLURM_JOB_ID: names.slurm_job,
+        resource.SYSTEMD_UNIT: names.systemd_unit,
+        resource.VM_NAME: names.vm_name,
+    }
+    attributes = {key: value for key, value in known.items() if value}
+    instance_id = str(uuid.uuid5(_NAMESPACE, json.dumps(attributes, sort_keys=True)))
+    return Workload(instance_id, name, {**attributes, resource.SERVICE_INSTANCE_ID: instance_id})
+
+
+def _most_telling(cgroups: Mapping[str, str]) -> CgroupNames:
+    """The v2 path, unless it is the root or names no workload; only then a v1 one."""
+    unified = _parse(cgroups.get("", "/"))
+    if unified.name and unified.systemd_unit not in _LAUNCHERS:
+        return unified
+    # Of equals `max` keeps the first: v2, then the memory controller, which every runtime uses.
+    legacy = [_parse(cgroups[key]) for key in sorted(cgroups, key=lambda key: key != "memory") if key]
+    return max([unified, *legacy], key=_rank)
+
+
+def _rank(names: CgroupNames) -> tuple[bool, ...]:
+    named = bool(names.name)
+    return named and not names.systemd_unit, named, bool(names.pod_uid), bool(names.path.strip("/."))
+
+
+_parse = lru_cache(maxsize=2048)(parse)

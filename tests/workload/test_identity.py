@@ -1,0 +1,101 @@
+import socket
+import subprocess
+import sys
+import uuid
+
+import pytest
+
+from otel_lens.workload import identify
+
+ID = "ab12" * 16
+UID = "7f12330c-4021-4aab-b197-0919d241eeac"
+DOCKER = f"/docker/{ID}"
+JOB = "/slurm/uid_1/job_12"
+UNIT = "/system.slice/web.service"
+
+
+def test_the_resource_of_a_container_in_a_pod():
+    path = f"/kubepods/pod{UID}/{ID}"
+    workload = identify({"": path + "/child"}, "python3", None)
+    assert workload.resource == {
+        "service.name": ID[:12],
+        "service.instance.id": workload.instance_id,
+        "host.name": socket.gethostname(),
+        "process.linux.cgroup": path,
+        "container.id": ID,
+        "k8s.pod.uid": UID,
+    }
+    assert uuid.UUID(workload.instance_id).version == 5
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "key", "value"),
+    [
+        (DOCKER, ID[:12], "container.id", ID),
+        (JOB, "slurm-job-12", "lens.slurm.job.id", "12"),
+        ("/machine/qemu-5-db.libvirt-qemu", "db", "lens.vm.name", "db"),
+        (UNIT, "web.service", "lens.systemd.unit", "web.service"),
+    ],
+)
+def test_every_process_of_a_workload_has_one_resource(path, name, key, value):
+    first = identify({"": path}, "sh", None)
+    assert (first.name, first.resource[key]) == (name, value)
+    for other in (identify({"": path + "/a/b"}, "dd", None), identify({"": path}, "kernel", None)):
+        assert other == first and other.resource == first.resource
+
+
+def test_whatever_differs_in_the_resource_is_another_workload():
+    workloads = [
+        identify({"": DOCKER}, "sh", None),
+        identify({"": DOCKER}, "sh", "cart"),
+        identify({"": DOCKER}, "sh", "checkout"),
+        identify({"": "/a"}, "sh", None),
+        identify({"": "/a"}, "dd", None),
+        identify({"": "/b"}, "dd", None),
+        identify({}, "kernel", None),
+    ]
+    assert len(set(workloads)) == len(workloads)
+    assert [workload.name for workload in workloads] == [
+        ID[:12],
+        "cart",
+        "checkout",
+        "sh",
+        "dd",
+        "dd",
+        "kernel",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cgroups", "expected"),
+    [
+        ({"": DOCKER, "memory": JOB}, DOCKER),
+        ({"": UNIT, "memory": DOCKER}, UNIT),
+        ({"": "/", "cpu,cpuacct": "/", "memory": DOCKER}, DOCKER),
+        ({"": "/user.slice", "freezer": JOB}, JOB),
+        ({"name=systemd": UNIT, "blkio": "/system.slice"}, UNIT),
+        ({"name=systemd": UNIT, "memory": UNIT, "pids": JOB}, JOB),
+        ({"": "/system.slice/slurmd.service", "memory": JOB}, JOB),
+        ({"": "/system.slice/containerd.service", "memory": DOCKER}, DOCKER),
+        ({"": "/system.slice/containerd.service", "memory": UNIT}, "/system.slice/containerd.service"),
+        ({"": "/a", "memory": "/b"}, "/a"),
+        ({"": "/", "blkio": "/a", "memory": "/b"}, "/b"),
+        ({}, "/"),
+    ],
+)
+def test_which_hierarchy_is_believed(cgroups, expected):
+    for ordered in (cgroups, dict(reversed(cgroups.items()))):
+        assert identify(ordered, "sh", None).resource["process.linux.cgroup"] == expected
+
+
+def test_the_id_is_the_same_in_another_run():
+    code = (
+        f"from otel_lens.workload import identify; print(identify({{'': '{UNIT}'}}, 'a', None).instance_id)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed.strip() == identify({"": UNIT}, "a", None).instance_id
+
+
+def test_names_are_never_empty_or_long():
+    assert identify({}, "", "").name == "unknown_service"
+    assert identify({}, "sh", "x" * 10_000).name == "x" * 255
