@@ -1,0 +1,222 @@
+"""Rules on disk requests."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+
+from otel_lens.model import Level, Tally, Value
+from otel_lens.model.block import DiskLoad
+from otel_lens.semconv.block import DEVICE, DIRECTION, DISK_ERROR, DISK_SLOW, OPERATION, REQUEST, WRITEBACK
+from otel_lens.semconv.common import ERROR_TYPE
+from otel_lens.verdicts.measures import (
+    by_process,
+    by_workload,
+    count,
+    culprits,
+    each_workload,
+    grouped,
+    heaviest,
+    tail,
+    total,
+)
+from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.window import Window
+
+#: A request is allowed the time that its bytes take at 125 MB/s, as on a hard disk or a basic cloud volume.
+_NS_PER_BYTE = 8
+#: Under this many requests at a time there is no queue to speak of.
+_SHALLOW = 1.5
+#: From this many requests at a time, latency says more about the queue than about the device.
+_DEEP = 4
+
+_SLOWEST = "the slowest {slowest:percent} of {requests:#request} from {affected} took {latency:time} or more"
+_LIMIT_IO = "limit it (io.max in its cgroup, or IOReadBandwidthMax= and IOWriteBandwidthMax= in its unit)"
+_SLOW = {
+    "slow_device": Wording(
+        "Disk {device} is slow: " + _SLOWEST + ", with a queue only {depth:.2g} deep.",
+        "Look for resets and timeouts with `sudo dmesg | grep -F {device:shell}` and check its health with "
+        "`sudo smartctl -a /dev/{device:shell}`; check any limit on the cloud volume or in the cgroup's "
+        "io.max. If all is well, move this data to a faster disk.",
+    ),
+    "own_queue": Wording(
+        "Disk {device} is kept full by {issuers}, with {depth:.0f} requests at a time, so "
+        + _SLOWEST
+        + ", which is normal for a disk working at its limit.",
+        "Nothing is wrong. For lower latency send fewer requests at once; for more throughput use a faster "
+        "disk, or several.",
+    ),
+    "shared_queue": Wording(
+        "Disk {device} has a queue {depth:.0f} deep, filled by {issuers}, so " + _SLOWEST + ".",
+        "Move the heavy work ({issuers}) to another disk or time, or " + _LIMIT_IO + ".",
+    ),
+    "unwatched_queue": Wording(
+        "Disk {device} has a queue {depth:.0f} deep, {unwatched_share:percent} of it from work that is not "
+        "being watched, so " + _SLOWEST + ".",
+        "Find that work with `sudo otel-lens agent --probes block --duration 15 --output disk.jsonl` and "
+        "`otel-lens report disk.jsonl`, then move it to another disk or " + _LIMIT_IO + ".",
+    ),
+}
+
+
+def _device(tally: Tally) -> str:
+    return str(tally.attributes[DEVICE])
+
+
+def _held_ns(tally: Tally) -> int:
+    return tally.totals.busy_ns + tally.totals.queue_ns
+
+
+class _Disk:
+    """One disk's load from everyone. The kernel's own counters may be off; then only the watched count."""
+
+    def __init__(self, name: str, tallies: list[Tally], window: Window) -> None:
+        self.name = name
+        self._tallies = tallies
+        self._window = window
+
+    @cached_property
+    def _loads(self) -> list[tuple[int, float]]:
+        """For each tick, the time that requests spent at the disk, and how many were there at once."""
+        loads = []
+        for tick in self._window.ticks():
+            known = [load for load in tick.facts(DiskLoad) if load.device == self.name and load.requests]
+            for load in known:
+                # A request's whole time falls in the tick where it ends, but the disk's active time does not.
+                depth = min(load.request_ns / max(load.active_ns, 1), load.requests)
+                loads.append((load.request_ns, depth))
+            if not known:
+                held_ns = sum(_held_ns(t) for t in tick.tallies(REQUEST) if _device(t) == self.name)
+                loads.append((held_ns, held_ns / 1e9 / tick.seconds))
+        return loads
+
+    @cached_property
+    def watched_ns(self) -> int:
+        return sum(map(_held_ns, self._tallies))
+
+    @cached_property
+    def held_ns(self) -> int:
+        return max(self.watched_ns, sum(held_ns for held_ns, _ in self._loads), 1)
+
+    @cached_property
+    def depth(self) -> float:
+        """The queue as requests met it: a burst counts for the time that they spent in it."""
+        weight = sum(held_ns for held_ns, _ in self._loads)
+        return max(1.0, sum(held_ns * depth for held_ns, depth in self._loads) / max(weight, 1))
+
+    @cached_property
+    def issuers(self) -> tuple[str, ...]:
+        return culprits(self._tallies, by_process, by_workload, weight=_held_ns, whole=self.held_ns).names
+
+
+@rule(
+    DISK_SLOW,
+    probe="block",
+    reads=(REQUEST,),
+    measure="The p99 of a workload's reads and writes on one disk",
+    caution="10ms",
+    warning="100ms",
+    wording=_SLOW,
+)
+def disk_slow(window: Window, limits: Limits) -> Iterator[Finding]:
+    for device, tallies in grouped(window.tallies(REQUEST), _device).items():
+        yield from each_workload(tallies, partial(_slow, _Disk(device, tallies, window), limits))
+
+
+def _slow(disk: _Disk, limits: Limits, tallies: list[Tally]) -> Finding | None:
+    # Flushes and discards are slow on healthy disks.
+    moved = [t for t in tallies if DIRECTION in t.attributes and ERROR_TYPE not in t.attributes]
+    if not (found := _latency(moved, limits)):
+        return None
+    level, device_ns, evidence = found
+    issuers = disk.issuers
+    if disk.depth < _SHALLOW or (disk.depth < _DEEP and device_ns / disk.depth >= limits.caution):
+        case = "slow_device"
+    elif 2 * sum(map(_held_ns, tallies)) >= disk.held_ns:
+        case, level = "own_queue", "ok"
+    else:
+        # A neighbour's queue harms only those who wait, and nobody waits for the kernel's background work.
+        moved = [t for t in moved if t.owner.pid is not None and WRITEBACK not in t.attributes]
+        if not (found := _latency(moved, limits)):
+            return None
+        level, _, evidence = found
+        own = {name(tally) for tally in tallies for name in (by_process, by_workload)}
+        issuers = tuple(name for name in issuers if name not in own)
+        unwatched = evidence["unwatched_share"] = 1 - disk.watched_ns / disk.held_ns
+        case = "shared_queue" if issuers or unwatched < 0.25 else "unwatched_queue"
+    evidence |= {"device": disk.name, "depth": disk.depth, "issuers": issuers}
+    return Finding(level, case, (disk.name, *issuers), evidence, moved, subject=disk.name)
+
+
+def _latency(tallies: list[Tally], limits: Limits) -> tuple[Level, float, dict[str, Value]] | None:
+    """If they are slow: the level, the device's part of the tail beyond what size explains, and evidence."""
+    totals = total(tallies)
+    if not (slowest := tail(totals, limits)):
+        return None
+    size, queue_ns = totals.size / totals.count, totals.queue_ns / totals.count
+    device_ns = slowest.ns - size * _NS_PER_BYTE
+    if not (level := limits.level(device_ns + queue_ns)):
+        return None
+    evidence: dict[str, Value] = {
+        **slowest.evidence,
+        "latency": (slowest.ns + queue_ns) / 1e9,
+        "queue_time": queue_ns / 1e9,
+        "requests": totals.count,
+        "request_size": round(size),
+    }
+    return level, device_ns, evidence
+
+
+_FAILED = "In {window:time}, disk {device} failed {failures:#request} from {affected}, {error_share:portion} "
+_LOG = "Read the kernel's account with `sudo dmesg | grep -F {device:shell}`"
+_ERRORS = {
+    "io_error": Wording(
+        _FAILED + "with an I/O error ({error}).",
+        _LOG + " and check the disk with `sudo smartctl -a /dev/{device:shell}`. Back up its data now.",
+    ),
+    "no_space": Wording(
+        _FAILED + "because the storage behind it is full ({error}).",
+        "Free or add space in what backs the disk, which `df` on the disk itself does not show: for a thin "
+        "pool see `sudo lvs`, for a loop device `losetup -l`.",
+    ),
+    "unreachable": Wording(
+        _FAILED + "because it did not answer ({error}).",
+        _LOG + ", then check the cable, controller or network path to the disk.",
+    ),
+}
+_ERROR_CASES = {"ENOSPC": "no_space", **dict.fromkeys(("ETIMEDOUT", "ENOLINK", "ENODEV"), "unreachable")}
+
+
+def _failed(tally: Tally) -> bool:
+    error = tally.attributes.get(ERROR_TYPE)
+    if error == "EOPNOTSUPP":
+        # Filesystems find out whether a disk can discard or flush by trying.
+        return tally.attributes.get(OPERATION) not in ("discard", "flush")
+    return error not in (None, "EAGAIN")
+
+
+@rule(
+    DISK_ERROR,
+    probe="block",
+    reads=(REQUEST,),
+    measure="Failed requests within 10 s",
+    caution=1,
+    warning=1,
+    wording=_ERRORS,
+    whole_life=False,
+)
+def disk_error(window: Window, limits: Limits) -> Iterator[Finding]:
+    def judge(failed: list[Tally]) -> Finding | None:
+        if not (level := limits.level(failures := count(failed))):
+            return None
+        commonest = heaviest(failed, lambda tally: tally.attributes[ERROR_TYPE])
+        device, error = _device(commonest[0]), str(commonest[0].attributes[ERROR_TYPE])
+        evidence: dict[str, Value] = {
+            "device": device,
+            "failures": failures,
+            "error": error,
+            "error_share": count(commonest) / failures,
+        }
+        case = _ERROR_CASES.get(error, "io_error")
+        return Finding(level, case, (device,), evidence, failed, subject=device, at_once=True)
+
+    for failed in grouped(filter(_failed, window.tallies(REQUEST)), _device).values():
+        yield from each_workload(failed, judge)

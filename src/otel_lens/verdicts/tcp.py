@@ -1,0 +1,200 @@
+"""Rules on TCP connects and retransmits."""
+
+from collections.abc import Iterator
+
+from otel_lens.model import Tally
+from otel_lens.semconv.common import ERROR_TYPE
+from otel_lens.semconv.tcp import (
+    CONNECT,
+    NET_CONNECT_FAIL,
+    NET_CONNECT_SLOW,
+    NET_RETRANS,
+    RETRANSMIT,
+    SYN_RETRANSMITS,
+)
+from otel_lens.verdicts.measures import count, each_workload, heaviest, slower_than, tail, total
+from otel_lens.verdicts.peers import address, blame, port
+from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.window import Window
+
+#: An application that closes a socket sooner than this did not give up: another address answered first.
+_PATIENCE_NS = 200_000_000
+_OTHER_LOOPBACK = {"::1": "127.0.0.1", "127.0.0.1": "::1"}
+
+_PEERS = "{culprit_share:mostly}to {culprit:many different peers}"
+
+_SLOW = {
+    "lost_syn": Wording(
+        "The opening packet of {lost:#connection} from {affected} " + _PEERS + " was lost and sent again, "
+        "which meant a wait of up to {longest:time}.",
+        "On {address}, run `ss -ltn 'sport = :{port}'`: if Recv-Q reaches Send-Q, the server accepts too "
+        "slowly, so give it more workers or a longer backlog. If not, look for a firewall or a lossy link "
+        "with `mtr -T -P {port} {address:shell}`.",
+    ),
+    "slow_answer": Wording(
+        "Connections from {affected} " + _PEERS + " are slow to open: the slowest {slowest:percent} of "
+        "{connects:,} took {latency:time} or more, with no packet lost.",
+        "See where the time goes with `mtr -T -P {port} {address:shell}`. If the peer is just far away, keep "
+        "connections open and reuse them, or use a nearer one.",
+    ),
+}
+
+
+@rule(
+    NET_CONNECT_SLOW,
+    probe="tcp",
+    reads=(CONNECT,),
+    measure="The p99 of a workload's connects",
+    caution="200ms",
+    warning="1s",
+    wording=_SLOW,
+)
+def net_connect_slow(window: Window, limits: Limits) -> Iterator[Finding]:
+    def lost_syn(connects: list[Tally]) -> Finding | None:
+        if not (lost := [tally for tally in connects if SYN_RETRANSMITS in tally.attributes]):
+            return None
+        slowest = tail(total(connects), limits)
+        level = (slowest and limits.level(slowest.ns)) or "caution"
+        peers, evidence = blame(lost)
+        evidence |= {
+            "lost": count(lost),
+            "connects": count(connects),
+            "longest": total(lost).longest_ns / 1e9,
+        }
+        return Finding(level, "lost_syn", peers, evidence, lost, subject="lost_syn", at_once=True)
+
+    def slow_answer(connects: list[Tally]) -> Finding | None:
+        slowest = tail(total(connects), limits)
+        if not slowest or not (level := limits.level(slowest.ns)):
+            return None
+        slow = slower_than(connects, limits.caution) or connects
+        peers, evidence = blame(slow)
+        evidence |= {**slowest.evidence, "connects": count(connects)}
+        return Finding(level, "slow_answer", peers, evidence, slow)
+
+    connects = window.tallies(CONNECT)
+    yield from each_workload(connects, lost_syn)
+    answered = [t for t in connects if ERROR_TYPE not in t.attributes and SYN_RETRANSMITS not in t.attributes]
+    yield from each_workload(answered, slow_answer)
+
+
+_FAILED = (
+    "In {window:time}, {failures:#connection} from {affected} " + _PEERS + " failed: {error_share:portion} "
+)
+_TRY = "`nc -vz -w 5 {address:shell} {port}`"
+_FAILS = {
+    "refused": Wording(
+        _FAILED + "were refused ({error}).",
+        "Check that the server is running and listens on that address and port: on {address}, run "
+        "`ss -ltnp 'sport = :{port}'`. If it does, look for a firewall rule that rejects the connection.",
+    ),
+    "timed_out": Wording(
+        _FAILED + "timed out with no answer ({error}).",
+        "Try " + _TRY + ". If that hangs too, the peer is down or overloaded, or a firewall, security group "
+        "or network policy drops the packets.",
+    ),
+    "abandoned": Wording(
+        _FAILED + "were given up by the application before any answer came.",
+        "Try " + _TRY + ". If that hangs, the peer is down or overloaded, or a firewall drops the packets; "
+        "if it is only slow, raise the application's connect timeout.",
+    ),
+    "no_route": Wording(
+        _FAILED + "found no way to the peer ({error}).",
+        "Check the address, and the route to it with `ip route get {address:shell}` where the workload runs. "
+        "If there is a route, the peer is off or a firewall rejects it.",
+    ),
+    "no_ports": Wording(
+        _FAILED + "found no free local port or address ({error}).",
+        "Count the ports in use with `ss -tan 'dport = :{port}' | wc -l`, and compare "
+        "`sysctl net.ipv4.ip_local_port_range`. Reuse connections instead of opening one for each request.",
+    ),
+    "forbidden": Wording(
+        _FAILED + "were forbidden by this host ({error}).",
+        "Look for the rule that blocks {address} with `sudo nft list ruleset` and `ip route get "
+        "{address:shell}`, and in the workload's network policy.",
+    ),
+    "other": Wording(
+        _FAILED + "ended with {error}.",
+        "Try " + _TRY + " where the workload runs, and read the server's log.",
+    ),
+}
+_FAIL_CASES = {
+    "ECONNREFUSED": "refused",
+    "ETIMEDOUT": "timed_out",
+    "ECANCELED": "abandoned",
+    **dict.fromkeys(("ENETUNREACH", "EHOSTUNREACH", "ENETDOWN", "EHOSTDOWN"), "no_route"),
+    **dict.fromkeys(("EADDRNOTAVAIL", "EADDRINUSE"), "no_ports"),
+    **dict.fromkeys(("EACCES", "EPERM"), "forbidden"),
+}
+
+
+def _failures(connects: list[Tally]) -> Iterator[Tally]:
+    """Leaves out what a healthy client does as it tries a name's addresses in turn."""
+    accepted = {
+        (tally.owner, host, port(tally))
+        for tally in connects
+        if ERROR_TYPE not in tally.attributes and (host := address(tally)) in _OTHER_LOOPBACK
+    }
+    for tally in connects:
+        if (error := tally.attributes.get(ERROR_TYPE)) is None:
+            continue
+        host = address(tally)
+        no_ipv6 = ":" in host and error in ("ENETUNREACH", "EADDRNOTAVAIL")
+        other_localhost = (tally.owner, _OTHER_LOOPBACK.get(host), port(tally)) in accepted
+        if error == "ECANCELED":
+            yield from slower_than([tally], _PATIENCE_NS)
+        elif not no_ipv6 and not (error == "ECONNREFUSED" and other_localhost):
+            yield tally
+
+
+@rule(
+    NET_CONNECT_FAIL,
+    probe="tcp",
+    reads=(CONNECT,),
+    measure="Failed connects within 10 s",
+    caution=5,
+    warning=50,
+    wording=_FAILS,
+    whole_life=False,
+)
+def net_connect_fail(window: Window, limits: Limits) -> list[Finding]:
+    def judge(failed: list[Tally]) -> Finding | None:
+        if not (level := limits.level(failures := count(failed))):
+            return None
+        commonest = heaviest(failed, lambda tally: tally.attributes[ERROR_TYPE])
+        error = str(commonest[0].attributes[ERROR_TYPE])
+        peers, evidence = blame(failed, commonest)
+        evidence |= {"failures": failures, "error": error, "error_share": count(commonest) / failures}
+        return Finding(level, _FAIL_CASES.get(error, "other"), peers, evidence, failed, at_once=True)
+
+    return each_workload(list(_failures(window.tallies(CONNECT))), judge)
+
+
+_RETRANS = {
+    "lost_segments": Wording(
+        "Packets from {affected} " + _PEERS + " are being lost: {segments:,} had to be sent again in "
+        "{window:time}, {rate:,.0f} a second.",
+        "Find where they are lost with `mtr {address:shell}`, and look for drops on this host with "
+        "`ip -s link`. A full link or an overloaded receiver loses packets too.",
+    ),
+}
+
+
+@rule(
+    NET_RETRANS,
+    probe="tcp",
+    reads=(RETRANSMIT,),
+    measure="Segments sent again a second",
+    caution=10,
+    warning=100,
+    wording=_RETRANS,
+)
+def net_retrans(window: Window, limits: Limits) -> list[Finding]:
+    def judge(resent: list[Tally]) -> Finding | None:
+        if not (level := limits.level(rate := count(resent) / window.seconds)):
+            return None
+        peers, evidence = blame(resent)
+        evidence |= {"segments": count(resent), "rate": rate}
+        return Finding(level, "lost_segments", peers, evidence, resent)
+
+    return each_workload(window.tallies(RETRANSMIT), judge)

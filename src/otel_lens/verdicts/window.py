@@ -1,0 +1,130 @@
+"""What rules see: the last ten seconds, or a command's whole life."""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, TypeVar
+
+from otel_lens.model import Batch, Interval, Owner, Tally, Totals
+from otel_lens.semconv.common import OVERFLOW
+from otel_lens.verdicts import examples
+
+#: Ten seconds, and half a tick so that a late tick does not cost a whole batch.
+WINDOW_NS = 10_500_000_000
+#: A life tells processes apart up to this many sums, and workloads up to twice as many.
+LIFE_SUMS = 2048
+
+Fact = TypeVar("Fact")
+
+
+@dataclass(slots=True)
+class Part:
+    """A stretch of time, sorted for the rules."""
+
+    duration_ns: int = 0
+    #: Tallies by their signal, and facts by their type.
+    seen: defaultdict[str | type, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    #: The probes that lost events, and the signals whose tables were full.
+    lossy: set[str | type] = field(default_factory=set)
+    examples: dict[Hashable, Interval] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Part":
+        part = cls(batch.duration_ns, lossy={drop.probe for drop in batch.drops if drop.lossy and drop.count})
+        for tally in batch.tallies:
+            if OVERFLOW in tally.attributes:
+                part.lossy.add(tally.signal)
+            elif tally.totals.count:
+                part.seen[tally.signal].append(tally)
+        for fact in batch.facts:
+            part.seen[type(fact)].append(fact)
+        examples.keep(part.examples, batch.intervals)
+        return part
+
+
+class Window:
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts = parts
+        #: Never under a second, so that no rate is extrapolated from a moment.
+        self.seconds = max(1.0, sum(part.duration_ns for part in parts) / 1e9)
+        self.sources = {source for part in parts for source in part.seen}
+
+    def tallies(self, signal: str) -> list[Tally]:
+        """One series may have several, from different batches. Overflow tallies are left out."""
+        return [tally for part in self._parts for tally in part.seen.get(signal, ())]
+
+    def facts(self, kind: type[Fact]) -> list[Fact]:
+        return [fact for part in self._parts for fact in part.seen.get(kind, ())]
+
+    def ticks(self) -> list["Window"]:
+        """Each batch alone, to tell a burst from a steady load. A whole life is one tick."""
+        return [Window([part]) for part in self._parts]
+
+    def intervals(self) -> list[Interval]:
+        return [interval for part in self._parts for interval in part.examples.values()]
+
+    def lost_any(self, sources: Iterable[str | type]) -> bool:
+        return any(source in part.lossy for source in sources for part in self._parts)
+
+
+class Recent:
+    def __init__(self) -> None:
+        self._parts: deque[Part] = deque()
+        self._duration_ns = 0
+
+    def add(self, part: Part) -> None:
+        self._parts.append(part)
+        self._duration_ns += part.duration_ns
+        while self._duration_ns > WINDOW_NS and len(self._parts) > 1:
+            self._duration_ns -= self._parts.popleft().duration_ns
+
+    def window(self) -> Window:
+        return Window(self._parts)
+
+
+class Life:
+    """Everything so far, summed. Facts that differ only in their integers are added up."""
+
+    def __init__(self) -> None:
+        self._whole = Part()
+        self._tallies: dict[Hashable, Tally] = {}
+        self._facts: dict[Hashable, Any] = {}
+
+    def add(self, part: Part) -> None:
+        self._whole.duration_ns += part.duration_ns
+        self._whole.lossy |= part.lossy
+        examples.keep(self._whole.examples, part.examples.values())
+        for source, seen in part.seen.items():
+            add = self._add_tally if isinstance(source, str) else self._add_fact
+            for item in seen:
+                if not add(item):
+                    self._whole.lossy.add(source)
+
+    def window(self) -> Window:
+        whole = replace(self._whole, seen=defaultdict(list))
+        for tally in self._tallies.values():
+            whole.seen[tally.signal].append(tally)
+        for fact in self._facts.values():
+            whole.seen[type(fact)].append(fact)
+        return Window([whole])
+
+    def _add_tally(self, tally: Tally) -> bool:
+        series = tally.signal, frozenset(tally.attributes.items())
+        for owner, room in ((tally.owner, LIFE_SUMS), (Owner(tally.owner.workload), 2 * LIFE_SUMS)):
+            kept = self._tallies.get((owner, series))
+            if not kept and len(self._tallies) < room:
+                kept = self._tallies[owner, series] = Tally(tally.signal, owner, tally.attributes, Totals())
+            if kept:
+                kept.totals.add(tally.totals)
+                return True
+        return False
+
+    def _add_fact(self, fact: Any) -> bool:
+        values = {item.name: getattr(fact, item.name) for item in fields(fact)}
+        amounts = {name: value for name, value in values.items() if type(value) is int}
+        key = replace(fact, **dict.fromkeys(amounts, 0))
+        if key not in self._facts and len(self._facts) >= LIFE_SUMS:
+            return False
+        kept = self._facts.get(key, key)
+        self._facts[key] = replace(kept, **{name: getattr(kept, name) + amounts[name] for name in amounts})
+        return True
