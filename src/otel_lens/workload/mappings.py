@@ -1,0 +1,126 @@
+"""What a process has mapped, and the very files behind those mappings."""
+
+import os
+import stat
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from otel_lens.model.text import decode, printable
+from otel_lens.workload.failure import ReadError, not_permitted, process_gone
+
+MAX_MAPPINGS = 65_536
+MAX_TEXT = 32 << 20
+
+_DELETED = b" (deleted)"
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    executable: bool
+    offset: int
+    device: int
+    inode: int  # 0 where there is no file
+    path: bytes  # or the kernel's label, such as [heap]
+    deleted: bool
+
+    @property
+    def name(self) -> str:
+        """The last part of the path, fit to be shown."""
+        return printable(decode(os.path.basename(self.path)))
+
+
+def read(pid: int) -> list[Mapping]:
+    """The mappings that have a file or a label, in address order."""
+    try:
+        with open(f"/proc/{pid}/maps", "rb") as maps:
+            found = parse(maps)
+    except PermissionError:
+        raise not_permitted(pid) from None
+    except OSError:
+        raise process_gone(pid) from None
+    if not found:
+        raise process_gone(pid)
+    return found
+
+
+def parse(maps: BinaryIO) -> list[Mapping]:
+    found: list[Mapping] = []
+    size = 0
+    for line in maps:
+        size += len(line)
+        fields = line.removesuffix(b"\n").split(None, 5)
+        if len(fields) == 6:
+            found.append(_mapping(*fields))
+        if size > MAX_TEXT or len(found) > MAX_MAPPINGS:
+            raise ReadError(
+                "maps_oversized",
+                f"The process's list of mappings is over {MAX_MAPPINGS:,} files or {MAX_TEXT >> 20} MiB",
+                "Have it map fewer files, or give it a parent span in TRACEPARENT",
+            )
+    return found
+
+
+def _mapping(span: bytes, access: bytes, offset: bytes, device: bytes, inode: bytes, path: bytes) -> Mapping:
+    start, end = span.split(b"-")
+    major, minor = device.split(b":")
+    return Mapping(
+        int(start, 16),
+        int(end, 16),
+        b"x" in access,
+        int(offset, 16),
+        os.makedev(int(major, 16), int(minor, 16)),
+        int(inode),
+        path.removesuffix(_DELETED).replace(b"\\012", b"\n"),
+        path.endswith(_DELETED),
+    )
+
+
+def open_file(pid: int, mapping: Mapping) -> BinaryIO:
+    """The regular file that is mapped there, in a container too, and even if replaced or deleted.
+
+    While it is open, /proc/self/fd/N names it to calls that want a path.
+    """
+    try:
+        return _open_regular(f"/proc/{pid}/map_files/{mapping.start:x}-{mapping.end:x}".encode())
+    except OSError:
+        pass  # Those links need CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE.
+    try:
+        for path, device in _paths(pid, mapping):
+            try:
+                return _open_regular(path, mapping.inode, device)
+            except OSError:
+                continue
+    except PermissionError:
+        raise not_permitted(pid) from None
+    except OSError:
+        raise process_gone(pid) from None
+    raise ReadError(
+        "file_unreadable",
+        f"Process {pid} maps {mapping.name}, which was replaced, is out of reach or is no regular file",
+        "Restart the application, or give the agent CAP_CHECKPOINT_RESTORE or CAP_SYS_ADMIN",
+    )
+
+
+def _paths(pid: int, mapping: Mapping) -> Iterator[tuple[bytes, int | None]]:
+    """Where the file may be, and the device that it must be on to count."""
+    root = f"/proc/{pid}/root".encode()
+    # The kernel writes the path as we would see it, so a chroot's own folder leads it.
+    inside = mapping.path.removeprefix(os.readlink(root).rstrip(b"/") + b"/")
+    # On overlayfs and btrfs, stat and the list of mappings disagree about the device.
+    yield root + b"/" + inside, None
+    yield mapping.path, mapping.device  # mapped before the process changed its root
+
+
+def _open_regular(path: bytes, inode: int | None = None, device: int | None = None) -> BinaryIO:
+    # O_PATH opens nothing: a FIFO cannot block it, and a device's driver is not called.
+    handle = os.open(path, os.O_PATH)
+    try:
+        found = os.fstat(handle)
+        same = inode in (None, found.st_ino) and device in (None, found.st_dev)
+        if not (same and stat.S_ISREG(found.st_mode)):
+            raise FileNotFoundError(path)
+        # O_NONBLOCK: do not wait for the holder of a lease.
+        return open(os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0)
+    finally:
+        os.close(handle)

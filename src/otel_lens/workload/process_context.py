@@ -1,0 +1,152 @@
+"""Reads the OpenTelemetry process context (OTEP 4719): who a process says it is."""
+
+import functools
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from otel_lens.model.text import printable
+from otel_lens.workload import memory
+from otel_lens.workload.failure import ReadError
+from otel_lens.workload.mappings import Mapping
+
+MAX_PAYLOAD = 64 << 10
+MAX_CONTEXTS = 4
+
+_LABELS = (b"[anon_shmem:OTEL_CTX]", b"[anon:OTEL_CTX]", b"/memfd:OTEL_CTX")
+_HEADER = struct.Struct("=8sIIQQ")
+_SIGNATURE = b"OTEL_CTX"
+_VERSION = 2
+_ATTEMPTS = 5
+_SCHEMA_KEY = "threadlocal.schema_version"
+_SCHEMAS = ("tlsdesc_v1_dev", "tls_v1")
+_SCALARS = ("string_value", "bool_value", "int_value", "double_value")
+_REPORT = "If this lasts, report it to the makers of the application's tracing library"
+
+Scalar = str | bool | int | float
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessContext:
+    resource: dict[str, Scalar]  # arrays, maps and bytes are left out
+    schema_version: str | None  # of the thread context; it may be announced in a later update
+    published_ns: int  # CLOCK_BOOTTIME, as the process saw it
+    address: int  # of the header
+
+    def require_thread_context(self) -> None:
+        """Raises unless the process announces thread contexts in a form that the probes can read."""
+        if self.schema_version is None:
+            raise ReadError(
+                "no_thread_context",
+                "The process publishes its resource, but not its threads' spans",
+                "Turn on thread-context publishing in its tracing library, or upgrade the library",
+            )
+        if self.schema_version not in _SCHEMAS:
+            raise ReadError(
+                "context_version",
+                f"The process publishes its spans as '{printable(self.schema_version[:40])}', "
+                f"and otel-lens reads {' and '.join(_SCHEMAS)}",
+                "Upgrade otel-lens",
+            )
+
+
+def read(pid: int, mappings: Iterable[Mapping]) -> ProcessContext | None:
+    """None if the process publishes none. Of several, the newest that announces thread contexts."""
+    contexts, failures = [], []
+    for address in [mapping.start for mapping in mappings if mapping.path.startswith(_LABELS)][:MAX_CONTEXTS]:
+        try:
+            contexts.append(_read_at(pid, address))
+        except ReadError as failure:
+            failures.append(failure)
+    if failures and not contexts:
+        raise failures[0]
+    return max(
+        contexts, key=lambda found: (found.schema_version in _SCHEMAS, found.published_ns), default=None
+    )
+
+
+def is_current(pid: int, context: ProcessContext) -> bool:
+    """False once the process has published again, withdrawn the context or exited. One system call."""
+    try:
+        signature, _, _, published_ns, _ = _HEADER.unpack(memory.read(pid, context.address, _HEADER.size))
+    except ReadError:
+        return False
+    return (signature, published_ns) == (_SIGNATURE, context.published_ns)
+
+
+def _read_at(pid: int, address: int) -> ProcessContext:
+    for _ in range(_ATTEMPTS):
+        header = memory.read(pid, address, _HEADER.size)
+        signature, version, size, published_ns, payload_address = _HEADER.unpack(header)
+        if not published_ns:
+            continue
+        # What is read during an update proves nothing, and neither does a failure to read it.
+        try:
+            _check_header(signature, version, size)
+            payload = memory.read(pid, payload_address, size)
+        except ReadError:
+            if memory.read(pid, address, _HEADER.size) == header:
+                raise
+            continue
+        if memory.read(pid, address, _HEADER.size) == header:
+            return ProcessContext(*decode(payload), published_ns, address)
+    raise ReadError("context_torn", f"Process {pid} was changing its context each time it was read", _REPORT)
+
+
+def _check_header(signature: bytes, version: int, size: int) -> None:
+    if signature != _SIGNATURE:
+        raise ReadError("context_malformed", "The process context has the wrong signature", _REPORT)
+    if version != _VERSION:
+        raise ReadError(
+            "context_version",
+            f"The process context has version {version}, and otel-lens reads version {_VERSION}",
+            "Upgrade otel-lens" if version > _VERSION else "Upgrade the application's tracing library",
+        )
+    if size > MAX_PAYLOAD:
+        raise ReadError(
+            "context_oversized",
+            f"The process context takes {size:,} bytes, and the limit is {MAX_PAYLOAD:,}",
+            "Give the application fewer or shorter resource attributes",
+        )
+
+
+def decode(payload: bytes) -> tuple[dict[str, Scalar], str | None]:
+    """The resource and the schema version. Protobuf itself refuses nesting deeper than 100."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        message = _message_class().FromString(payload)
+    except DecodeError:
+        raise ReadError("context_malformed", "The process context is not valid protobuf", _REPORT) from None
+    schema = _scalars(message.attributes).get(_SCHEMA_KEY)
+    return _scalars(message.resource.attributes), None if schema is None else str(schema)
+
+
+def _scalars(pairs: Iterable[Any]) -> dict[str, Scalar]:
+    return {
+        pair.key: getattr(pair.value, kind)
+        for pair in pairs
+        if (kind := pair.value.WhichOneof("value")) in _SCALARS
+    }
+
+
+@functools.cache
+def _message_class() -> Any:
+    """The ProcessContext message, for which opentelemetry-proto has no class."""
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+    from opentelemetry.proto.common.v1.common_pb2 import KeyValue
+    from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+
+    resource, pair = Resource.DESCRIPTOR, KeyValue.DESCRIPTOR
+    file = descriptor_pb2.FileDescriptorProto(
+        name="otel_lens/process_context.proto",
+        package="otel_lens",
+        syntax="proto3",
+        dependency=[resource.file.name, pair.file.name],
+    )
+    fields = file.message_type.add(name="ProcessContext").field
+    fields.add(name="resource", number=1, type_name=f".{resource.full_name}", label="LABEL_OPTIONAL")
+    fields.add(name="attributes", number=2, type_name=f".{pair.full_name}", label="LABEL_REPEATED")
+    added = descriptor_pool.Default().AddSerializedFile(file.SerializeToString())
+    return message_factory.GetMessageClass(added.message_types_by_name["ProcessContext"])

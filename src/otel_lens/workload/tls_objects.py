@@ -1,0 +1,147 @@
+"""Which of a process's ELF objects bear on its thread context: those that define it, and their loader."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import BinaryIO, Literal, NamedTuple
+
+from otel_lens.workload import elf
+from otel_lens.workload.failure import ReadError
+from otel_lens.workload.mappings import Mapping, open_file
+
+SYMBOL = "otel_thread_ctx_v1"
+MAX_REMEMBERED_FILES = 2048
+MAX_OBJECTS = 16
+
+X86_64, AARCH64 = 62, 183
+
+Model = Literal["local_exec", "initial_exec", "tlsdesc", "general_dynamic"]
+
+# By relocation type, from the most direct.
+_MODELS: dict[int, dict[int, Model]] = {
+    X86_64: {18: "initial_exec", 36: "tlsdesc", 16: "general_dynamic"},
+    AARCH64: {1030: "initial_exec", 1031: "tlsdesc", 1028: "general_dynamic"},
+}
+
+
+class Access(NamedTuple):
+    """The entry in a library's GOT through which its own code reaches the variable."""
+
+    model: Model
+    address: int
+    adjustment: int  # from the offset that the entry gives to the variable's
+    named: bool  # so the loader may have bound it to another object's definition
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    machine: int
+    block: elf.Segment
+    value: int  # the variable's offset in the block
+    dynamic: int  # the address of the dynamic section, by which the loader knows the object
+    is_program: bool
+    access: Access | None
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    code: tuple[elf.Segment, ...]
+    definition: Definition | None
+    glibc_state: elf.Symbol | None  # in glibc's loader
+    is_musl: bool
+
+
+class Loaded(NamedTuple):
+    mapping: Mapping
+    bias: int
+    facts: Facts
+
+
+_remembered: dict[tuple[int, int, int, int], Facts | None] = {}
+
+
+def find(pid: int, mappings: Iterable[Mapping]) -> list[Loaded]:
+    """Raises unless one of them defines the variable."""
+    found: dict[int, Loaded] = {}
+    unread: ReadError | None = None
+    for mapping in mappings:
+        if not (mapping.executable and mapping.inode):
+            continue
+        try:
+            with open_file(pid, mapping) as file:
+                facts = _facts(file)
+        except ReadError as failure:
+            if failure.reason != "file_unreadable":
+                raise
+            unread = unread or failure
+            continue
+        if facts and (bias := elf.load_bias(facts.code, mapping.start, mapping.offset)) is not None:
+            found[bias] = Loaded(mapping, bias, facts)
+            if len(found) == MAX_OBJECTS:
+                break
+    if any(loaded.facts.definition for loaded in found.values()):
+        return list(found.values())
+    raise unread or ReadError(
+        "no_tls_symbol",
+        f"Nothing that process {pid} has loaded exports the thread-local variable {SYMBOL}",
+        f"If the program itself defines it, link it with -Wl,--export-dynamic-symbol={SYMBOL}",
+    )
+
+
+def _facts(file: BinaryIO) -> Facts | None:
+    status = os.fstat(file.fileno())
+    # Inode numbers are reused, and files are overwritten in place.
+    key = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+    try:
+        facts = _remembered.pop(key)
+    except KeyError:
+        facts = examine(file)
+    _remembered[key] = facts
+    if len(_remembered) > MAX_REMEMBERED_FILES:
+        del _remembered[next(iter(_remembered))]
+    return facts
+
+
+def examine(file: BinaryIO) -> Facts | None:
+    """None for nearly every file. Code need not be ELF at all: a JIT's cache is not."""
+    try:
+        image = elf.Elf(file)
+        definition = _definition(image)
+        glibc_state = image.symbol("_rtld_global", elf.STT_OBJECT)
+        is_musl = image.symbol("__dls3", elf.STT_FUNC) is not None
+    except ReadError as failure:
+        if failure.reason != "elf_malformed":
+            raise
+        return None
+    return (
+        Facts(image.code, definition, glibc_state, is_musl) if definition or glibc_state or is_musl else None
+    )
+
+
+def _definition(image: elf.Elf) -> Definition | None:
+    if not (image.tls and image.dynamic and image.machine in _MODELS):
+        return None
+    symbol = image.symbol(SYMBOL, elf.STT_TLS)
+    if not symbol or symbol.value + 8 > image.tls.memory_size:
+        return None
+    access = None if image.is_program else _access(image, symbol)
+    return Definition(image.machine, image.tls, symbol.value, image.dynamic.address, image.is_program, access)
+
+
+def _access(image: elf.Elf, symbol: elf.Symbol) -> Access | None:
+    models = _MODELS[image.machine]
+    # A relocation with no symbol means a place in the library's own block. That is all that the linker
+    # leaves when it binds the variable itself (-Bsymbolic, protected visibility).
+    best = min(
+        (
+            found
+            for found in image.relocations()
+            if found.kind in models and found.symbol in (symbol.number, 0)
+        ),
+        key=lambda found: (not found.symbol, list(models).index(found.kind)),
+        default=None,
+    )
+    if best is None:
+        return None
+    adjustment = (0 if best.symbol else symbol.value) - best.addend
+    return Access(models[best.kind], best.address, adjustment, bool(best.symbol))
