@@ -1,0 +1,146 @@
+"""Debian's kernels, booted over this machine's files with virtme-ng and QEMU.
+
+By hand: python tests/lab/guests.py 6.1 uname -r
+"""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parents[1])
+
+from lab import cache
+
+# Each kernel's Debian suite, and the meta-packages there that lead to its current build.
+PACKAGES = {
+    "5.10": ("debian bullseye", ["linux-image-amd64"]),
+    "6.1": ("debian bookworm", ["linux-image-amd64", "linux-headers-amd64"]),
+    "6.12": ("debian-security bookworm-security", ["linux-image-6.12-amd64"]),
+}
+KERNELS = list(PACKAGES)
+CHECKOUT = Path(__file__).resolve().parents[2]
+INIT = CHECKOUT / "tests/lab/guest_init.sh"
+SHARE = "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"
+KERNEL_OPTIONS = "console=ttyS1 loglevel=5 panic=-1 mitigations=off cryptomgr.notests no_timer_check"
+
+
+def _mirror():
+    """Where this machine gets Debian from."""
+    sources = subprocess.check_output(["apt-get", "update", "--print-uris"], text=True)
+    return re.search(r"'(\S+)/debian/dists/", sources)[1]
+
+
+def _unpack(suite, meta_packages, target):
+    """Unpacks the linux-* packages that meta-packages lead to. The machine's apt state is left alone."""
+    with tempfile.TemporaryDirectory() as work:
+        keyring = "[arch=amd64 signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]"
+        Path(work, "sources.list").write_text(f"deb {keyring} {_mirror()}/{suite} main\n")
+        Path(work, "lists").mkdir()
+        options = [
+            f"-oDir::Etc::SourceList={work}/sources.list",
+            "-oDir::Etc::SourceParts=/dev/null",
+            f"-oDir::State::Lists={work}/lists",
+            "-oDir::State::Status=/dev/null",
+            f"-oDir::Cache={work}",
+            "-oAcquire::Retries=3",
+            "-oAcquire::Languages=none",
+            "-oAPT::Sandbox::User=root",
+        ]
+
+        def apt(tool, *arguments):
+            return subprocess.check_output([tool, *options, *arguments], cwd=work, text=True)
+
+        apt("apt-get", "update", "--error-on=any")
+        tree = apt("apt-cache", "depends", "--recurse", "--important", *meta_packages)
+        apt("apt-get", "download", *re.findall(r"^linux-(?:image|headers)-\S+", tree, re.MULTILINE))
+        for package in Path(work).glob("*.deb"):
+            subprocess.run(["dpkg", "-x", package, target], check=True)
+
+
+def image(kernel):
+    """The kernel's vmlinuz, with its modules beside it."""
+
+    def fill(folder):
+        _unpack(*PACKAGES[kernel], folder)
+        if not (folder / "lib").exists():
+            (folder / "lib").symlink_to("usr/lib")
+        (modules,) = folder.glob("lib/modules/*")
+        subprocess.run(["depmod", "-b", folder, modules.name], check=True)
+        # Debian splits the headers in two, and BCC wants one tree.
+        for common in folder.glob("usr/src/*-common"):
+            (own,) = folder.glob("usr/src/*-amd64")
+            subprocess.run(["cp", "-rl", common / "arch", common / "include", own], check=True)
+
+    (vmlinuz,) = cache.folder(f"linux-{kernel}", fill).glob("boot/vmlinuz-*")
+    return vmlinuz
+
+
+def headers():
+    """The 6.1 kernel's headers as one tree, for BCC_KERNEL_SOURCE."""
+    (tree,) = image("6.1").parents[1].glob("usr/src/linux-headers-*-amd64")
+    return tree
+
+
+def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", capture=True):
+    """Runs a command in a fresh guest, as root, in the checkout, and returns its status and output as text.
+
+    The guest sees this machine's files and may write anywhere, but its writes stay in its memory. It has
+    two CPUs, loopback and no network device. `env` adds variables; `append` is more kernel command line;
+    `cgroups` is "v2" or "v1", and only that one is mounted.
+    The status is 255 if the guest died, and the kernel's last words are then printed.
+    """
+    vmlinuz = image(kernel)
+    variables = {
+        "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+        "HOME": Path.home(),
+        "LANG": "C.UTF-8",
+        "TMPDIR": "/var/tmp",
+        "XDG_CACHE_HOME": cache.ROOT.parent,
+        "LENS_TEST_GUEST": kernel,
+        **({"BCC_KERNEL_SOURCE": headers()} if kernel == "6.1" else {}),
+        **(env or {}),
+    }
+    assignments = [f"{name}={value}" for name, value in variables.items()]
+    in_checkout = ["/usr/bin/env", "-i", f"--chdir={CHECKOUT}", *assignments, *command]
+    init = ["exec", "/bin/busybox", "sh", INIT, vmlinuz.parents[1], cgroups, *in_checkout]
+    with tempfile.TemporaryDirectory() as work:
+        script, console = Path(work, "init.sh"), Path(work, "console")
+        script.write_text(shlex.join(map(str, init)))  # the kernel's command line is too short for it
+        boot = [
+            *(Path(sys.executable).with_name("virtme-run"), "--kimg", vmlinuz, "--mods=use"),
+            *("--disable-kvm", "--force-9p", "--cpus=2", "--memory=2G"),
+            "--script-sh=true",  # sets up the ports for output and status
+            *("--qemu-opts", "-virtfs", SHARE, "-serial", f"file:{console}"),
+            *("-append", f"{KERNEL_OPTIONS} {append or ''} init=/bin/busybox -- sh {script}"),
+        ]
+        output = subprocess.PIPE if capture else None
+        with subprocess.Popen(
+            boot,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        ) as guest:
+            try:
+                stdout, stderr = guest.communicate(timeout=timeout)
+            except BaseException:
+                os.killpg(guest.pid, signal.SIGKILL)  # QEMU is a child of virtme
+                print(*filter(None, guest.communicate()), sep="\n", file=sys.stderr)
+                raise
+        if guest.returncode == 255 and console.exists():
+            print(console.read_text(errors="replace"), file=sys.stderr)
+    return subprocess.CompletedProcess(command, guest.returncode, stdout, stderr)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3 or sys.argv[1] not in KERNELS:
+        sys.exit(f"usage: guests.py {'|'.join(KERNELS)} COMMAND...")
+    sys.exit(run(sys.argv[1], sys.argv[2:], timeout=None, capture=False).returncode)
