@@ -79,6 +79,12 @@ def test_a_replaced_file_is_never_taken_for_the_mapped_one(loaded, replace):
     assert opened(publisher.pid, path.name, without=NO_MAP_FILES) == b"file_unreadable"
 
 
+def test_mappings_can_be_chosen_by_part_of_their_path(loaded):
+    publisher, path = loaded
+    assert {mapping.path for mapping in mappings.read(publisher.pid, b"libmine")} == {bytes(path)}
+    assert mappings.read(publisher.pid, b"r-xp") == []
+
+
 def test_a_file_mapped_before_a_chroot(loaded, tmp_path):
     publisher, path = loaded
     (tmp_path / "empty").mkdir()

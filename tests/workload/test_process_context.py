@@ -18,7 +18,7 @@ def publisher():
 
 
 def read(publisher):
-    return process_context.read(publisher.pid, mappings.read(publisher.pid))
+    return process_context.read(publisher.pid, mappings.read(publisher.pid, process_context.LABEL))
 
 
 def reason(function, *arguments):

@@ -30,27 +30,26 @@ class Mapping(NamedTuple):
         return printable(decode(os.path.basename(self.path)))
 
 
-def read(pid: int) -> list[Mapping]:
-    """The mappings that have a file or a label, in address order."""
+def read(pid: int, containing: bytes = b"") -> list[Mapping]:
+    """The mappings that have a file or a label, in address order. Asking for part of a path is cheaper."""
     try:
         with open(f"/proc/{pid}/maps", "rb") as maps:
-            found = parse(maps)
+            if maps.peek(1):
+                return parse(maps, containing)
     except PermissionError:
         raise not_permitted(pid) from None
     except OSError:
-        raise process_gone(pid) from None
-    if not found:
-        raise process_gone(pid)
-    return found
+        pass
+    raise process_gone(pid)
 
 
-def parse(maps: BinaryIO) -> list[Mapping]:
+def parse(maps: BinaryIO, containing: bytes = b"") -> list[Mapping]:
     found: list[Mapping] = []
     size = 0
     for line in maps:
         size += len(line)
-        fields = line.removesuffix(b"\n").split(None, 5)
-        if len(fields) == 6:
+        fields = line.removesuffix(b"\n").split(None, 5) if containing in line else ()
+        if len(fields) == 6 and containing in fields[5]:
             found.append(_mapping(*fields))
         if size > MAX_TEXT or len(found) > MAX_MAPPINGS:
             raise ReadError(

@@ -11,6 +11,7 @@ from otel_lens.workload import memory
 from otel_lens.workload.failure import ReadError
 from otel_lens.workload.mappings import Mapping
 
+LABEL = b"OTEL_CTX"  # in the name of every mapping that `read` wants
 MAX_PAYLOAD = 64 << 10
 MAX_CONTEXTS = 4
 
