@@ -8,6 +8,7 @@ from otel_lens.model.block import DiskLoad
 from otel_lens.semconv.block import DEVICE, DIRECTION, DISK_ERROR, DISK_SLOW, OPERATION, REQUEST, WRITEBACK
 from otel_lens.semconv.common import ERROR_TYPE
 from otel_lens.verdicts.measures import (
+    any_slow,
     by_process,
     by_workload,
     count,
@@ -118,7 +119,8 @@ class _Disk:
 )
 def disk_slow(window: Window, limits: Limits) -> Iterator[Finding]:
     for device, tallies in grouped(window.tallies(REQUEST), _device).items():
-        yield from each_workload(tallies, partial(_slow, _Disk(device, tallies, window), limits))
+        if any_slow(tallies, limits.caution):
+            yield from each_workload(tallies, partial(_slow, _Disk(device, tallies, window), limits))
 
 
 def _slow(disk: _Disk, limits: Limits, tallies: list[Tally]) -> Finding | None:
@@ -148,6 +150,8 @@ def _slow(disk: _Disk, limits: Limits, tallies: list[Tally]) -> Finding | None:
 
 def _latency(tallies: list[Tally], limits: Limits) -> tuple[Level, float, dict[str, Value]] | None:
     """If they are slow: the level, the device's part of the tail beyond what size explains, and evidence."""
+    if not any_slow(tallies, limits.caution):
+        return None
     totals = total(tallies)
     if not (slowest := tail(totals, limits)):
         return None

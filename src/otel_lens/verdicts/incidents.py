@@ -57,6 +57,14 @@ class Incidents:
         self._kind = kind
         self.followed: dict[Topic, Incident] = {}
 
+    def topic(self, finding: Finding, owner: Owner) -> Topic:
+        """A finding on several workloads continues an incident of any of them, such as when it fades."""
+        workloads = (owner.workload, *(tally.owner.workload for tally in finding.tallies))
+        topics = [
+            Topic(workload, finding.subject, finding.level == "ok") for workload in dict.fromkeys(workloads)
+        ]
+        return next((topic for topic in topics if topic in self.followed), topics[0])
+
     def advance(self, found: Mapping[Topic, Found], now_ns: int, unix_ns: int) -> Iterator[News]:
         """`now_ns` is the sum of the batches' durations, which cannot step. `unix_ns` only makes ids."""
         present = set()

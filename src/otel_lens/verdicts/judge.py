@@ -27,7 +27,7 @@ class Judge:
         self._recent = Recent()
         self._life = Life() if whole_life else None
         #: The highest severity told of each kind, workload and subject, for `finish`.
-        self._said: dict[tuple[str, Workload, str], int] = {}
+        self._said: dict[tuple[str, Workload | None, str], int] = {}
         self._gauged: set[tuple[Workload, str, Level]] = set()
         self._now_ns = 0
         self._unix_ns = 0
@@ -79,8 +79,8 @@ class Judge:
         for rule in self._rules:
             unsaid = []
             for window in (last, life) if rule.whole_life else (last,):
-                for found in self._find(rule, window).values():
-                    said = self._said.get((rule.kind, found.owner.workload, found.finding.subject))
+                for topic, found in self._find(rule, window).items():
+                    said = self._said.get((rule.kind, topic.workload, topic.subject))
                     # A life is blunter than the windows in it, so it never overrules one.
                     if said is None or (window is last and found.severity > said):
                         unsaid.append(self._tell(rule, found.finding, found.owner, window))
@@ -93,7 +93,7 @@ class Judge:
         found = {}
         for finding in rule.find(window, self._limits[rule.kind]):
             owner = self._owner(finding.tallies)
-            found[Topic(owner.workload, finding.subject, finding.level == "ok")] = Found(finding, owner)
+            found[self._incidents[rule.kind].topic(finding, owner)] = Found(finding, owner)
         return found
 
     def _owner(self, tallies: Sequence[Tally]) -> Owner:

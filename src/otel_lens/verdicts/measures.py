@@ -48,6 +48,11 @@ def heaviest(tallies: Iterable[Tally], key: Callable[[Tally], Key]) -> list[Tall
     return max(grouped(tallies, key).values(), key=count)
 
 
+def any_slow(tallies: Iterable[Tally], limit_ns: float) -> bool:
+    """A cheap look, queueing included, that spares a healthy host the sums of its histograms."""
+    return any(t.totals.longest_ns + t.totals.queue_ns / t.totals.count >= limit_ns for t in tallies)
+
+
 def slower_than(tallies: Iterable[Tally], limit_ns: float) -> list[Tally]:
     """The tallies cut down to their events in the buckets that reach past the limit."""
     first = bisect_right(BOUNDS_NS, limit_ns)

@@ -12,7 +12,7 @@ from otel_lens.semconv.tcp import (
     RETRANSMIT,
     SYN_RETRANSMITS,
 )
-from otel_lens.verdicts.measures import count, each_workload, heaviest, slower_than, tail, total
+from otel_lens.verdicts.measures import any_slow, count, each_workload, heaviest, slower_than, tail, total
 from otel_lens.verdicts.peers import address, blame, port
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
@@ -73,9 +73,11 @@ def net_connect_slow(window: Window, limits: Limits) -> Iterator[Finding]:
         return Finding(level, "slow_answer", peers, evidence, slow)
 
     connects = window.tallies(CONNECT)
-    yield from each_workload(connects, lost_syn)
-    answered = [t for t in connects if ERROR_TYPE not in t.attributes and SYN_RETRANSMITS not in t.attributes]
-    yield from each_workload(answered, slow_answer)
+    if any(SYN_RETRANSMITS in tally.attributes for tally in connects):
+        yield from each_workload(connects, lost_syn)
+    if any_slow(connects, limits.caution):
+        answered = [t for t in connects if t.attributes.keys().isdisjoint((ERROR_TYPE, SYN_RETRANSMITS))]
+        yield from each_workload(answered, slow_answer)
 
 
 _FAILED = (
@@ -130,15 +132,15 @@ _FAIL_CASES = {
 
 def _failures(connects: list[Tally]) -> Iterator[Tally]:
     """Leaves out what a healthy client does as it tries a name's addresses in turn."""
+    if not (failed := [tally for tally in connects if ERROR_TYPE in tally.attributes]):
+        return
     accepted = {
         (tally.owner, host, port(tally))
         for tally in connects
         if ERROR_TYPE not in tally.attributes and (host := address(tally)) in _OTHER_LOOPBACK
     }
-    for tally in connects:
-        if (error := tally.attributes.get(ERROR_TYPE)) is None:
-            continue
-        host = address(tally)
+    for tally in failed:
+        host, error = address(tally), tally.attributes[ERROR_TYPE]
         no_ipv6 = ":" in host and error in ("ENETUNREACH", "EADDRNOTAVAIL")
         other_localhost = (tally.owner, _OTHER_LOOPBACK.get(host), port(tally)) in accepted
         if error == "ECANCELED":
