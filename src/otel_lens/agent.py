@@ -1,0 +1,99 @@
+"""The loop: once a second, probes → verdicts → export."""
+
+import contextlib
+import logging
+import os
+import select
+import time
+from collections.abc import Callable
+
+from otel_lens.export import Exporter
+from otel_lens.model import Owner
+from otel_lens.model.records import Record
+from otel_lens.model.settings import Settings
+from otel_lens.probes.shared.scope import Targets
+from otel_lens.probes.shared.sensor import Sensor
+from otel_lens.run_trace import RunTrace
+from otel_lens.verdicts import Judge
+from otel_lens.workload import procfs
+from otel_lens.workload.identity import identify
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 1.0
+_FLUSH_S = 4.0
+
+
+class Agent:
+    """Watches `targets` from when it is made. With none, it watches the command that `run` launches."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        targets: Targets,
+        *,
+        network: bool,
+        listener: Callable[[Record], None] | None = None,
+    ) -> None:
+        launching = targets == Targets()
+        myself = Owner(identify(procfs.cgroups_of("self"), "otel-lens", "otel-lens"))
+        self._settings = settings
+        self._judge = Judge(settings, myself, whole_life=launching)
+        self._stopped = os.eventfd(0)
+        self.trace: RunTrace | None = None
+        self.sensor = Sensor(settings, targets)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self.sensor.close)
+            if not self.sensor.probes:
+                raise next(iter(self.sensor.failures.values()))
+            self._exporter = Exporter(
+                myself.workload,
+                output=settings["output"],
+                network=network,
+                metric_interval_s=1 if launching else 10,
+                listener=listener,
+            )
+            on_error.pop_all()
+        for name, error in self.sensor.failures.items():
+            log.warning("The %s probe is off. %s", name, error)
+
+    def stop(self) -> None:
+        """Makes `watch` return. Any thread may call it."""
+        os.eventfd_write(self._stopped, 1)
+
+    def watch(self) -> None:
+        with select.epoll() as waiting:
+            waiting.register(self._stopped, select.EPOLLIN)
+            waiting.register(self.sensor, select.EPOLLIN | select.EPOLLET)
+            due = time.monotonic() + _TICK_S
+            while True:
+                ready = waiting.poll(max(due - time.monotonic(), 0))
+                if any(fd == self._stopped for fd, _ in ready):
+                    return
+                if ready:
+                    self.sensor.serve()
+                if (now := time.monotonic()) >= due:
+                    self._tick()
+                    due += _TICK_S * (1 + (now - due) // _TICK_S)
+
+    def finish(self, status: int = 0) -> None:
+        """Sends the last of everything, and detaches. `status` is the launched command's."""
+        try:
+            self._tick(status)
+        finally:
+            self.sensor.close()
+            self._exporter.close(_FLUSH_S)
+
+    def _tick(self, last_status: int | None = None) -> None:
+        batch = self.sensor.read()
+        if self.trace:
+            self.trace.adopt(batch)
+        verdicts = self._judge.observe(batch)
+        if last_status is not None:
+            verdicts += self._judge.finish()
+        batch.readings += self._judge.readings()
+        if self.trace and self._settings["spans.level"] != "off":
+            self.trace.adopt_verdicts(verdicts)
+            if last_status is not None:
+                self.trace.end(batch, last_status)
+        self._exporter.export(batch, verdicts)

@@ -1,0 +1,63 @@
+"""The second loader: BCC compiles a probe's C on the host, against the kernel's headers, so needs no BTF.
+
+It calls BCC's C library. The `bcc` Python module belongs to the distribution's Python, and no venv sees it.
+"""
+
+import ctypes
+import functools
+import os
+import platform
+from collections.abc import Collection, Mapping
+from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint, c_void_p
+
+from otel_lens.bpf.libbpf import checked, library
+from otel_lens.bpf.maps import Map
+from otel_lens.bpf.objects import FOLDER, ProbeObject, Program
+from otel_lens.model import LensError
+
+_KPROBE, _RAW_TRACEPOINT = 2, 17
+
+
+@functools.cache
+def compiler() -> ctypes.CDLL:
+    try:
+        bcc = ctypes.CDLL("libbcc.so.0")
+    except OSError as error:
+        raise LensError(
+            f"BCC cannot be loaded ({error})", "Install it: `apt install libbpfcc` or `dnf install bcc`"
+        ) from None
+    bcc.bpf_module_create_c_from_string.argtypes = (c_char_p, c_uint, c_void_p, c_int, c_bool, c_char_p)
+    bcc.bpf_function_start.argtypes = bcc.bpf_function_size.argtypes = (c_void_p, c_char_p)
+    bcc.bpf_module_destroy.argtypes = (c_void_p,)
+    bcc.bpf_module_create_c_from_string.restype = bcc.bpf_function_start.restype = c_void_p
+    bcc.bpf_function_size.restype = c_size_t
+    return bcc
+
+
+def load(probe: ProbeObject, programs: Collection[Program], maps: Mapping[str, Map]) -> dict[Program, int]:
+    # BCC takes programs from the main file alone, and rewrites the C there, so that holds only their names.
+    text = f'#include "{probe.name}.bpf.c"\n' + "".join(
+        f"int {program.name}(void *ctx) {{ return lens_program_{program.name}(ctx); }}\n"
+        for program in programs
+    )
+    flags = [f"-I{FOLDER}", "-w", "-DLENS_BCC", f"-DLENS_ARCH_{platform.machine()}"]
+    flags += [f"-DLENS_FD_{name}={maps[name].fd}" for name in probe.map_names]
+    arguments = (c_char_p * len(flags))(*map(os.fsencode, flags))
+    module = compiler().bpf_module_create_c_from_string(text.encode(), 0, arguments, len(flags), False, None)
+    if not module:
+        raise LensError(
+            f"BCC could not compile the {probe.name} probe",
+            f"Install the headers of kernel {platform.release()}, or name their folder in BCC_KERNEL_SOURCE",
+        )
+    try:
+        return {program: _load(module, program) for program in programs}
+    finally:
+        compiler().bpf_module_destroy(module)
+
+
+def _load(module: int, program: Program) -> int:
+    name = program.name.encode()
+    code = compiler().bpf_function_start(module, name)
+    instructions = compiler().bpf_function_size(module, name) // 8
+    kind = _RAW_TRACEPOINT if program.kind == "raw_tp" else _KPROBE
+    return checked(library().bpf_prog_load(kind, name, b"GPL", code, instructions, None))

@@ -1,0 +1,137 @@
+/* The header that a probe includes, after defining LENS_PROBE as a number of its own.
+ *
+ * A probe takes lens_origin() where an event begins, and calls lens_record() where it ends. That adds the
+ * event to the exact totals, and to a span if the level and the budget say so. */
+#pragma once
+#include "owner.h"
+
+#define LENS_SIGNAL(n) (LENS_PROBE << 8 | (n))
+
+/* Events that end in one slice and are short enough fold, so that no folded span lasts over a second. */
+#define SLICE_NS 600000000ULL
+#define FOLDABLE_NS 400000000ULL
+
+struct lens_event {
+	struct lens_span_key key;
+	u64 start, end;
+	u64 size, queue_ns;
+};
+
+/* The event's detail, as the probe's own struct of up to 24 bytes. */
+#define LENS_DETAIL(event, type)                                                              \
+	({                                                                                    \
+		_Static_assert(sizeof(type) <= sizeof((event)->key.series.detail), "too big"); \
+		(type *)(event)->key.series.detail;                                           \
+	})
+
+LENS_INLINE void lens_begin(struct lens_event *event, u16 signal, const struct lens_origin *origin, u64 start)
+{
+	*event = (struct lens_event){
+		.key = {.series = {.owner = origin->owner, .signal = signal}, .origin = *origin},
+		.start = start,
+		.end = bpf_ktime_get_boot_ns(),
+	};
+}
+
+/* The bounds are 1-2-5 from 1 µs to 100 s. No branches, so the verifier has one path to follow. */
+LENS_INLINE u64 lens_bucket(u64 ns)
+{
+	u64 bucket = (100000000000ULL - ns) >> 63;
+
+	_Pragma("unroll") for (u64 decade = 1000; decade < 100000000000ULL; decade *= 10)
+		bucket += ((decade - ns) >> 63) + ((2 * decade - ns) >> 63) + ((5 * decade - ns) >> 63);
+	OPAQUE(bucket);
+	return bucket;
+}
+
+LENS_INLINE void *lens_find_or_add(struct lens_state *lens, void *map, void *key, u32 epoch)
+{
+	void *found = bpf_map_lookup_elem(map, key);
+
+	if (found)
+		return found;
+	lens->written[epoch] = true;
+	bpf_map_update_elem(map, key, lens->zeros, MAP_IF_NEW);
+	return bpf_map_lookup_elem(map, key);
+}
+
+LENS_INLINE struct lens_totals *lens_totals(struct lens_state *lens, struct lens_series *series, u32 epoch)
+{
+	struct lens_totals *sums;
+
+	series->epoch = epoch;
+	sums = lens_find_or_add(lens, MAP(totals), series, epoch);
+	if (!sums) {
+		struct lens_series rest = {.epoch = epoch, .signal = series->signal};
+
+		lens_drop(lens, DROP_SERIES_FULL);
+		sums = lens_find_or_add(lens, MAP(overflow), &rest, epoch);
+	}
+	return sums;
+}
+
+#define LENS_SUM(sums, event, ns)                                 \
+	do {                                                      \
+		ADD((sums)->count, 1);                            \
+		ADD((sums)->busy_ns, ns);                         \
+		if ((event)->size)                                \
+			ADD((sums)->size, (event)->size);         \
+		if ((event)->queue_ns)                            \
+			ADD((sums)->queue_ns, (event)->queue_ns); \
+		if (ns > (sums)->longest_ns)                      \
+			(sums)->longest_ns = ns;                  \
+	} while (0)
+
+LENS_INLINE void lens_add_to_span(struct lens_state *lens, struct lens_event *event, u32 epoch, u64 ns)
+{
+	u32 *spent = &lens->spent[epoch][event->key.origin.share % LENS_SHARES];
+	bool outlier = ns > lens->slow_ns[LENS_PROBE], failed = event->key.series.error;
+	struct lens_span *span;
+
+	if (lens->level < (outlier || failed || event->key.origin.traced ? LEVEL_TRACED : LEVEL_ALL))
+		return;
+	if (outlier || ns > FOLDABLE_NS || (failed && *spent < lens->allowance / 2))
+		event->key.slice = event->end;
+	else
+		event->key.slice = (event->end - lens->epoch_began) / SLICE_NS;
+
+	span = bpf_map_lookup_elem(MAP(spans), &event->key);
+	if (!span) {
+		if (*spent >= lens->allowance)
+			return lens_drop(lens, DROP_SPAN_BUDGET);
+		ADD(*spent, 1);
+		span = lens_find_or_add(lens, MAP(spans), &event->key, epoch);
+		if (!span)
+			return lens_drop(lens, DROP_SPANS_FULL);
+	}
+	if (!span->start || event->start < span->start)
+		span->start = event->start;
+	if (event->end > span->end)
+		span->end = event->end;
+	LENS_SUM(span, event, ns);
+}
+
+LENS_INLINE void lens_record(struct lens_state *lens, struct lens_event *event)
+{
+	u32 epoch = *(volatile u32 *)&lens->epoch & 1;
+	u64 ns = event->end > event->start ? event->end - event->start : 0;
+	struct lens_totals *sums = lens_totals(lens, &event->key.series, epoch);
+
+	if (sums) {
+		u64 bucket = lens_bucket(ns);
+
+		LENS_SUM(sums, event, ns);
+		if (bucket < LENS_BUCKETS)
+			ADD(sums->buckets[bucket], 1);
+	}
+	lens_add_to_span(lens, event, epoch, ns);
+}
+
+/* For what is only counted: no duration and no span. */
+LENS_INLINE void lens_count(struct lens_state *lens, struct lens_series *series, u64 count)
+{
+	struct lens_totals *sums = lens_totals(lens, series, *(volatile u32 *)&lens->epoch & 1);
+
+	if (sums)
+		ADD(sums->count, count);
+}

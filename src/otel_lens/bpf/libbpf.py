@@ -1,0 +1,93 @@
+"""The calls into the system's libbpf."""
+
+import ctypes
+import functools
+import logging
+import os
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+
+from otel_lens.model import LensError
+
+log = logging.getLogger(__name__)
+libc = ctypes.CDLL(None, use_errno=True)
+
+Printer = ctypes.CFUNCTYPE(c_int, c_int, c_char_p, c_void_p)
+RingReader = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
+
+_HANDLE = c_void_p
+_SIGNATURES = {
+    "libbpf_set_print": (c_void_p, Printer),
+    "libbpf_num_possible_cpus": (c_int,),
+    "bpf_object__open_file": (_HANDLE, c_char_p, c_void_p),
+    "bpf_object__load": (c_int, _HANDLE),
+    "bpf_object__close": (None, _HANDLE),
+    "bpf_object__btf": (_HANDLE, _HANDLE),
+    "bpf_object__next_map": (_HANDLE, _HANDLE, _HANDLE),
+    "bpf_object__next_program": (_HANDLE, _HANDLE, _HANDLE),
+    "bpf_map__name": (c_char_p, _HANDLE),
+    "bpf_map__is_internal": (c_bool, _HANDLE),
+    "bpf_map__type": (c_int, _HANDLE),
+    "bpf_map__max_entries": (c_uint32, _HANDLE),
+    "bpf_map__btf_key_type_id": (c_uint32, _HANDLE),
+    "bpf_map__btf_value_type_id": (c_uint32, _HANDLE),
+    "bpf_map__reuse_fd": (c_int, _HANDLE, c_int),
+    "bpf_program__name": (c_char_p, _HANDLE),
+    "bpf_program__section_name": (c_char_p, _HANDLE),
+    "bpf_program__set_autoload": (c_int, _HANDLE, c_bool),
+    "bpf_program__fd": (c_int, _HANDLE),
+    "btf__find_by_name": (c_int, _HANDLE, c_char_p),
+    "btf__type_by_id": (POINTER(c_uint32), _HANDLE, c_uint32),
+    "btf__name_by_offset": (c_char_p, _HANDLE, c_uint32),
+    "bpf_map_create": (c_int, c_int, c_char_p, c_uint32, c_uint32, c_uint32, c_void_p),
+    "bpf_map_lookup_elem": (c_int, c_int, c_void_p, c_void_p),
+    "bpf_map_update_elem": (c_int, c_int, c_void_p, c_void_p, c_uint64),
+    "bpf_map_delete_elem": (c_int, c_int, c_void_p),
+    "bpf_map_lookup_batch": (c_int, c_int, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p),
+    "bpf_map_delete_batch": (c_int, c_int, c_void_p, c_void_p, c_void_p),
+    "bpf_prog_load": (c_int, c_int, c_char_p, c_char_p, c_void_p, c_size_t, c_void_p),
+    "bpf_obj_get_info_by_fd": (c_int, c_int, c_void_p, c_void_p),
+    "bpf_raw_tracepoint_open": (c_int, c_char_p, c_int),
+    "ring_buffer__new": (_HANDLE, c_int, RingReader, c_void_p, c_void_p),
+    "ring_buffer__consume": (c_int, _HANDLE),
+    "ring_buffer__free": (None, _HANDLE),
+}
+
+
+def _print(level: int, template: bytes, arguments: int) -> int:
+    """libbpf's warnings, the verifier's log among them, are shown with --verbose."""
+    if level == 0 and log.isEnabledFor(logging.DEBUG):
+        text = ctypes.create_string_buffer(1 << 22)
+        libc.vsnprintf(text, c_size_t(len(text)), template, c_void_p(arguments))
+        for line in text.value.decode(errors="replace").splitlines()[-60:]:
+            log.debug("%s", line)
+    return 0
+
+
+_PRINTER = Printer(_print)
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    try:
+        loaded = ctypes.CDLL("libbpf.so.1", use_errno=True)
+    except OSError as error:
+        raise LensError(
+            f"libbpf 1.0 or later cannot be loaded ({error})",
+            "Install it: `apt install libbpf1` or `dnf install libbpf`",
+        ) from None
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, arguments
+    loaded.libbpf_set_print(_PRINTER)
+    return loaded
+
+
+def checked(result: int) -> int:
+    """libbpf returns an error as its negative number."""
+    if result < 0:
+        raise OSError(-result, os.strerror(-result))
+    return result
+
+
+def last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -1,0 +1,121 @@
+"""BPF maps, with keys and values as ctypes objects."""
+
+import ctypes
+import errno
+import mmap
+import os
+import struct
+from collections.abc import Callable, Iterator
+from ctypes import byref, c_uint32, c_uint64, sizeof
+from dataclasses import dataclass
+from typing import Any
+
+from otel_lens.bpf.libbpf import RingReader, checked, last_error, library
+
+_ARRAY, _LRU_HASH, _ARRAY_OF_MAPS = 2, 9, 12
+_MAPPABLE = 1 << 10
+_IF_NEW = 1
+_BATCH = 256
+#: An LRU map lends each CPU this many free entries, and evicts live ones rather than take them back.
+_LRU_ENTRIES_A_CPU = 128
+
+
+@dataclass(frozen=True)
+class MapSpec:
+    name: str
+    kind: int
+    entries: int
+    key: Any = None
+    value: Any = None
+
+
+class Map:
+    def __init__(self, spec: MapSpec, inner_fd: int = 0) -> None:
+        self.Key, self.Value = spec.key, spec.value
+        entries = spec.entries
+        if spec.kind == _LRU_HASH:
+            entries += _LRU_ENTRIES_A_CPU * library().libbpf_num_possible_cpus()
+        # bpf_map_create_opts: its size, four BTF numbers, the inner map and the flags.
+        options = struct.pack("Q16xII", 32, inner_fd, _MAPPABLE if spec.kind == _ARRAY else 0)
+        sizes = (sizeof(spec.key), sizeof(spec.value)) if spec.key else (0, 0)
+        self.fd = checked(library().bpf_map_create(spec.kind, spec.name.encode(), *sizes, entries, options))
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+    def mapped(self) -> Any:
+        """An array's first value, shared with the kernel."""
+        return self.Value.from_buffer(mmap.mmap(self.fd, sizeof(self.Value)))
+
+    def get(self, key: int) -> Any:
+        value = self.Value()
+        return None if library().bpf_map_lookup_elem(self.fd, byref(self.Key(key)), byref(value)) else value
+
+    def put(self, key: int, value: Any, *, if_new: bool = False) -> None:
+        result = library().bpf_map_update_elem(self.fd, byref(self.Key(key)), byref(value), _IF_NEW * if_new)
+        if result != -errno.EEXIST:
+            checked(result)
+
+    def discard(self, key: int) -> None:
+        library().bpf_map_delete_elem(self.fd, byref(self.Key(key)))
+
+    def items(self) -> Iterator[tuple[Any, Any]]:
+        position, start = c_uint64(), None
+        while True:
+            keys, values, count = (self.Key * _BATCH)(), (self.Value * _BATCH)(), c_uint32(_BATCH)
+            result = library().bpf_map_lookup_batch(
+                self.fd, start, byref(position), keys, values, byref(count), None
+            )
+            if result != -errno.ENOENT:
+                checked(result)
+            yield from zip(keys[: count.value], values[: count.value], strict=True)
+            if result:
+                return
+            start = byref(position)
+
+    def take(self, wanted: Callable[[Any], bool]) -> list[tuple[Any, Any]]:
+        """Removes and returns the entries with wanted keys. No program may be writing to them."""
+        taken = [(key, value) for key, value in self.items() if wanted(key)]
+        if taken:
+            keys = (self.Key * len(taken))(*(key for key, _ in taken))
+            checked(library().bpf_map_delete_batch(self.fd, keys, byref(c_uint32(len(taken))), None))
+        return taken
+
+
+class Ring:
+    """The reading end of a ring buffer. Its map's descriptor polls readable when a program wakes it."""
+
+    def __init__(self, ring: Map) -> None:
+        self._records: list[bytes] = []
+        self._reader = RingReader(self._read)
+        self._handle = library().ring_buffer__new(ring.fd, self._reader, None, None)
+        if not self._handle:
+            raise last_error()
+
+    def close(self) -> None:
+        library().ring_buffer__free(self._handle)
+
+    def take(self) -> list[bytes]:
+        library().ring_buffer__consume(self._handle)
+        records, self._records = self._records, []
+        return records
+
+    def _read(self, _context: int, data: int, size: int) -> int:
+        self._records.append(ctypes.string_at(data, size))
+        return -1 if len(self._records) >= 16 * _BATCH else 0  # a producer must not hold us here for ever
+
+
+class Barrier:
+    """Waits until every BPF program that is running has returned, which the kernel promises to do whenever a
+    map of maps is updated."""
+
+    def __init__(self) -> None:
+        self._inner = Map(MapSpec("barrier_inner", _ARRAY, 1, c_uint32, c_uint32))
+        self._outer = Map(MapSpec("barrier", _ARRAY_OF_MAPS, 1, c_uint32, c_uint32), self._inner.fd)
+
+    def close(self) -> None:
+        self._outer.close()
+        self._inner.close()
+
+    def wait(self) -> None:
+        self._outer.put(0, c_uint32(self._inner.fd))

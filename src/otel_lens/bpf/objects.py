@@ -1,0 +1,76 @@
+"""A compiled probe: its maps, programs and types, and the loading of it with libbpf."""
+
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from otel_lens.bpf.layout import Layouts
+from otel_lens.bpf.libbpf import checked, library
+from otel_lens.bpf.maps import Map, MapSpec
+from otel_lens.model import LensError
+
+FOLDER = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    #: `raw_tp`, `kprobe`, `kretprobe`, `uprobe` or `uretprobe`.
+    kind: str
+    target: str
+
+
+class ProbeObject:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._handle = library().bpf_object__open_file(bytes(FOLDER / f"{name}.bpf.o"), None)
+        if not self._handle:
+            raise LensError(
+                f"The compiled probe {name}.bpf.o is missing or damaged", "Install otel-lens again"
+            )
+        self.layouts = Layouts(library().bpf_object__btf(self._handle))
+        self._maps = {
+            library().bpf_map__name(handle).decode(): handle
+            for handle in self._each(library().bpf_object__next_map)
+            if not library().bpf_map__is_internal(handle)
+        }
+        self._programs = {
+            Program(
+                library().bpf_program__name(handle).decode(),
+                *library().bpf_program__section_name(handle).decode().split("/"),
+            ): handle
+            for handle in self._each(library().bpf_object__next_program)
+        }
+
+    @property
+    def map_names(self) -> list[str]:
+        return list(self._maps)
+
+    @property
+    def programs(self) -> list[Program]:
+        return list(self._programs)
+
+    def close(self) -> None:
+        library().bpf_object__close(self._handle)
+
+    def map_spec(self, name: str) -> MapSpec:
+        handle, bpf = self._maps[name], library()
+        type_ids = (bpf.bpf_map__btf_key_type_id(handle), bpf.bpf_map__btf_value_type_id(handle))
+        layouts = (self.layouts.numbered(type_id) for type_id in type_ids if type_id)
+        return MapSpec(name, bpf.bpf_map__type(handle), bpf.bpf_map__max_entries(handle), *layouts)
+
+    def load(self, programs: Collection[Program], maps: Mapping[str, Map]) -> dict[Program, int]:
+        """Returns each program's descriptor, which is the caller's to close."""
+        bpf = library()
+        for name, handle in self._maps.items():
+            checked(bpf.bpf_map__reuse_fd(handle, maps[name].fd))
+        for program, handle in self._programs.items():
+            bpf.bpf_program__set_autoload(handle, program in programs)
+        checked(bpf.bpf_object__load(self._handle))
+        return {program: os.dup(bpf.bpf_program__fd(self._programs[program])) for program in programs}
+
+    def _each(self, following: Callable[[int, int | None], int | None]) -> Iterator[int]:
+        handle = None
+        while handle := following(self._handle, handle):
+            yield handle

@@ -1,0 +1,270 @@
+/* Whether a task is watched, and whose it is. A process is introduced to the agent at its first event, with
+ * all that identifies it, so it may be gone, with its cgroup, by the time the agent looks. */
+#pragma once
+#include "shared.h"
+#include "task.h"
+
+#define CGROUP_DEPTH 32
+#define PID_NAMESPACE_DEPTH 8
+#define VARIABLES_A_STEP 32
+#define VARIABLE_STEPS 32
+#define PID_INVISIBLE (1U << 31)
+
+/* A task's number in the agent's pid namespace, or its global one with PID_INVISIBLE. */
+LENS_FUNC u32 lens_translate_pid(u64 address, u32 namespace)
+{
+	struct task_struct *task = (void *)address;
+	struct pid *pid = KREAD(task, thread_pid);
+	u32 levels = KREAD(pid, level);
+
+	NO_UNROLL
+	for (u32 level = 1; level < PID_NAMESPACE_DEPTH && level <= levels; level++) {
+		struct upid *number = (void *)&pid->numbers + level * KERNEL_SIZE(struct upid);
+		struct pid_namespace *ns = KREAD(number, ns);
+
+		if (KREAD(ns, ns.inum) == namespace)
+			return KREAD(number, nr);
+	}
+	return KREAD(task, pid) | PID_INVISIBLE;
+}
+
+LENS_INLINE u32 lens_pid_of(struct lens_state *lens, struct task_struct *task)
+{
+	u32 namespace = lens->pid_namespace;
+
+	return namespace ? lens_translate_pid((u64)KREAD(task, group_leader), namespace) : KREAD(task, tgid);
+}
+
+LENS_INLINE u32 lens_pid(struct lens_state *lens)
+{
+	return lens->pid_namespace ? lens_pid_of(lens, CURRENT) : bpf_get_current_pid_tgid() >> 32;
+}
+
+LENS_INLINE u32 lens_tid(struct lens_state *lens)
+{
+	u32 namespace = lens->pid_namespace;
+
+	return namespace ? lens_translate_pid((u64)CURRENT, namespace) : (u32)bpf_get_current_pid_tgid();
+}
+
+/* The hierarchy's number above the directory's inode number. */
+LENS_INLINE u64 lens_cgroup_id(struct cgroup *cgroup)
+{
+	struct cgroup_root *root = KREAD(cgroup, root);
+	struct kernfs_node *node = KREAD(cgroup, kn);
+	u64 hierarchy = KREAD(root, hierarchy_id);
+
+	return LENS_CGROUP_BIT | hierarchy << 48 | (KREAD(node, id) << 16 >> 16);
+}
+
+/* Notes a cgroup's name for the agent. Returns whether it was named with --cgroup. */
+LENS_FUNC int lens_note_cgroup(u64 address, u64 parent)
+{
+	struct cgroup *cgroup = (void *)address;
+	struct lens_state *lens = lens_state();
+	u64 id = lens_cgroup_id(cgroup);
+
+	if (lens && !bpf_map_lookup_elem(MAP(cgroups), &id)) {
+		struct kernfs_node *node = KREAD(cgroup, kn);
+		struct lens_cgroup *noted;
+
+		bpf_map_update_elem(MAP(cgroups), &id, lens->zeros, MAP_IF_NEW);
+		noted = bpf_map_lookup_elem(MAP(cgroups), &id);
+		if (noted) {
+			noted->parent = parent ? lens_cgroup_id((void *)parent) : 0;
+			bpf_probe_read_kernel_str(noted->name, sizeof(noted->name), KREAD(node, name));
+		}
+	}
+	if (bpf_map_lookup_elem(MAP(watched_cgroups), &id))
+		return 1;
+	return 0;
+}
+
+/* Notes a cgroup's whole path. Returns whether it is beneath a watched cgroup. */
+LENS_FUNC int lens_note_path(u64 address)
+{
+	struct cgroup *cgroup = (void *)address;
+	int watched = 0;
+
+	NO_UNROLL
+	for (int depth = 0; depth < CGROUP_DEPTH && cgroup; depth++) {
+		struct cgroup *parent = (void *)KREAD(cgroup, self.parent); /* `self` is a cgroup's first member */
+
+		watched |= lens_note_cgroup((u64)cgroup, (u64)parent);
+		cgroup = parent;
+	}
+	return watched;
+}
+
+/* Looks through some of the environment for the variables that we read. Returns 0 at its end. */
+LENS_FUNC int lens_find_variables(u32 pid, u64 pointers)
+{
+	struct lens_process *process = bpf_map_lookup_elem(MAP(processes), &pid);
+	struct lens_state *lens = lens_state();
+
+	if (!process || !lens)
+		return 0;
+	NO_UNROLL
+	for (int i = 0; i < VARIABLES_A_STEP; i++) {
+		u64 text, head;
+
+		bpf_probe_read_user(&text, sizeof(text), (u64 *)pointers + i);
+		if (!text)
+			return 0;
+		if (bpf_probe_read_user(&head, sizeof(head), (void *)text))
+			continue;
+		for (int wanted = 0; wanted < LENS_VARIABLES; wanted++)
+			if (head == lens->variables[wanted])
+				process->variables[wanted] = text;
+	}
+	return 1;
+}
+
+LENS_INLINE void lens_read_environment(u32 pid, struct lens_process *process, struct lens_arrival *arrival)
+{
+	struct task_struct *task = CURRENT;
+	struct mm_struct *mm = KREAD(task, mm);
+	u64 stack = KREAD(mm, start_stack), arguments;
+	char flags;
+
+	/* A process's first stack holds argc, the arguments, a null and the environment. */
+	bpf_probe_read_user(&arguments, sizeof(arguments), (void *)stack);
+	NO_UNROLL
+	for (int step = 0; step < VARIABLE_STEPS; step++)
+		if (!lens_find_variables(pid, stack + 8 * (arguments + 2 + step * VARIABLES_A_STEP)))
+			break;
+	for (int i = 0; i < LENS_VARIABLES; i++)
+		bpf_probe_read_user_str(arrival->variables[i], sizeof(arrival->variables[i]),
+					(void *)process->variables[i]);
+
+	/* The first variable is TRACEPARENT, whose last hex digit is odd if it is sampled. The agent parses it. */
+	flags = arrival->variables[0][sizeof("TRACEPARENT=") + 53];
+	process->traced = (flags ^ flags >> 6) & 1;
+}
+
+/* Fills in the cgroups of a process in every hierarchy. Returns whether one of them is watched. */
+LENS_INLINE int lens_read_cgroups(struct task_struct *leader, struct lens_arrival *arrival)
+{
+	struct css_set *set = KREAD(leader, cgroups);
+	struct list_head *head = &set->cgrp_links, *item = head;
+	int watched = 0;
+
+	NO_UNROLL
+	for (int i = 0; i < LENS_HIERARCHIES; i++) {
+		struct lens_cgroup_link *link;
+		struct cgroup *cgroup;
+
+		item = KREAD(item, next);
+		if (item == head || !item)
+			break;
+		link = (void *)item - __builtin_offsetof(struct lens_cgroup_link, in_set);
+		cgroup = KREAD(link, cgroup);
+		watched |= lens_note_path((u64)cgroup);
+		arrival->cgroups[i] = lens_cgroup_id(cgroup);
+	}
+	return watched;
+}
+
+LENS_INLINE u16 lens_share(u64 identity)
+{
+	return identity * 0x9e3779b97f4a7c15ULL >> 56;
+}
+
+/* A process's entry outlives its exit until its last task is freed: closing files can still cause I/O. */
+LENS_INLINE void lens_note_exit(u32 pid, struct lens_process *process)
+{
+	u64 address = bpf_get_current_task();
+	struct task_struct *task = (void *)address;
+	struct signal_struct *signal = KREAD(task, signal);
+
+	if (KREAD(signal, live.counter))
+		return;
+	process->last_task = address;
+	bpf_map_update_elem(MAP(leaving), &address, &pid, MAP_REPLACE);
+}
+
+/* Gives the current process an owner and tells the agent of it, unless it turns out not to be watched. */
+LENS_FUNC int lens_introduce(u32 pid)
+{
+	struct task_struct *task = CURRENT, *leader = KREAD(task, group_leader);
+	struct mm_struct *mm = KREAD(task, mm);
+	struct file *file = KREAD(mm, exe_file);
+	struct lens_state *lens = lens_state();
+	struct lens_arrival *arrival;
+	struct lens_process *process;
+	struct dentry *executable;
+
+	if (!lens)
+		return 0;
+	bpf_map_update_elem(MAP(processes), &pid, lens->zeros, MAP_IF_NEW);
+	process = bpf_map_lookup_elem(MAP(processes), &pid);
+	if (!process) {
+		lens_drop(lens, DROP_PROCESSES_FULL);
+		return 0;
+	}
+	lens_note_exit(pid, process);
+	arrival = bpf_ringbuf_reserve(MAP(notices), sizeof(*arrival), 0);
+	if (!arrival) {
+		lens_drop(lens, DROP_RING_FULL);
+		return 0;
+	}
+	bpf_probe_read_kernel(arrival, sizeof(*arrival), NULL); /* a failed read zeroes */
+
+	if (!lens_read_cgroups(leader, arrival) && lens->scope == SCOPE_CGROUPS && process->role != ROLE_WATCHED) {
+		process->outside = true;
+		bpf_ringbuf_discard(arrival, RING_QUIETLY);
+		return 0;
+	}
+	arrival->notice = NOTICE_ARRIVAL;
+	arrival->pid = pid & PID_INVISIBLE ? 0 : pid;
+	arrival->owner = (bpf_ktime_get_boot_ns() << 11 ^ bpf_get_smp_processor_id()) & ~LENS_CGROUP_BIT;
+	arrival->started = KREAD(leader, start_boottime);
+	arrival->kernel_thread = KREAD(task, flags) & PF_KTHREAD;
+	executable = KREAD(file, f_path.dentry);
+	if (executable && !arrival->kernel_thread) {
+		bpf_probe_read_kernel_str(arrival->executable, sizeof(arrival->executable),
+					  KREAD(executable, d_name.name));
+		lens_read_environment(pid, process, arrival);
+	} else {
+		bpf_probe_read_kernel_str(arrival->executable, sizeof(arrival->executable), &leader->comm);
+	}
+	process->share = lens_share((u64)KREAD(leader, cgroups) ^ (u64)executable);
+	process->owner = arrival->owner;
+	bpf_ringbuf_submit(arrival, lens_ring_flags());
+	return 0;
+}
+
+/* Whether the current task is watched and, if so, who it is. Call it only in that task's own context: in an
+ * interrupt the current task is a bystander. */
+LENS_INLINE bool lens_origin(struct lens_state *lens, struct lens_origin *origin)
+{
+	u32 scope = lens->scope, pid = lens_pid(lens);
+	struct lens_process *process = bpf_map_lookup_elem(MAP(processes), &pid);
+
+	if (!process || !process->owner) {
+		u16 role = process ? process->role : ROLE_NONE;
+
+		if (scope == SCOPE_NOTHING || role > ROLE_WATCHED || (process && process->outside))
+			return false;
+		if (scope == SCOPE_PIDS && role != ROLE_WATCHED)
+			return false;
+		lens_introduce(pid);
+		process = bpf_map_lookup_elem(MAP(processes), &pid);
+		if (!process || !process->owner) { /* no room: if it is surely watched, count it as nobody's */
+			*origin = (struct lens_origin){};
+			return scope == SCOPE_HOST || role == ROLE_WATCHED;
+		}
+	}
+	*origin = (struct lens_origin){
+		.owner = process->owner, .tid = lens_tid(lens), .share = process->share, .traced = process->traced};
+	return true;
+}
+
+/* The same for work that the kernel does for a cgroup, which may be NULL. Any context. */
+LENS_INLINE bool lens_cgroup_origin(struct lens_state *lens, struct cgroup *cgroup, struct lens_origin *origin)
+{
+	if (lens->scope < SCOPE_CGROUPS || (!lens_note_path((u64)cgroup) && lens->scope != SCOPE_HOST))
+		return false;
+	*origin = (struct lens_origin){.owner = lens_cgroup_id(cgroup), .share = lens_share((u64)cgroup)};
+	return true;
+}

@@ -1,0 +1,163 @@
+/* The records and maps that all probes share with the agent. Python takes their layout from the compiled
+ * objects, so this is their only definition. No struct has padding: keys are compared byte by byte. */
+#pragma once
+#include "loader.h"
+
+#define LENS_PROBES 32
+#define LENS_SHARES 256
+#define LENS_HIERARCHIES 16
+#define LENS_VARIABLES 4
+#define LENS_BUCKETS 26
+
+enum lens_level { LEVEL_OFF, LEVEL_VERDICTS, LEVEL_TRACED, LEVEL_ALL };
+
+/* What is watched besides the processes that have ROLE_WATCHED. Nothing is until the probes are attached. */
+enum lens_scope { SCOPE_NOTHING, SCOPE_PIDS, SCOPE_CGROUPS, SCOPE_HOST };
+
+enum lens_role {
+	ROLE_NONE,
+	ROLE_WATCHED,  /* inherited */
+	ROLE_AGENT,    /* never watched; inherited */
+	ROLE_LAUNCHER, /* the agent, while it starts the command of `run` */
+	ROLE_LAUNCHED, /* its child, watched from its exec */
+};
+
+enum lens_drop {
+	DROP_PENDING_FULL,   /* an event's start could not be kept, so it is in no total */
+	DROP_PROCESSES_FULL, /* a process could not be tracked */
+	DROP_RING_FULL,	     /* a notice did not reach the agent */
+	DROP_SERIES_FULL,    /* an event is in the overflow series, without owner or attributes */
+	DROP_SPANS_FULL,     /* an event is in no span */
+	DROP_SPAN_BUDGET,    /* the same, by the budget */
+	DROP_REASONS = 8,
+};
+
+/* The agent maps this. Each tick it flips `epoch`, waits for running programs to end, and takes the old
+ * epoch's entries, which nothing writes any more. */
+struct lens_state {
+	u32 epoch;
+	u32 written[2];
+	u32 scope;
+	u32 level;
+	u32 pid_namespace; /* the agent's, or 0 for the initial one */
+	u32 allowance;	   /* spans for each share in this epoch */
+	u32 unused;
+	u64 epoch_began;
+	u64 slow_ns[LENS_PROBES];
+	u64 variables[LENS_VARIABLES]; /* the first 8 bytes of the environment variables that we read */
+	u32 spent[2][LENS_SHARES];
+	u64 drops[LENS_PROBES][DROP_REASONS];
+	u8 zeros[320];
+};
+
+struct lens_parent {
+	u64 trace_id[2];
+	u64 span_id;
+};
+
+/* Who caused an event. Take it where the cause runs, and keep it until the event ends. */
+struct lens_origin {
+	u64 owner;
+	struct lens_parent parent;
+	u32 tid;
+	u16 share;  /* a hash of the workload, for the span budget */
+	u16 traced; /* under a sampled span: `parent`, else the process's TRACEPARENT */
+};
+
+/* An owner is a process between execs and moves to another cgroup or, with this bit, a cgroup. */
+#define LENS_CGROUP_BIT (1ULL << 63)
+
+struct lens_process {
+	u64 owner;     /* 0 until its first event */
+	u64 last_task; /* the thread that exited last */
+	u64 variables[LENS_VARIABLES];
+	u16 share;
+	u16 traced;
+	u16 role;
+	u16 outside; /* found to be in no watched cgroup */
+};
+
+struct lens_cgroup {
+	u64 parent; /* 0 for a hierarchy's root */
+	char name[256];
+};
+
+struct lens_series {
+	u64 owner;
+	u32 epoch;
+	u16 signal;
+	s16 error;
+	u64 detail[3]; /* the probe's own struct */
+};
+
+struct lens_totals {
+	u64 count, size, busy_ns, queue_ns, longest_ns;
+	u32 buckets[LENS_BUCKETS];
+};
+
+struct lens_span_key {
+	struct lens_series series;
+	struct lens_origin origin;
+	u64 slice;
+};
+
+struct lens_span {
+	u64 start, end;
+	u64 count, size, busy_ns, queue_ns, longest_ns;
+};
+
+/* Notices are rare. Each begins with a u32 that says which it is. */
+enum lens_notice { NOTICE_ARRIVAL, NOTICE_DEPARTURE };
+
+struct lens_arrival {
+	u32 notice;
+	u32 pid; /* 0 outside the agent's namespace */
+	u64 owner;
+	u64 started;
+	u64 cgroups[LENS_HIERARCHIES]; /* up to the first 0 */
+	u64 kernel_thread;
+	char executable[128];
+	char variables[LENS_VARIABLES][160];
+};
+
+struct lens_departure {
+	u32 notice;
+	u32 pid;
+	u64 owner;
+};
+
+#define LENS_RING_BYTES (1 << 19)
+
+LENS_MAP(state, MAP_ARRAY, u32, struct lens_state, 1);
+LENS_MAP(processes, MAP_HASH, u32, struct lens_process, 32768); /* by lens_pid() */
+LENS_MAP(leaving, MAP_HASH, u64, u32, 8192);			/* from last_task to the pid */
+LENS_MAP(cgroups, MAP_LRU_HASH, u64, struct lens_cgroup, 2048);
+LENS_MAP(watched_cgroups, MAP_HASH, u64, u8, 256);
+LENS_MAP(totals, MAP_HASH, struct lens_series, struct lens_totals, 16384);
+LENS_MAP(overflow, MAP_HASH, struct lens_series, struct lens_totals, 512);
+LENS_MAP(spans, MAP_HASH, struct lens_span_key, struct lens_span, 16384);
+LENS_RING(notices, LENS_RING_BYTES);
+
+LENS_INLINE struct lens_state *lens_state(void)
+{
+	u32 zero = 0;
+
+	return bpf_map_lookup_elem(MAP(state), &zero);
+}
+
+LENS_INLINE void lens_drop(struct lens_state *lens, enum lens_drop reason)
+{
+	ADD(lens->drops[LENS_PROBE][reason], 1);
+}
+
+/* Keeps an event's start until its end, and counts it if there is no room. */
+#define LENS_KEEP(lens, map, key, value) \
+	(bpf_map_update_elem(MAP(map), key, value, MAP_REPLACE) ? lens_drop(lens, DROP_PENDING_FULL) : (void)0)
+
+enum { RING_QUIETLY = 1, RING_AND_WAKE = 2 };
+
+/* Notices wait for the next tick unless the ring is filling up. */
+LENS_INLINE u64 lens_ring_flags(void)
+{
+	return bpf_ringbuf_query(MAP(notices), 0) > LENS_RING_BYTES / 4 ? RING_AND_WAKE : RING_QUIETLY;
+}

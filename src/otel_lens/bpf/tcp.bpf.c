@@ -1,0 +1,300 @@
+/* TCP connects and retransmits. A socket belongs to the task that called connect() or listen(). */
+#define LENS_PROBE 2
+#include "lens.h"
+
+#ifdef LENS_BCC
+#include <linux/tcp.h>
+#else
+#define AF_INET 2
+#define AF_INET6 10
+#define IPPROTO_TCP 6
+#define EADDRNOTAVAIL 99
+#define ECANCELED 125
+enum { TCP_ESTABLISHED = 1, TCP_SYN_SENT = 2, TCP_CLOSE = 7, TCP_LISTEN = 10 };
+
+KERNEL_TYPES_BEGIN
+struct in6_addr { u8 unused; };
+typedef struct { struct net *net; } possible_net_t;
+struct sock_common {
+	u32 skc_daddr;
+	u16 skc_dport, skc_family;
+	possible_net_t skc_net;
+	struct in6_addr skc_v6_daddr;
+};
+struct sock_cgroup_data { u8 unused; };
+struct sock { int sk_err; u16 sk_protocol; struct sock_cgroup_data sk_cgrp_data; };
+struct inet_sock { u16 inet_sport; };
+struct tcp_sock { u32 total_retrans, segs_out; };
+struct sk_buff { char cb[48]; };
+KERNEL_TYPES_END
+#endif
+
+enum tcp_signal { SIGNAL_CONNECT = LENS_SIGNAL(0), SIGNAL_RETRANSMIT = LENS_SIGNAL(1) };
+
+struct tcp_peer {
+	u32 address[4]; /* IPv4 is mapped into IPv6 */
+	u16 port;	/* 0 where the peer chose it */
+	u16 syn_retransmits;
+};
+
+LENS_EXPORT(enum, tcp_signal);
+LENS_EXPORT(struct, tcp_peer);
+
+struct connecting {
+	struct lens_origin origin;
+	u64 start;
+	struct tcp_peer peer;
+	u32 unused;
+};
+
+struct connection {
+	u64 owner;
+	u32 retransmits; /* counted so far */
+	u32 port;
+};
+
+struct listener_key {
+	u64 namespace, port;
+};
+
+struct listener {
+	u64 owner, socket;
+};
+
+LENS_MAP(connects, MAP_HASH, u64, struct connecting, 16384);  /* by socket */
+LENS_MAP(routing, MAP_HASH, u64, struct connecting, 1024);    /* by task, until its SYN is ready */
+LENS_MAP(connections, MAP_HASH, u64, struct connection, 65536); /* by socket */
+LENS_MAP(listeners, MAP_HASH, struct listener_key, struct listener, 4096);
+
+#define MAPPED_IPV4 0xffff0000
+
+LENS_INLINE void read_address(struct sock_common *common, struct tcp_peer *peer)
+{
+	if (KREAD(common, skc_family) == AF_INET) {
+		peer->address[2] = MAPPED_IPV4;
+		peer->address[3] = KREAD(common, skc_daddr);
+	} else {
+		bpf_probe_read_kernel(peer->address, sizeof(peer->address), &common->skc_v6_daddr);
+	}
+}
+
+LENS_INLINE struct listener_key listener_key(struct sock_common *common)
+{
+	struct inet_sock *inet = (void *)common;
+
+	return (struct listener_key){(u64)KREAD(common, skc_net.net), KREAD(inet, inet_sport)};
+}
+
+/* The owner of a socket whose connect() we did not see: its listener's, else its cgroup. 0 if not watched. */
+LENS_FUNC u64 inherited_owner(u64 socket)
+{
+	struct listener_key key = listener_key((void *)socket);
+	struct listener *listener = bpf_map_lookup_elem(MAP(listeners), &key);
+	struct lens_state *lens = lens_state();
+	struct sock *sk = (void *)socket;
+	struct lens_origin origin;
+	u64 cgroup;
+
+	if (listener)
+		return listener->owner;
+	/* Until 8520e224f547 ("bpf, cgroups: Fix cgroup v2 fallback on v1/v2 mixed mode") the low bits are flags,
+	 * and the first says that this is no pointer. */
+	bpf_probe_read_kernel(&cgroup, sizeof(cgroup), &sk->sk_cgrp_data);
+	cgroup = cgroup & 1 ? 0 : cgroup & ~3ULL;
+	return lens && lens_cgroup_origin(lens, (void *)cgroup, &origin) ? origin.owner : 0;
+}
+
+LENS_FUNC int count_retransmits(u64 common, u64 owner, u32 port, u32 segments)
+{
+	struct lens_series series = {.owner = owner, .signal = SIGNAL_RETRANSMIT};
+	struct tcp_peer *peer = (void *)series.detail;
+	struct lens_state *lens = lens_state();
+
+	if (!lens || !segments)
+		return 0;
+	read_address((void *)common, peer);
+	peer->port = port;
+	lens_count(lens, &series, segments);
+	return 0;
+}
+
+/* Follows the socket's own counter, as /proc/net/snmp does. The tracepoint alone would miss the segments that
+ * fail to leave on older kernels, and count attempts that came to nothing on newer ones. */
+LENS_INLINE void catch_up(u64 socket, struct connection *connection)
+{
+	struct tcp_sock *tcp = (void *)socket;
+	u32 total = KREAD(tcp, total_retrans);
+
+	if (total > connection->retransmits)
+		count_retransmits(socket, connection->owner, connection->port, total - connection->retransmits);
+	connection->retransmits = total;
+}
+
+LENS_INLINE void record_connect(struct lens_state *lens, struct connecting *connecting, int error)
+{
+	struct lens_event event;
+
+	lens_begin(&event, SIGNAL_CONNECT, &connecting->origin, connecting->start);
+	event.key.series.error = error;
+	*LENS_DETAIL(&event, struct tcp_peer) = connecting->peer;
+	lens_record(lens, &event);
+}
+
+LENS_FUNC int end_connect(u64 socket, int failed)
+{
+	struct connecting *connecting = bpf_map_lookup_elem(MAP(connects), &socket);
+	struct lens_state *lens = lens_state();
+	struct tcp_sock *tcp = (void *)socket;
+	struct sock *sk = (void *)socket;
+	int error = 0;
+
+	if (!connecting || !lens)
+		return 0;
+	if (failed) /* with no error, the application gave up or, if nothing was sent, no local port was free */
+		error = KREAD(sk, sk_err) ?: KREAD(tcp, segs_out) ? ECANCELED : EADDRNOTAVAIL;
+	connecting->peer.syn_retransmits = KREAD(tcp, total_retrans);
+	record_connect(lens, connecting, error);
+	bpf_map_delete_elem(MAP(connects), &socket);
+	return 0;
+}
+
+/* The two changes of state that happen in the caller's own context. */
+LENS_FUNC int open_socket(u64 socket, int listening)
+{
+	struct sock_common *common = (void *)socket;
+	struct lens_state *lens = lens_state();
+	struct connecting connecting = {};
+	u64 task = bpf_get_current_task();
+
+	if (!lens || !lens_origin(lens, &connecting.origin)) {
+		bpf_map_delete_elem(MAP(connects), &socket); /* a reused address inherits no owner */
+		bpf_map_delete_elem(MAP(connections), &socket);
+	} else if (listening) {
+		struct listener_key key = listener_key(common);
+		struct listener listener = {connecting.origin.owner, socket};
+
+		LENS_KEEP(lens, listeners, &key, &listener);
+	} else {
+		struct connection connection = {connecting.origin.owner, 0, __builtin_bswap16(KREAD(common, skc_dport))};
+
+		read_address(common, &connecting.peer);
+		connecting.peer.port = connection.port;
+		connecting.start = bpf_ktime_get_boot_ns();
+		LENS_KEEP(lens, connects, &socket, &connecting);
+		LENS_KEEP(lens, connections, &socket, &connection);
+		if (bpf_map_lookup_elem(MAP(routing), &task))
+			bpf_map_delete_elem(MAP(routing), &task);
+	}
+	return 0;
+}
+
+LENS_INLINE void close_socket(u64 socket, int listening)
+{
+	if (listening) {
+		struct listener_key key = listener_key((void *)socket);
+		struct listener *listener = bpf_map_lookup_elem(MAP(listeners), &key);
+
+		if (listener && listener->socket == socket)
+			bpf_map_delete_elem(MAP(listeners), &key);
+	} else {
+		struct connection *connection = bpf_map_lookup_elem(MAP(connections), &socket);
+
+		if (connection) {
+			catch_up(socket, connection);
+			bpf_map_delete_elem(MAP(connections), &socket);
+		}
+	}
+}
+
+LENS_HOOK(inet_sock_set_state, 3)
+{
+	struct sock *sk = (void *)ctx[0];
+	int from = ctx[1], to = ctx[2];
+	bool opens = from == TCP_CLOSE && (to == TCP_SYN_SENT || to == TCP_LISTEN);
+
+	if (from == to || !(opens || from == TCP_SYN_SENT || to == TCP_CLOSE))
+		return 0;
+	if (KREAD(sk, sk_protocol) != IPPROTO_TCP)
+		return 0;
+	if (opens)
+		open_socket((u64)sk, to == TCP_LISTEN);
+	if (from == TCP_SYN_SENT)
+		end_connect((u64)sk, to == TCP_CLOSE);
+	if (to == TCP_CLOSE)
+		close_socket((u64)sk, from == TCP_LISTEN);
+	return 0;
+}
+
+LENS_HOOK(tcp_retransmit_skb, 2)
+{
+	u64 socket = ctx[0];
+	struct connection *connection = bpf_map_lookup_elem(MAP(connections), &socket);
+	struct lens_state *lens = lens_state();
+
+	if (!connection && lens) {
+		struct connection adopted = {.owner = inherited_owner(socket)};
+		struct tcp_sock *tcp = (void *)socket;
+		struct sk_buff *packet = (void *)ctx[1];
+		u32 total = KREAD(tcp, total_retrans);
+		u16 segments;
+
+		if (!adopted.owner)
+			return 0;
+		/* tcp_skb_cb: two sequence numbers, then the packet's segments. Earlier ones are not ours to count. */
+		bpf_probe_read_kernel(&segments, sizeof(segments), (char *)&packet->cb + 8);
+		adopted.retransmits = total > segments ? total - segments : 0;
+		LENS_KEEP(lens, connections, &socket, &adopted);
+		connection = bpf_map_lookup_elem(MAP(connections), &socket);
+	}
+	if (connection)
+		catch_up(socket, connection);
+	return 0;
+}
+
+LENS_HOOK(tcp_retransmit_synack, 2)
+{
+	u64 owner = inherited_owner(ctx[0]);
+
+	return owner ? count_retransmits(ctx[1], owner, 0, 1) : 0;
+}
+
+/* A connect that finds no route changes no state, so only these function hooks see it. */
+LENS_FUNC int begin_routing(u64 address, int ipv6)
+{
+	struct lens_state *lens = lens_state();
+	struct connecting connecting = {};
+	u64 task = bpf_get_current_task();
+	u16 port;
+
+	if (!lens || !lens_origin(lens, &connecting.origin))
+		return 0;
+	bpf_probe_read_kernel(&port, sizeof(port), (void *)address + 2); /* sockaddr_in or sockaddr_in6 */
+	connecting.peer.port = __builtin_bswap16(port);
+	connecting.peer.address[2] = MAPPED_IPV4;
+	if (ipv6)
+		bpf_probe_read_kernel(connecting.peer.address, 16, (void *)address + 8);
+	else
+		bpf_probe_read_kernel(&connecting.peer.address[3], 4, (void *)address + 4);
+	connecting.start = bpf_ktime_get_boot_ns();
+	LENS_KEEP(lens, routing, &task, &connecting);
+	return 0;
+}
+
+LENS_FUNC int end_routing(int result)
+{
+	u64 task = bpf_get_current_task();
+	struct connecting *connecting = bpf_map_lookup_elem(MAP(routing), &task);
+	struct lens_state *lens = lens_state();
+
+	if (!connecting || !lens)
+		return 0;
+	if (result < 0)
+		record_connect(lens, connecting, -result);
+	bpf_map_delete_elem(MAP(routing), &task);
+	return 0;
+}
+
+LENS_RETURN(tcp_v4_connect) { return end_routing(FUNCTION_RESULT); }
+LENS_RETURN(tcp_v6_connect) { return end_routing(FUNCTION_RESULT); }
+LENS_ENTRY(tcp_v4_connect) { return begin_routing(FUNCTION_ARG(1), false); }
+LENS_ENTRY(tcp_v6_connect) { return begin_routing(FUNCTION_ARG(1), true); }

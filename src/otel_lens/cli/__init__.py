@@ -1,0 +1,22 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import click
+
+from otel_lens import __version__
+from otel_lens.cli.agent import agent
+from otel_lens.cli.check import check
+from otel_lens.cli.demo import demo
+from otel_lens.cli.report import report
+from otel_lens.cli.run import run
+
+
+@click.group(
+    commands=[run, agent, check, demo, report], context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(__version__, prog_name="otel-lens")
+def main() -> None:
+    """A trace shows that a span was slow; otel-lens shows why.
+
+    It watches the kernel with eBPF, gives verdicts, and exports OTLP to the endpoint in
+    OTEL_EXPORTER_OTLP_ENDPOINT. Start with `sudo otel-lens demo`.
+    """

@@ -1,0 +1,58 @@
+"""`otel-lens agent`"""
+
+import math
+import signal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from otel_lens.cli.common import Command, hold, in_background, log, settings_from, watching_options
+from otel_lens.model import LensError
+from otel_lens.model.records import Record
+from otel_lens.model.verdict import Verdict
+
+_ENDINGS = (signal.SIGTERM, signal.SIGINT)
+_LONGEST_S = 10**9
+
+
+@click.command(cls=Command)
+@click.option(
+    "--pid", "pids", type=int, multiple=True, metavar="N", help="Watch this process and its descendants."
+)
+@click.option(
+    "--cgroup", "cgroups", type=Path, multiple=True, metavar="DIR", help="Watch this cgroup's tree."
+)
+@click.option("--duration", type=float, default=math.inf, metavar="SECONDS", help="Stop after this long.")
+@watching_options
+def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **options: Any) -> None:
+    """Watch the host, or the given processes and cgroups, until stopped.
+
+    Exports to the OTLP endpoint that is set; with neither that nor --output, to OTLP's default on localhost.
+    """
+    hold(_ENDINGS)
+    from otel_lens.agent import Agent
+    from otel_lens.export import endpoint_is_set
+    from otel_lens.probes.shared.scope import Targets
+
+    if not duration > 0:
+        raise LensError(f"--duration cannot be {duration:g}", "Give a number of seconds above 0")
+    settings = settings_from(options)
+    targets = Targets(pids, cgroups, host=not (pids or cgroups))
+    watcher = Agent(
+        settings, targets, network=endpoint_is_set() or not settings["output"], listener=_log_verdict
+    )
+
+    def stop_when_told() -> None:
+        signal.sigtimedwait(_ENDINGS, min(duration, _LONGEST_S))
+        watcher.stop()
+
+    in_background(stop_when_told)
+    log.info("ready: %s", ", ".join(probe.name for probe in watcher.sensor.probes))
+    watcher.watch()
+    watcher.finish()
+
+
+def _log_verdict(record: Record) -> None:
+    if isinstance(record, Verdict) and record.incident_state and record.level != "ok":
+        log.info("%s %s (%s): %s", record.kind, record.incident_state, record.level, record.summary)

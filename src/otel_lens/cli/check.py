@@ -1,0 +1,111 @@
+"""`otel-lens check`"""
+
+import contextlib
+import dataclasses
+import json
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import click
+
+from otel_lens.cli.common import Command, loading_options, settings_from
+from otel_lens.model import LensError
+from otel_lens.model.settings import Settings
+from otel_lens.model.text import printable
+
+_COLOURS = {"ok": "green", "limited": "yellow", "failed": "red", "skipped": None}
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Literal["ok", "limited", "failed", "skipped"]
+    detail: str
+    remedy: str | None = None
+
+
+@click.command(cls=Command)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@loading_options
+def check(as_json: bool, **options: Any) -> None:
+    """Say what works on this host, and the remedy for what does not. Exits 1 if anything failed."""
+    settings = settings_from(options)
+    findings = list(_host(settings["loader"]))
+    if _passed(findings):
+        findings += _probes(settings)
+    else:
+        findings += [Finding(f"probe {name}", "skipped", "Not tried") for name in settings["probes"]]
+    findings += _endpoints()
+
+    if as_json:
+        checks = [dataclasses.asdict(finding) for finding in findings]
+        click.echo(json.dumps({"ok": _passed(findings), "checks": checks}, indent=2))
+    else:
+        _print(findings)
+    sys.exit(not _passed(findings))
+
+
+def _passed(findings: list[Finding]) -> bool:
+    return all(finding.status != "failed" for finding in findings)
+
+
+def _print(findings: list[Finding]) -> None:
+    width = max(len(finding.name) for finding in findings)
+    for finding in findings:
+        status = click.style(f"{finding.status:7}", fg=_COLOURS[finding.status])
+        click.echo(f"{status}  {finding.name:{width}}  {printable(finding.detail)}.")
+        if finding.remedy:
+            click.echo(f"{'':{width + 9}}  {printable(finding.remedy)}.")
+
+
+def _failed(name: str, error: LensError) -> Finding:
+    return Finding(name, "failed", error.cause, error.remedy)
+
+
+def _host(loader: str) -> Iterator[Finding]:
+    from otel_lens.bpf import bcc, host, libbpf
+
+    needs: list[tuple[str, Callable[[], object], str]] = [
+        ("privileges", host.require_privileges, "This process may load eBPF probes"),
+        ("libbpf", libbpf.library, "Installed"),
+        ("bcc", bcc.compiler, "Installed")
+        if loader == "bcc"
+        else ("kernel", host.require_btf, f"Linux {platform.release()}, with BTF"),
+    ]
+    for name, require, detail in needs:
+        try:
+            require()
+            yield Finding(name, "ok", detail)
+        except LensError as error:
+            yield _failed(name, error)
+
+
+def _probes(settings: Settings) -> Iterator[Finding]:
+    """Loads and attaches them, with nothing to watch."""
+    from otel_lens.probes.shared.scope import Targets
+    from otel_lens.probes.shared.sensor import Sensor
+
+    try:
+        sensor = Sensor({**settings, "probes": dict.fromkeys(settings["probes"], False)}, Targets())
+    except LensError as error:
+        yield _failed("probes", error)
+        return
+    with contextlib.closing(sensor):
+        for probe in sensor.probes:
+            for spot in probe.blind_spots:
+                yield Finding(f"probe {probe.name}", "limited", f"Attached. {spot.cause}", spot.remedy)
+            if not probe.blind_spots:
+                yield Finding(f"probe {probe.name}", "ok", "Attached")
+        yield from (_failed(f"probe {name}", error) for name, error in sensor.failures.items())
+
+
+def _endpoints() -> Iterator[Finding]:
+    from otel_lens.export import check_endpoints, endpoint_is_set
+
+    if not endpoint_is_set():
+        yield Finding("endpoint", "skipped", "None is set", "Set OTEL_EXPORTER_OTLP_ENDPOINT to export")
+        return
+    for description, error in check_endpoints(3):
+        yield _failed("endpoint", error) if error else Finding("endpoint", "ok", description)

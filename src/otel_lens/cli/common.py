@@ -1,0 +1,73 @@
+"""What the commands share: options, logging, and errors without tracebacks."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from otel_lens.model import LensError
+from otel_lens.model.settings import Settings
+from otel_lens.model.text import printable
+
+log = logging.getLogger("otel_lens")
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class _OneLine(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return f"otel-lens: {printable(record.message)}"
+
+
+class Command(click.Command):
+    failure_status = 1
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.params.append(click.Option(["--verbose"], is_flag=True, help="Log details, such as libbpf's."))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        handler = logging.StreamHandler()
+        handler.setFormatter(_OneLine())
+        logging.basicConfig(handlers=[handler])
+        log.setLevel(logging.DEBUG if ctx.params.pop("verbose") else logging.INFO)
+        try:
+            return super().invoke(ctx)
+        except LensError as error:
+            log.error("%s", error)
+            ctx.exit(self.failure_status)
+
+
+def loading_options(command: Function) -> Function:
+    for option in (
+        click.option("--config", type=Path, metavar="FILE", help="A TOML file of settings."),
+        click.option("--loader", metavar="libbpf|bcc", help="How probes are loaded. bcc needs no BTF."),
+        click.option("--probes", metavar="A,B", help="Probes that must load. +NAME adds to the default."),
+    ):
+        command = option(command)
+    return command
+
+
+def watching_options(command: Function) -> Function:
+    return loading_options(click.option("--output", metavar="FILE", help="Record to this file.")(command))
+
+
+def settings_from(options: Mapping[str, Any], *, launching: bool = False) -> Settings:
+    from otel_lens import config
+
+    flags = {name: value for name, value in options.items() if name != "config"}
+    return config.load(options["config"], os.environ, flags, config.RUN_DEFAULTS if launching else {})
+
+
+def in_background(work: Callable[[], object]) -> None:
+    threading.Thread(target=work, daemon=True).start()
+
+
+def hold(signals: Collection[signal.Signals]) -> set[int]:
+    """Keeps signals for `sigwaitinfo`, and returns the mask before. Call it before any thread starts."""
+    return set(signal.pthread_sigmask(signal.SIG_BLOCK, signals))

@@ -1,0 +1,126 @@
+"""`otel-lens run`"""
+
+import contextlib
+import errno
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TextIO
+
+import click
+
+from otel_lens.cli.common import Command, hold, in_background, log, settings_from, watching_options
+from otel_lens.model import Owner
+from otel_lens.model.settings import Settings
+from otel_lens.model.text import decode
+
+if TYPE_CHECKING:
+    from otel_lens.agent import Agent
+
+_OWN_FAILURE, _NOT_EXECUTABLE, _NOT_FOUND = 125, 126, 127
+_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_PASSED_ON = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
+_SI_KERNEL = 0x80
+
+
+class _Run(Command):
+    failure_status = _OWN_FAILURE
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            error.show()
+            ctx.exit(_OWN_FAILURE)
+
+
+@click.command(cls=_Run, context_settings={"allow_interspersed_args": False})
+@watching_options
+@click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
+def run(command: tuple[str, ...], **options: Any) -> None:
+    """Run a command, watch it and its descendants, and report on stderr.
+
+    Exits with the command's status, or 125 if otel-lens itself fails. Exports only if an OTLP endpoint is set.
+    """
+    sys.exit(watch_command(command, settings_from(options, launching=True), sys.stderr))
+
+
+def watch_command(command: Sequence[str], settings: Settings, out: TextIO, name: str | None = None) -> int:
+    from otel_lens.agent import Agent
+    from otel_lens.export import endpoint_is_set
+    from otel_lens.probes.shared.scope import Targets
+    from otel_lens.report import Report
+    from otel_lens.run_trace import RunTrace
+
+    mask = hold(_PASSED_ON)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would lose the command's status
+    report = Report()
+    agent = Agent(settings, Targets(), network=endpoint_is_set(), listener=report.add)
+    started = time.time_ns()
+    try:
+        with agent.sensor.scope.launching():
+            pid = os.posix_spawnp(
+                command[0], command, os.environ, setsigmask=mask, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ)
+            )
+    except (OSError, ValueError) as error:
+        log.error(
+            "Cannot run `%s` (%s). Check its name, mode and PATH.",
+            command[0],
+            getattr(error, "strerror", error),
+        )
+        agent.finish()
+        return _NOT_FOUND if getattr(error, "errno", errno.ENOENT) == errno.ENOENT else _NOT_EXECUTABLE
+
+    in_background(lambda: _pass_signals_on(pid))
+    in_background(lambda: _stop_at_exit(pid, agent))
+    try:
+        agent.trace = RunTrace(name or _base_name(command[0]), _owner(command[0], pid, name), started)
+        agent.watch()
+        agent.finish(_status(pid))
+    except Exception:
+        log.exception("The agent failed; the command goes on unwatched")
+        _status(pid)
+        return _OWN_FAILURE
+    with contextlib.suppress(OSError):
+        report.print(out)
+    return _status(pid)
+
+
+def _status(pid: int) -> int:
+    """Waits for the command. It is never reaped, so its pid cannot pass to a stranger whom we then signal."""
+    ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    assert ended
+    return ended.si_status if ended.si_code == os.CLD_EXITED else 128 + ended.si_status
+
+
+def _stop_at_exit(pid: int, agent: "Agent") -> None:
+    _status(pid)
+    agent.stop()
+
+
+def _pass_signals_on(pid: int) -> None:
+    while True:
+        received = signal.sigwaitinfo(_PASSED_ON)
+        # The terminal has already sent Ctrl-C to every process in the foreground.
+        if not (received.si_code == _SI_KERNEL and received.si_signo in _FROM_KEYBOARD):
+            os.kill(pid, received.si_signo)
+
+
+def _base_name(path: str) -> str:
+    return decode(os.fsencode(os.path.basename(path)))
+
+
+def _owner(program: str, pid: int, name: str | None) -> Owner:
+    from otel_lens.probes.shared.owners import parse_traceparent
+    from otel_lens.workload import procfs
+    from otel_lens.workload.identity import identify
+
+    executable = _base_name(os.path.realpath(shutil.which(program) or program))
+    service = name or decode(os.environb.get(b"OTEL_SERVICE_NAME", b""))
+    parent = None
+    with contextlib.suppress(ValueError):
+        parent = parse_traceparent(os.environ.get("TRACEPARENT"))
+    return Owner(identify(procfs.cgroups_of("self"), executable, service or None), pid, executable, 0, parent)

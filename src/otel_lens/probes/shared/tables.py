@@ -1,0 +1,144 @@
+"""Empties the kernel's shared tables of totals and spans into a batch."""
+
+import ctypes
+import functools
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from otel_lens.bpf import Kernel
+from otel_lens.model import Attributes, Batch, Drop, Interval, SpanRef, Tally, Totals
+from otel_lens.model.settings import Settings
+from otel_lens.probes.shared.owners import Owners
+from otel_lens.probes.shared.probe import Probe, Signal
+from otel_lens.semconv import common
+
+_SPAN_DROPS = ("spans_full", "span_budget")
+
+
+def boot_ns() -> int:
+    """The probes' clock."""
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+
+
+def boot_to_unix_ns() -> int:
+    """The offset moves whenever the clock is set. The tightest of a few readings was not interrupted."""
+    readings = [(boot_ns(), time.time_ns(), boot_ns()) for _ in range(3)]
+    before, unix, after = min(readings, key=lambda reading: reading[2] - reading[0])
+    return unix - (before + after) // 2
+
+
+@dataclass(frozen=True)
+class _Known:
+    signal: Signal
+    detail: Any
+    slow_ns: int
+
+
+class Tables:
+    def __init__(self, kernel: Kernel, owners: Owners, settings: Settings) -> None:
+        self._kernel, self._owners, self._settings = kernel, owners, settings
+        self._state = kernel.state
+        self._state.level = kernel.core.layouts.named("lens_level")[
+            f"LEVEL_{settings['spans.level'].upper()}"
+        ]
+        self._state.epoch_began = boot_ns()
+        self._reasons = kernel.core.layouts.named("lens_drop")
+        self._signals: dict[int, _Known] = {}
+        self._probe_names = {0: "agent"}
+        self._drops = type(self._state.drops)()
+        self._missed: dict[str, int] = {}
+        self._describe = functools.lru_cache(maxsize=2048)(self._description)
+        #: How many workloads used their whole allowance of spans in the last tick.
+        self.hungry = 0
+
+    def register(self, probe: Probe) -> None:
+        slow_ns = self._settings.get(f"{probe.name}.slow", 2**63)
+        for signal in probe.signals():
+            number = probe.object.layouts.named(f"{probe.name}_signal")[signal.number]
+            if self._probe_names.setdefault(number >> 8, probe.name) != probe.name:
+                raise ValueError(f"{probe.name} has the LENS_PROBE of {self._probe_names[number >> 8]}")
+            self._signals[number] = _Known(signal, probe.object.layouts.named(signal.detail), slow_ns)
+            self._state.slow_ns[number >> 8] = slow_ns
+
+    def drain(self) -> Batch:
+        state, now, offset = self._state, boot_ns(), boot_to_unix_ns()
+        batch = Batch(now + offset, now - state.epoch_began)
+        epoch, written = state.epoch, state.written[state.epoch]
+        state.epoch_began = now
+        if written:
+            state.epoch = 1 - epoch
+            self._kernel.barrier.wait()
+            state.written[epoch] = False
+        self._owners.read_notices()
+        self.hungry = 0
+        if written:
+            self._take_totals(batch, epoch)
+            self._take_spans(batch, epoch, offset)
+            self._count_missed(batch)
+        self._count_drops(batch)
+        return batch
+
+    def _description(self, number: int, error: int, detail: bytes) -> tuple[str, Attributes]:
+        known = self._signals[number]
+        name, attributes = known.signal.describe(known.detail.from_buffer_copy(detail))
+        return name, {
+            **attributes,
+            common.ERROR_TYPE: known.signal.error_name(error),
+        } if error else attributes
+
+    def _take_totals(self, batch: Batch, epoch: int) -> None:
+        for table in ("totals", "overflow"):
+            for series, sums in self._kernel.maps[table].take(lambda series: series.epoch == epoch):
+                attributes: Attributes = {common.OVERFLOW: True}
+                if table == "totals":
+                    attributes = self._describe(series.signal, series.error, bytes(series.detail))[1]
+                totals = Totals(
+                    sums.count, sums.size, sums.busy_ns, sums.queue_ns, sums.longest_ns, sums.buckets[:]
+                )
+                signal = self._signals[series.signal].signal
+                batch.tallies.append(Tally(signal.name, self._owners[series.owner], attributes, totals))
+
+    def _take_spans(self, batch: Batch, epoch: int, offset: int) -> None:
+        spent = self._state.spent[epoch]
+        self.hungry = sum(count >= self._state.allowance for count in spent[:] if count)
+        ctypes.memset(spent, 0, ctypes.sizeof(spent))
+        every_event = self._settings["spans.level"] == "all"
+
+        for key, span in self._kernel.maps["spans"].take(lambda key: key.series.epoch == epoch):
+            series, origin = key.series, key.origin
+            known, owner = self._signals[series.signal], self._owners[series.owner]
+            parent = owner.traceparent if origin.traced else None
+            if origin.parent.span_id:
+                identifiers = bytes(origin.parent)
+                parent = SpanRef(identifiers[:16], identifiers[16:])
+            if not (parent or every_event or series.error or span.longest_ns > known.slow_ns):
+                continue  # the kernel does not check that a TRACEPARENT is well formed
+            name, described = self._describe(series.signal, series.error, bytes(series.detail))
+            attributes = {**described, common.COUNT: span.count, common.BUSY_TIME: span.busy_ns / 1e9}
+            if owner.pid:
+                attributes[common.TID] = origin.tid
+            if known.signal.size:
+                attributes[known.signal.size] = span.size
+            if known.signal.queue_time:
+                attributes[known.signal.queue_time] = span.queue_ns / 1e9
+            start, end = span.start + offset, span.end + offset
+            batch.intervals.append(
+                Interval(name, owner, start, end, attributes, parent, known.signal.name, span.longest_ns)
+            )
+
+    def _count_drops(self, batch: Batch) -> None:
+        if bytes(self._state.drops) == bytes(self._drops):
+            return
+        before, self._drops = self._drops, type(self._drops).from_buffer_copy(self._state.drops)
+        for number, probe in self._probe_names.items():
+            for reason in self._reasons:
+                name = reason.name.removeprefix("DROP_").lower()
+                if name != "reasons" and (count := self._drops[number][reason] - before[number][reason]):
+                    batch.drops.append(Drop(probe, name, count, lossy=name not in _SPAN_DROPS))
+
+    def _count_missed(self, batch: Batch) -> None:
+        before, self._missed = self._missed, self._kernel.missed()
+        for probe, total in self._missed.items():
+            if count := total - before.get(probe, 0):
+                batch.drops.append(Drop("agent" if probe == "scope" else probe, "hook_busy", count))

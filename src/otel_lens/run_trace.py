@@ -1,0 +1,50 @@
+"""The `run <command>` spans, which adopt every span that has no other parent."""
+
+from otel_lens.model import Batch, Interval, Owner, SpanRef, Verdict
+from otel_lens.semconv.common import ERROR_TYPE, EXIT_CODE
+
+_LONGEST_NS = 600 * 10**9
+_MOST_SPANS = 10_000
+
+
+class RunTrace:
+    """A long run is cut into linked traces, since backends cannot show a huge one."""
+
+    def __init__(self, name: str, owner: Owner, start_ns: int) -> None:
+        self._root = Interval(f"run {name}", owner, start_ns, start_ns, {}, owner.traceparent)
+        self._spans = 0
+        self._age_ns = 0
+
+    def adopt(self, batch: Batch) -> None:
+        for interval in list(batch.intervals):
+            if interval.parent is None:
+                if self._spans >= _MOST_SPANS:
+                    self._cut(batch)
+                interval.parent = self._child(interval.start_ns, interval.end_ns)
+        self._age_ns += batch.duration_ns
+        if self._age_ns >= _LONGEST_NS:
+            self._cut(batch)
+
+    def adopt_verdicts(self, verdicts: list[Verdict]) -> None:
+        for verdict in verdicts:
+            verdict.parent = verdict.parent or self._child(verdict.time_ns, verdict.time_ns)
+
+    def end(self, batch: Batch, status: int) -> None:
+        self._root.attributes = {EXIT_CODE: status, ERROR_TYPE: str(status)} if status else {EXIT_CODE: 0}
+        self._send(batch)
+
+    def _child(self, start_ns: int, end_ns: int) -> SpanRef:
+        self._spans += 1
+        self._root.start_ns = min(self._root.start_ns, start_ns)
+        self._root.end_ns = max(self._root.end_ns, end_ns)
+        return self._root.ref
+
+    def _send(self, batch: Batch) -> None:
+        self._root.end_ns = max(self._root.end_ns, batch.end_ns)
+        batch.intervals.append(self._root)
+
+    def _cut(self, batch: Batch) -> None:
+        self._send(batch)
+        last = self._root
+        self._root = Interval(last.name, last.owner, batch.end_ns, batch.end_ns, {}, links=(last.ref,))
+        self._spans = self._age_ns = 0

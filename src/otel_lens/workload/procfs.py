@@ -1,0 +1,66 @@
+"""What `/proc` says of processes and cgroup hierarchies."""
+
+import contextlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+from otel_lens.model import LensError
+
+
+def _read(path: str) -> str:
+    return Path(path).read_text(errors="replace")
+
+
+def _memberships(process: int | str) -> list[list[str]]:
+    return [line.split(":", 2) for line in _read(f"/proc/{process}/cgroup").split("\n") if line]
+
+
+def cgroups_of(process: int | str) -> dict[str, str]:
+    """A process's path in each hierarchy, by the hierarchy's controllers: none for v2."""
+    return {controllers: path for _, controllers, path in _memberships(process)}
+
+
+def hierarchies() -> dict[int, str]:
+    """Each hierarchy's controllers, by its number."""
+    return {0: ""} | {int(number): controllers for number, controllers, _ in _memberships("self")}
+
+
+def hierarchy_of(folder: Path) -> int:
+    """The number of the hierarchy that a cgroup's folder is in."""
+    with contextlib.suppress(OSError):
+        device = (folder / "cgroup.procs").stat().st_dev
+        for line in _read("/proc/self/mountinfo").splitlines():
+            filesystem, *_, options = line.partition(" - ")[2].split(" ")
+            if line.split(" ")[2] == f"{os.major(device)}:{os.minor(device)}":
+                for number, controllers in hierarchies().items():
+                    if filesystem == ("cgroup" if number else "cgroup2") and (
+                        not number or controllers.split(",")[0] in options.split(",")
+                    ):
+                        return number
+    raise LensError(f"{folder} is not a cgroup", "Name a folder beneath /sys/fs/cgroup")
+
+
+def process_of(pid: int) -> int:
+    """The process that a process or thread id belongs to."""
+    try:
+        return int(re.findall(r"^Tgid:\s*(\d+)", _read(f"/proc/{pid}/status"), re.MULTILINE)[0])
+    except OSError:
+        raise LensError(f"There is no process {pid}", "Give a pid as `ps` shows it here") from None
+
+
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def with_descendants(roots: Collection[int]) -> list[int]:
+    children = defaultdict(list)
+    for pid in pids():
+        with contextlib.suppress(OSError, IndexError):
+            children[int(_read(f"/proc/{pid}/stat").rpartition(")")[2].split()[1])].append(pid)
+    found = list(roots)
+    for pid in found:
+        found += children.pop(pid, ())
+    return found
