@@ -37,7 +37,10 @@ def environment(env: Mapping[str, str], handover: str | None = None) -> dict[str
     """
     folder = str(FOLDER)
     entries = env["PYTHONPATH"].split(os.pathsep) if env.get("PYTHONPATH") else []
-    result = {**env, "PYTHONPATH": os.pathsep.join([folder, *(entry for entry in entries if entry != folder)])}
+    result = {
+        **env,
+        "PYTHONPATH": os.pathsep.join([folder, *(entry for entry in entries if entry != folder)]),
+    }
     if handover is not None:
         result[_HANDOVER] = handover
     return result

@@ -2,6 +2,7 @@
  *
  * A forked child inherits neither mapping. It makes its own at first need, because servers written
  * in C fork without running Python's fork handlers. */
+#include <endian.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
@@ -196,6 +197,10 @@ void log_append(enum span_log_kind kind, unsigned flags, uint32_t tid, struct sp
 	record.sequence = n + 1;
 	record.tag = tid | kind << 24 | flags << 28;
 	record.time = boot_time();
+	record.span_id = htobe64(record.span_id);
+	record.parent_id = htobe64(record.parent_id);
+	record.trace_high = htobe64(record.trace_high);
+	record.trace_low = htobe64(record.trace_low);
 	__atomic_thread_fence(__ATOMIC_RELEASE); /* the last head is seen before this slot changes */
 	log->records[n % SPAN_LOG_CAPACITY] = record;
 	__atomic_store_n(&log->head, n + 1, __ATOMIC_RELEASE);

@@ -1,8 +1,9 @@
 /* The span log: what a process's sampled spans did, for the time budget.
  *
  * It is a memfd named "otel_lens_spans", sealed at its size: this header, then a ring of records.
- * Numbers are host-endian. A process has one log, and a forked child starts its own. A change of
- * layout or meaning takes a new version; a new kind or flag does not.
+ * Ids are big-endian, which is W3C byte order; other numbers are host-endian. A process has one log,
+ * and a forked child starts its own. A change of layout or meaning takes a new version; a new kind
+ * or flag does not.
  *
  * There is one writer at a time, and it never waits. Record n (from 0) goes to slot n % capacity, and
  * `head` then becomes n + 1. A reader takes `head`, copies records, and takes `head` again: a record
@@ -37,11 +38,11 @@ struct span_log_record {
 	uint32_t sequence; /* the low bits of n + 1 */
 	uint32_t tag;      /* bits 0-23: tid, in the writer's pid namespace; 24-27: kind; 28-31: flags */
 	uint64_t time;     /* CLOCK_BOOTTIME, ns; never decreases within a log */
-	uint64_t span_id;  /* the number that the id's hex form spells, as are the next three */
+	uint64_t span_id;
 	uint64_t parent_id; /* 0 for a root */
 	uint64_t trace_high;
 	uint64_t trace_low;
-	uint64_t start_unix; /* ns, exactly as the SDK exports them */
+	uint64_t start_unix; /* ns, as the SDK exports them; 0 if the application gave no integer */
 	uint64_t end_unix;
 };
 

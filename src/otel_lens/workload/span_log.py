@@ -1,0 +1,303 @@
+"""Reads the span log of the Python publisher. context/native/span_log.h defines its layout.
+
+The writer is not trusted. The log is read with pread and never mapped, so nothing that the writer does
+can raise SIGBUS here, and the ring adds nothing to the agent's resident memory.
+"""
+
+import fcntl
+import functools
+import os
+import secrets
+import socket
+import struct
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Literal, NamedTuple
+
+from otel_lens.model.errors import LensError
+from otel_lens.workload import mappings
+from otel_lens.workload.failure import not_permitted, process_gone
+
+MAGIC = b"LENSSPAN"
+VERSION = 1
+HEADER = struct.Struct("=8sIIIIQ224s")
+RECORD = struct.Struct("=IIQ8s8s16sQQ")
+CURRENT, START, END = 1, 2, 3
+EXPLICIT_TIME, REMOTE_PARENT = 1, 2
+
+MAX_CAPACITY = 65_536
+MAX_DESCRIPTORS = 4096
+MAX_HANDOVERS = 256
+
+_PATH = "/memfd:otel_lens_spans (deleted)"
+_NO_SPAN = bytes(8)
+_CREDENTIALS = struct.Struct("iII")
+
+Reason = Literal["span_log_lost", "span_log_torn", "span_log_version", "span_log_malformed"]
+
+
+class Current(NamedTuple):
+    """From `time` (boot time, ns) the thread works for this span. `tid` is in the process's PID namespace."""
+
+    time: int
+    tid: int
+    span_id: bytes | None
+
+
+class Started(NamedTuple):
+    time: int
+    tid: int
+    trace_id: bytes
+    span_id: bytes
+    parent_id: bytes | None
+    remote_parent: bool
+    start_unix: int
+    explicit_time: bool
+
+
+class Ended(NamedTuple):
+    """`explicit_time` concerns the end alone. `Started` says whether the start was given."""
+
+    time: int
+    tid: int
+    trace_id: bytes
+    span_id: bytes
+    parent_id: bytes | None
+    remote_parent: bool
+    start_unix: int
+    end_unix: int
+    explicit_time: bool
+
+
+Record = Current | Started | Ended
+
+
+class Drained(NamedTuple):
+    """If anything was dropped, what earlier records said about threads and open spans may be out of date."""
+
+    records: list[Record]
+    dropped: Counter[Reason]
+
+
+class SpanLogError(LensError):
+    def __init__(self, reason: Reason, problem: str) -> None:
+        super().__init__(
+            f"The application's span log {problem}",
+            "Give the application the publisher from the agent's release of otel-lens",
+        )
+        self.reason = reason
+
+
+class SpanLog:
+    """Owns `fd`, even if it raises `SpanLogError`. It can be drained after the writer has exited."""
+
+    def __init__(self, fd: int, *, missed_is_lost: bool = True) -> None:
+        self._fd = fd
+        try:
+            self._capacity, self.pid, head = self._check()
+        except SpanLogError:
+            os.close(fd)
+            raise
+        #: The same for a log that was both handed over and found.
+        self.inode = os.fstat(fd).st_ino
+        self._next: int = 0 if missed_is_lost else max(0, head + 1 - self._capacity)
+
+    def _check(self) -> tuple[int, int, int]:
+        try:
+            sealed = _is_memfd(self._fd) and fcntl.fcntl(self._fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+            header = os.pread(self._fd, HEADER.size, 0) if sealed else b""
+        except OSError:
+            header = b""
+        if len(header) < HEADER.size or not header.startswith(MAGIC):
+            raise SpanLogError("span_log_malformed", "is not a sealed memfd with a header")
+        _, version, record_size, capacity, pid, head, _ = HEADER.unpack(header)
+        if version != VERSION:
+            raise SpanLogError("span_log_version", f"has version {version}, not {VERSION}")
+        room = (os.fstat(self._fd).st_size - HEADER.size) // RECORD.size
+        if record_size != RECORD.size or not 0 < capacity <= min(room, MAX_CAPACITY):
+            raise SpanLogError("span_log_malformed", "has impossible sizes")
+        return capacity, pid, head
+
+    def _head_and_name(self) -> tuple[int, bytes]:
+        *_, head, name = HEADER.unpack(os.pread(self._fd, HEADER.size, 0))
+        return head, name
+
+    def service_name(self) -> str:
+        return self._head_and_name()[1].partition(b"\0")[0].decode(errors="replace")
+
+    def drain(self) -> Drained:
+        """The records since the last call, oldest first: at most `MAX_CAPACITY` of them."""
+        dropped: Counter[Reason] = Counter()
+        head = self._head_and_name()[0]
+        if head < self._next:
+            dropped["span_log_malformed"] = 1
+            self._next = head
+        first = max(self._next, head - self._capacity)
+        data = self._copy(first, head - first)
+        # The writer may have come round meanwhile, and may be in the middle of one more record.
+        whole = min(head, max(first, self._head_and_name()[0] + 1 - self._capacity))
+        dropped["span_log_lost"] = first - self._next
+        dropped["span_log_torn"] = whole - first
+        self._next = head
+        records = _parse(memoryview(data)[(whole - first) * RECORD.size :], whole, dropped)
+        return Drained(records, +dropped)
+
+    def _copy(self, first: int, count: int) -> bytes:
+        slot = first % self._capacity
+        before_wrap = min(count, self._capacity - slot)
+        data = os.pread(self._fd, before_wrap * RECORD.size, HEADER.size + slot * RECORD.size)
+        return data + os.pread(self._fd, (count - before_wrap) * RECORD.size, HEADER.size)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+def _parse(data: memoryview, number: int, dropped: Counter[Reason]) -> list[Record]:
+    records: list[Record] = []
+    add, new = records.append, tuple.__new__  # A named tuple's own constructor doubles the cost of a record.
+    for sequence, tag, time, span, parent, trace, start, end in RECORD.iter_unpack(data):
+        number += 1
+        kind, tid = tag >> 24 & 15, tag & 0xFFFFFF
+        if sequence != number & 0xFFFFFFFF:
+            dropped["span_log_torn"] += 1
+        elif kind == CURRENT:
+            add(new(Current, (time, tid, None if span == _NO_SPAN else span)))
+        elif kind not in (START, END):
+            dropped["span_log_version"] += 1
+        elif span == _NO_SPAN:
+            dropped["span_log_malformed"] += 1
+        else:
+            parent = None if parent == _NO_SPAN else parent
+            remote, explicit = tag >> 28 & REMOTE_PARENT != 0, tag >> 28 & EXPLICIT_TIME != 0
+            if kind == START:
+                add(new(Started, (time, tid, trace, span, parent, remote, start, explicit)))
+            else:
+                add(new(Ended, (time, tid, trace, span, parent, remote, start, end, explicit)))
+    return records
+
+
+def _mount_id(fd: int) -> str:
+    with open(f"/proc/self/fdinfo/{fd}", errors="replace") as info:
+        return next(line for line in info if line.startswith("mnt_id:"))
+
+
+@functools.cache
+def _memfd_mount_id() -> str:
+    with open(os.memfd_create("otel_lens_probe"), "rb") as memfd:
+        return _mount_id(memfd.fileno())
+
+
+def _is_memfd(fd: int) -> bool:
+    """Asks nothing of the file's own filesystem, which could be one that never answers."""
+    return _mount_id(fd) == _memfd_mount_id()
+
+
+def _links(pid: int) -> Iterator[str]:
+    with os.scandir(f"/proc/{pid}/fd") as entries:
+        yield from (entry.path for entry in islice(entries, MAX_DESCRIPTORS))
+    # A daemon may have closed the descriptor. This way needs CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE.
+    for mapping in mappings.read(pid):
+        if b"memfd:otel_lens_spans" in mapping.path:
+            yield f"/proc/{pid}/map_files/{mapping.start:x}-{mapping.end:x}"
+
+
+def _open(link: str) -> int | None:
+    try:
+        if os.readlink(link) != _PATH:
+            return None
+        handle = os.open(link, os.O_PATH)
+    except FileNotFoundError:
+        return None
+    try:
+        return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK) if _is_memfd(handle) else None
+    except BlockingIOError:  # The process holds a lease on it.
+        return None
+    finally:
+        os.close(handle)
+
+
+def find(pid: int) -> SpanLog | None:
+    """The log of a running process, from its oldest record. Raises `ReadError` or `SpanLogError`.
+
+    The publisher makes its log before its process context, so one look after that appears is enough.
+    """
+    try:
+        fd = next((fd for link in _links(pid) if (fd := _open(link)) is not None), None)
+    except (FileNotFoundError, ProcessLookupError):
+        raise process_gone(pid) from None
+    except PermissionError:
+        raise not_permitted(pid) from None
+    return None if fd is None else SpanLog(fd, missed_is_lost=False)
+
+
+class Handed(NamedTuple):
+    """`pid` is in our PID namespace (0 if it has none there). The kernel vouches for it and for `uid`."""
+
+    pid: int
+    uid: int
+    log: SpanLog
+
+
+class Handover:
+    """Receives the logs of processes started with `context.environment(env, handover.name)`.
+
+    A log waits in the socket's backlog, after its writer's exit too. Any process in this network
+    namespace can connect, so the caller keeps only the logs of processes that it watches.
+    """
+
+    def __init__(self) -> None:
+        self.name = f"otel-lens-{secrets.token_hex(16)}"
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.bind(f"\0{self.name}")
+        self._listener.listen(4096)
+        self._listener.setblocking(False)
+        self._silent: list[socket.socket] = []
+
+    def fileno(self) -> int:
+        return self._listener.fileno()
+
+    def receive(self) -> tuple[list[Handed], Counter[Reason]]:
+        """Never waits. It accepts at most `MAX_HANDOVERS` a call: call again while it returns anything."""
+        handed: list[Handed] = []
+        dropped: Counter[Reason] = Counter()
+        peers, self._silent = [*self._silent, *islice(self._accept(), MAX_HANDOVERS)], []
+        for peer in peers:
+            try:
+                handed.append(_take(peer))
+            except BlockingIOError:  # It has connected, and is about to send.
+                self._silent.append(peer)
+                continue
+            except SpanLogError as error:
+                dropped[error.reason] += 1
+            except OSError:
+                dropped["span_log_lost"] += 1
+            peer.close()
+        while len(self._silent) > MAX_HANDOVERS:
+            self._silent.pop(0).close()
+            dropped["span_log_lost"] += 1
+        return handed, dropped
+
+    def _accept(self) -> Iterator[socket.socket]:
+        while True:
+            try:
+                peer, _ = self._listener.accept()
+            except OSError:  # None is waiting, or we are out of descriptors and it can wait longer.
+                return
+            peer.setblocking(False)
+            yield peer
+
+    def close(self) -> None:
+        for peer in [self._listener, *self._silent]:
+            peer.close()
+
+
+def _take(peer: socket.socket) -> Handed:
+    pid, uid, _ = _CREDENTIALS.unpack(
+        peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    )
+    _, fds, _, _ = socket.recv_fds(peer, 1, 1)
+    if not fds:
+        raise SpanLogError("span_log_lost", "did not arrive")
+    os.set_inheritable(fds[0], False)
+    return Handed(pid, uid, SpanLog(fds[0]))
