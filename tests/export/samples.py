@@ -37,7 +37,7 @@ def verdict(kind="net_connect_fail", level="caution", **fields):
         "owner": OWNER,
         "time_ns": NOW,
         "summary": "7 connections to 10.2.0.7:6379 failed within 10 s: nothing listens there (ECONNREFUSED).",
-        "next_step": "Check that the service is running and on that port: ss -ltn 'sport = :6379' on 10.2.0.7.",
+        "next_step": "Check that the service is running and on that port: ss -ltn 'sport = :6379'.",
         "case": "refused",
         "culprit": ("10.2.0.7:6379",),
         "evidence": {"failures": 7, "window": 10.0, "error": "ECONNREFUSED"},

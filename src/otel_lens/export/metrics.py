@@ -24,7 +24,7 @@ _MEASURES: dict[str, Callable[[Totals], Amount]] = {
     "size": lambda totals: totals.size,
     "busy_time": lambda totals: totals.busy_ns / 1e9,
     "queue_time": lambda totals: totals.queue_ns / 1e9,
-    "duration": lambda totals: totals,
+    "duration": lambda t: Totals(t.count, 0, t.busy_ns, 0, t.longest_ns, t.buckets),
 }
 
 

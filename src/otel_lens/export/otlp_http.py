@@ -48,6 +48,17 @@ def _retry_after_s(value: str) -> float:
         return 0
 
 
+def _explanation(response: http.client.HTTPResponse, answer: bytes) -> str:
+    text = answer.decode(errors="replace")
+    if response.headers.get_content_type() == "application/x-protobuf":
+        from google.protobuf.message import DecodeError
+        from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
+
+        with contextlib.suppress(DecodeError):
+            text = Status.FromString(answer).message
+    return f": {quoted(text)}" if text else ""
+
+
 class HttpTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
@@ -126,7 +137,7 @@ class HttpTransport:
         if status in (404, 501):
             raise Failure("unsupported", cause, _REMEDY)
         if status >= 400:
-            raise Failure("rejected", cause, "See the backend's log")
+            raise Failure("rejected", cause + _explanation(response, answer), "See the backend's log")
         if answer and response.headers.get_content_type() == "text/html":
             raise Failure("rejected", f"{self._endpoint} answers with a web page", _REMEDY)
         if not self._json:

@@ -30,7 +30,7 @@ def show(file: TextIO, findings: Findings, tables: list[Table], saw_activity: bo
         for finding in ordered[:SHOWN_FINDINGS]:
             _print_finding(console, finding)
         if more := len(ordered[SHOWN_FINDINGS:]) + findings.passed_over:
-            console.print(f"\nAnd {more:,} more, none of them worse.", style="dim")
+            console.print(f"\nAnd {more:,} more.", style="dim")
         for table in tables:
             _print_table(console, table)
     file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))

@@ -1,7 +1,6 @@
 """OTLP JSON requests as records. What other instrumentation wrote is passed over."""
 
 import logging
-import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -81,9 +80,8 @@ def _spans(spans: list[_Json], workload: Workload) -> Iterator[Record]:
 
 def _value(metric: Metric, point: _Json) -> int | float | Totals | None:
     if metric.instrument != "histogram":
-        if "asDouble" in point:
-            return number if math.isfinite(number := float(point["asDouble"])) else None
-        return int(point["asInt"]) if "asInt" in point and abs(int(point["asInt"])) <= 2**63 else None
+        number = int(point["asInt"]) if "asInt" in point else float(point.get("asDouble", "NaN"))
+        return number if abs(number) <= 2**63 else None
     buckets = list(map(int, point.get("bucketCounts") or ()))
     if point.get("explicitBounds") != BOUNDS_S or len(buckets) != len(BOUNDS_S) + 1:
         return None

@@ -43,9 +43,9 @@ def _records(file: BinaryIO, name: str) -> Iterator[Record]:
     for number, line in _lines(file, name):
         try:
             request = json.loads(line.decode(errors="replace"))
-        except (ValueError, RecursionError):
-            begins_a_request = b'{"resource'.startswith(line[:10])
-            if begins_a_request and (requests or len(line) >= 10) and next(_lines(file, name), None) is None:
+        except (ValueError, RecursionError) as error:
+            unfinished = (requests or line.startswith(b'{"resource')) and "Extra data" not in str(error)
+            if unfinished and next(_lines(file, name), None) is None:
                 log.warning("%s is cut off in line %d. It was read up to there.", name, number)
                 return
             raise _damaged(name, number, requests) from None
@@ -79,5 +79,5 @@ def _damaged(name: str, number: int, requests: int) -> LensError:
             f"Line {number} of {name} is not OTLP JSON", "Remove that line, or copy the file again"
         )
     return LensError(
-        f"{name} is not a recording: line {number} is not an OTLP JSON request", _GIVE_A_RECORDING
+        f"{name} is not a recording: line {number} is not one whole OTLP JSON request", _GIVE_A_RECORDING
     )

@@ -1,0 +1,148 @@
+"""What export and the report cost. Needs no privileges, and sends to loopback only.
+
+.venv/bin/python benchmarks/export.py [--megabytes 100] [--idle-seconds 20]
+"""
+
+import argparse
+import io
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+# In place of this folder, where `export` would be this file.
+sys.path[0] = str(Path(__file__).parents[1] / "tests")
+
+from export import samples
+
+
+def memory_mb(file, field):
+    lines = Path(f"/proc/self/{file}").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1000
+
+
+def spans(count):
+    """As a probe gives them: the same few attributes, and times that never repeat."""
+    return [
+        samples.interval(
+            attributes=samples.READ
+            | {"lens.count": 1, "lens.io.size": 4096, "lens.busy_time": random.random()}
+            | {"lens.block.queue_time": random.random()},
+            parent=samples.PARENT,
+            signal="block.request",
+            longest_ns=random.randrange(10**7),
+        )
+        for _ in range(count)
+    ]
+
+
+def best_cpu_s(work):
+    def once():
+        began = time.process_time()
+        work()
+        return time.process_time() - began
+
+    return min(once() for _ in range(5))
+
+
+def encode():
+    from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+    from opentelemetry.sdk.trace import TracerProvider
+
+    from otel_lens.export import otlp_json, otlp_proto
+    from otel_lens.export.encoding import CUMULATIVE, Packer
+
+    given = spans(5000)
+    tracer = TracerProvider().get_tracer("otel-lens")
+
+    def with_the_sdk():
+        process = {"process.pid": 4242, "process.executable.name": "python3"}
+        made = [
+            tracer.start_span(s.name, attributes=s.attributes | process, start_time=s.start_ns) for s in given
+        ]
+        for span in made:
+            span.end(samples.NOW)
+        encode_spans(made).SerializeToString()
+
+    def ours(encoding):
+        return lambda: list(Packer(encoding, {}, CUMULATIVE).spans((span, None) for span in given))
+
+    for name, work in {"SDK": with_the_sdk, "protobuf": ours(otlp_proto), "JSON": ours(otlp_json)}.items():
+        print(f"encode a span, {name}: {best_cpu_s(work) / len(given) * 1e6:.1f} µs")
+
+
+def idle(seconds):
+    """A tick a second with one span and one tally, and metrics every 10 s."""
+    began = time.process_time()
+    from otel_lens.export import Exporter
+
+    exporter = Exporter(samples.AGENT, output=None, network=True, metric_interval_s=10)
+    ready = time.process_time()
+    for tick in range(int(seconds)):
+        exporter.export(samples.batch(tick, tallies=[samples.tally()], intervals=spans(1)), [])
+        time.sleep(1)
+    print(
+        f"nearly idle, {os.environ['OTEL_EXPORTER_OTLP_PROTOCOL']}: ready in {ready - began:.2f} s of CPU, "
+        f"{(time.process_time() - ready) / int(seconds):.2%} of a core, "
+        f"PSS {memory_mb('smaps_rollup', 'Pss'):.1f} MB, RSS {memory_mb('smaps_rollup', 'Rss'):.1f} MB"
+    )
+    exporter.close(5)
+
+
+def write(path, megabytes):
+    from otel_lens.export import Exporter
+
+    exporter = Exporter(samples.AGENT, output=path, network=False, metric_interval_s=10)
+    given, tick = spans(1000), 0
+    while path.stat().st_size < megabytes * 10**6:
+        exporter.export(samples.batch(tick, tallies=[samples.tally()], intervals=given), [samples.verdict()])
+        tick += 1
+    exporter.close(60)
+
+
+def report(path):
+    from otel_lens.export.recording import read
+    from otel_lens.report import Report
+
+    began, result = time.process_time(), Report()
+    for record in read(Path(path)):
+        result.add(record)
+    result.print(io.StringIO())
+    megabytes = os.path.getsize(path) / 10**6
+    speed = megabytes / (time.process_time() - began)
+    print(
+        f"report of {megabytes:.0f} MB: {speed:.0f} MB a CPU-second, peak RSS {memory_mb('status', 'VmHWM'):.0f} MB"
+    )
+
+
+def in_a_fresh_process(step, argument, **variables):
+    env = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
+    subprocess.run([sys.executable, __file__, "--step", step, str(argument)], env=env | variables, check=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[100])
+    parser.add_argument("--idle-seconds", type=int, default=20)
+    parser.add_argument("--step", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.step:
+        return {"idle": idle, "report": report}[options.step[0]](options.step[1])
+
+    from lab.receiver import Receiver
+
+    encode()
+    for protocol in "http/protobuf", "grpc":
+        with Receiver(protocol) as receiver:
+            in_a_fresh_process("idle", options.idle_seconds, **receiver.env)
+    for megabytes in options.megabytes:
+        with tempfile.TemporaryDirectory() as folder:
+            write(Path(folder, "recording.jsonl"), megabytes)
+            in_a_fresh_process("report", Path(folder, "recording.jsonl"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+import io
+import re
+
+import pytest
+from export.samples import AGENT, NOW, OWNER, READ, REFUSED, SECOND, interval, tally, verdict, workload
+
+from otel_lens.model import Owner
+from otel_lens.model.records import Point
+from otel_lens.report import Report, findings, tables
+from otel_lens.semconv import block, common, tcp
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch):
+    for name in "NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+
+
+def printed(*records, to=io.StringIO):
+    report, file = Report(), to()
+    for record in records:
+        report.add(record)
+    report.print(file)
+    return file.getvalue()
+
+
+def point(metric, attributes, value, whose=OWNER.workload):
+    return Point(metric, whose, attributes, NOW - SECOND, NOW, value)
+
+
+def entries(text):
+    return re.findall(r"^(?:WARNING|CAUTION|OK) +(\w+)", text, re.M)
+
+
+def rows(text):
+    return [re.split(r"  +", line.strip()) for line in text.splitlines()]
+
+
+def test_silence_does_not_pass_for_health():
+    assert "nothing was seen" in printed()
+    assert "nothing was seen" in printed(interval("run true"), point(common.INCIDENTS_OPEN, {}, 0))
+    assert printed(interval()) == "otel-lens: no problems found.\n"
+    assert printed(point(block.IO, READ, 1)).startswith("otel-lens: no problems found.\n")
+
+
+def test_verdicts_come_first_and_the_worst_leads():
+    given = verdict("b")
+    text = printed(point(block.IO, READ, 1), verdict("a", "ok"), given, verdict("c", "warning"), verdict("d"))
+    assert text.startswith("otel-lens: 1 warning, 2 cautions\n")
+    assert entries(text) == ["c", "b", "d", "a"]
+    assert f"\n  {given.summary}\n  Next: {given.next_step}\n" in text
+    assert text.rindex("Next:") < text.index("Disks")
+
+
+def test_a_cause_stands_before_its_effect():
+    chain = (
+        verdict("effect", "warning", caused_by="cause"),
+        verdict("cause", caused_by="root"),
+        verdict("root"),
+    )
+    assert entries(printed(verdict("aside"), *chain)) == ["root", "cause", "effect", "aside"]
+    assert entries(printed(verdict("a", caused_by="b"), verdict("b", caused_by="a"))) == ["b", "a"]
+
+
+def test_an_incident_is_one_entry_at_its_worst():
+    life = [
+        verdict(
+            level=level,
+            summary=f"It {state}.",
+            incident_id="i",
+            incident_state=state,
+            time_ns=NOW + n * SECOND,
+        )
+        for n, (level, state) in enumerate([("caution", "opened"), ("warning", "raised"), ("ok", "closed")])
+    ]
+    text = printed(*life)
+    assert (re.findall(r"It \w+", text), text.count("WARNING")) == (["It raised"], 1)
+    assert re.search(r"closed at \d\d:\d\d:02", text)
+    assert "closed" not in printed(*life[:2])
+
+
+def test_a_repeated_verdict_is_counted():
+    text = printed(*[verdict("time_budget", "ok")] * 1200)
+    assert (entries(text), "1,200 times" in text) == (["time_budget"], True)
+
+
+def test_a_flood_of_verdicts_hides_no_warning(monkeypatch):
+    monkeypatch.setattr(findings, "KEPT_OF_A_LEVEL", 30)
+    text = printed(*(verdict(incident_id=str(n)) for n in range(100)), verdict("late", "warning"))
+    assert (entries(text)[0], len(entries(text))) == ("late", 20)
+    assert "And 81 more." in text
+
+
+def test_the_tables():
+    failed = READ | {common.ERROR_TYPE: "EIO"}
+    found = rows(
+        printed(
+            point(block.IO, READ, 3 * 2**20),
+            point(block.DURATION, READ, tally(count=1000).totals),
+            point(block.DURATION, failed, tally(count=2).totals),
+            point(tcp.CONNECT_DURATION, REFUSED, tally(count=7, each_ns=40_000).totals),
+            point(tcp.RETRANSMITS, {tcp.PEER_ADDRESS: "2001:db8::1", tcp.PEER_PORT: 443}, 12),
+            point(tcp.RETRANSMITS, {common.OVERFLOW: True}, 5),
+            point(common.DROPPED, {common.PROBE: "tcp", common.DROP_REASON: "ring_full"}, 3, AGENT),
+        )
+    )
+    assert ["checkout", "nvme0n1", "3 MiB", "-", "1,002", "2", "2.5 ms", "3 ms"] in found
+    assert ["checkout", "10.2.0.7:6379", "7", "7 ECONNREFUSED", "40 µs", "-"] in found
+    assert ["checkout", "[2001:db8::1]:443", "-", "-", "-", "12"] in found
+    assert ["(others)", "-", "-", "-", "5"] in found
+    assert found[-1] == ["tcp", "ring_full", "3"]
+
+
+def test_only_the_top_rows_are_shown_and_few_are_kept(monkeypatch):
+    points = [point(tcp.RETRANSMITS, REFUSED | {tcp.PEER_PORT: port}, port) for port in range(1, 31)]
+    text = printed(*points)
+    assert re.findall(r":(\d+) ", text) == [str(port) for port in range(30, 22, -1)]
+    assert text.endswith("and 22 more\n")
+    monkeypatch.setattr(tables, "KEPT_ROWS", 28)
+    assert ["(others)", "-", "-", "-", "59"] in rows(printed(*points))
+
+
+@pytest.mark.parametrize("to", [io.StringIO, Terminal])
+def test_outside_text_stays_text(to):
+    name = "[red]\x1b]0;x\a\n:zap:"
+    owner = Owner(workload(name), 1)
+    text = printed(
+        verdict(name, summary=name, next_step=name, owner=owner),
+        point(block.IO, READ, 1, owner.workload),
+        to=to,
+    )
+    assert text.count(r"[red]\x1b]0;x\x07\n:zap:") == 5
+    assert "\x1b]" not in text
+
+
+def test_a_terminal_gets_colour_and_whole_text_within_its_width(monkeypatch):
+    wide = workload("a-long-name-for-a-deployment-7d9f8b6c5d-x2x9q")
+    peer = REFUSED | {tcp.PEER_ADDRESS: "2001:db8:1234:5678:9abc:def0:1234:5678"}
+    records = (
+        verdict(owner=Owner(wide, 1, "python3")),
+        point(tcp.CONNECT_DURATION, peer, tally().totals, wide),
+    )
+    coloured = printed(*records, to=Terminal)
+    assert "33mCAUTION" in coloured
+    text = re.sub(r"\x1b\[[\d;]*m", "", coloured)
+    assert max(map(len, text.splitlines())) <= 80
+    assert verdict().summary in " ".join(text.split())
+    assert "23 ECONNREFUSED" in text
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert "33m" not in printed(*records, to=Terminal)
+    assert "\x1b" not in printed(*records)
