@@ -1,17 +1,46 @@
+import contextlib
 import os
 
 import pytest
 from lab import netns as network_namespace
+from lab.watching import Watcher
+
+GUEST = os.environ.get("LENS_TEST_GUEST")
+LOADER = os.environ.get("LENS_TEST_LOADER", "libbpf")
 
 # A developer's own settings must not send a test's telemetry anywhere.
 for name in [name for name in os.environ if name.startswith("OTEL_") or name == "TRACEPARENT"]:
     del os.environ[name]
+os.environ["OTEL_LENS_LOADER"] = LOADER
 
 
 @pytest.fixture
 def netns():
     with network_namespace.entered():
         yield
+
+
+@pytest.fixture(scope="module")
+def watch(request):
+    """Runs commands under the probes in the module's PROBES, which are loaded once, with its SETTINGS."""
+    settings = {"probes": request.module.PROBES, **getattr(request.module, "SETTINGS", {})}
+    with contextlib.closing(Watcher(settings)) as watcher:
+        yield watcher
+
+
+def _belongs_here(item):
+    if not GUEST:
+        return not item.get_closest_marker("guest")
+    if LOADER == "bcc":
+        return item.get_closest_marker("bcc") is not None
+    marker = item.get_closest_marker("guest") or item.get_closest_marker("portable")
+    return marker is not None and (not marker.args or GUEST in marker.args)
+
+
+def pytest_collection_modifyitems(config, items):
+    """test_guests.py runs the rest, in one boot for each kernel."""
+    config.hook.pytest_deselected(items=[item for item in items if not _belongs_here(item)])
+    items[:] = filter(_belongs_here, items)
 
 
 @pytest.hookimpl(wrapper=True)

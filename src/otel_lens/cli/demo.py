@@ -14,7 +14,7 @@ from otel_lens.cli.run import watch_command
 def demo(**options: Any) -> None:
     """Watch bundled workloads with real faults, and print their verdicts.
 
-    They use only loopback and a scratch disk in memory, and leave nothing behind but a line in the kernel's log.
+    They use only loopback and a scratch disk in memory. The disk's error leaves a line in the kernel's log.
     """
     command = (sys.executable, "-m", "otel_lens.demo")
     sys.exit(watch_command(command, settings_from(options, launching=True), sys.stdout, "otel-lens-demo"))

@@ -7,7 +7,6 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
@@ -43,12 +42,12 @@ class _Run(Command):
 def run(command: tuple[str, ...], **options: Any) -> None:
     """Run a command, watch it and its descendants, and report on stderr.
 
-    Exits with the command's status, or 125 if otel-lens itself fails. Exports only if an OTLP endpoint is set.
+    Exits with the command's status, or 125 if otel-lens fails. Exports only if an OTLP endpoint is set.
     """
     sys.exit(watch_command(command, settings_from(options, launching=True), sys.stderr))
 
 
-def watch_command(command: Sequence[str], settings: Settings, out: TextIO, name: str | None = None) -> int:
+def watch_command(command: tuple[str, ...], settings: Settings, out: TextIO, name: str | None = None) -> int:
     from otel_lens.agent import Agent
     from otel_lens.export import endpoint_is_set
     from otel_lens.probes.shared.scope import Targets

@@ -1,4 +1,4 @@
-"""Runs every faulty workload, each as a service of its own; or, given a name, that one (`NAME healthy`: its twin)."""
+"""Runs every faulty workload as a service of its own. `NAME` runs one, and `NAME healthy` its twin."""
 
 import os
 import subprocess

@@ -1,0 +1,47 @@
+# Each target installs what it needs. The probes need root.
+PYTHON ?= python3
+BIN := .venv/bin
+
+DEMO_PACKAGES := libbpf1
+TEST_PACKAGES := $(DEMO_PACKAGES) busybox-static crun e2fsprogs fio gcc iproute2 kmod libbpfcc musl-tools \
+	nftables qemu-system-x86 udev util-linux
+
+# Installs whichever of the named Debian packages are missing. Other distributions are left alone.
+apt-install = if command -v dpkg >/dev/null && ! dpkg -s $(1) >/dev/null 2>&1; then apt-get update -qq && \
+	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(1) >/dev/null; fi
+
+C_SOURCES := $(shell find src -name '*.[ch]')
+
+.PHONY: demo test lint docs tools
+
+demo: .venv/.product
+	@$(call apt-install,$(DEMO_PACKAGES))
+	@$(BIN)/otel-lens demo
+
+test: lint
+	$(BIN)/python tests/lab/prepare.py
+	$(BIN)/pytest
+
+lint: tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# Rewrites the generated pages.
+docs: .venv/.tools
+	$(BIN)/python docs/generate.py
+
+tools: .venv/.tools
+	@$(call apt-install,$(TEST_PACKAGES))
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { $(call apt-install,python3-venv); }
+	$(PYTHON) -m venv .venv
+
+.venv/.product: pyproject.toml hatch_build.py $(C_SOURCES) | $(BIN)/pip
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+.venv/.tools: pyproject.toml hatch_build.py $(C_SOURCES) | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[test]'
+	@touch $@ .venv/.product

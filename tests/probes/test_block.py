@@ -1,0 +1,180 @@
+import contextlib
+import fcntl
+import os
+import subprocess
+
+import pytest
+from lab import cgroups, disks
+from lab.watching import Watcher, python
+
+from otel_lens.probes.shared.scope import Targets
+from otel_lens.semconv.block import REQUEST
+
+PROBES = "block"
+SETTINGS = {"block.slow": "1h"}
+pytestmark = [pytest.mark.portable, pytest.mark.bcc]
+
+
+@pytest.fixture
+def disk():
+    with disks.loop() as disk:
+        yield disk
+
+
+def dd_write(disk, size, count, *more):
+    return ["dd", "if=/dev/zero", f"of={disk.path}", f"bs={size}", f"count={count}", "oflag=direct", *more]
+
+
+def dd_read(disk, size, count):
+    return ["dd", f"if={disk.path}", "of=/dev/null", f"bs={size}", f"count={count}", "iflag=direct"]
+
+
+def doing(disk, operation):
+    return {**disk.where, "lens.block.operation": operation}
+
+
+@pytest.mark.parametrize(("operation", "dd"), [("read", dd_read), ("write", dd_write)])
+def test_known_requests_come_out_exactly(watch, disk, operation, dd):
+    seen = watch(dd(disk, 8192, 23))
+    where = {**doing(disk, operation), "disk.io.direction": operation, "error.type": None}
+    totals = seen.total(REQUEST, where)
+    assert (totals.count, totals.size, sum(totals.buckets)) == (23, 23 * 8192, 23)
+    assert 0 < totals.longest_ns < totals.busy_ns < seen.duration_ns
+    assert totals.queue_ns > 0
+    assert {(t.owner.pid, t.owner.executable) for t in seen.of(REQUEST, where)} == {(seen.process.pid, "dd")}
+
+    spans = seen.spans(f"block {operation}", where)
+    assert sum(span.attributes["lens.count"] for span in spans) == 23
+    assert sum(span.attributes["lens.io.size"] for span in spans) == 23 * 8192
+    assert len(spans) < 23
+    assert all(seen.end_ns - seen.duration_ns < s.start_ns < s.end_ns < seen.end_ns for s in spans)
+
+
+def test_split_requests_meet_the_kernels_own_statistics(watch, disk):
+    with disk.tuned("max_sectors_kb", 32):
+        before = disk.stat()
+        seen = watch(dd_write(disk, 1 << 20, 7))
+        after = disk.stat()
+    totals = seen.total(REQUEST, doing(disk, "write"), owner=lambda owner: owner.pid == seen.process.pid)
+    assert totals.size == after["written"] - before["written"] == 7 << 20
+    assert totals.count == after["writes"] - before["writes"] >= 7 * 32
+
+
+def test_merged_requests_meet_the_kernels_own_statistics(watch, disk):
+    fio = [
+        "fio",
+        "--name=merge",
+        f"--filename={disk.path}",
+        "--rw=write",
+        "--bs=4k",
+        "--size=4m",
+        "--direct=1",
+    ]
+    before = disk.stat()
+    seen = watch([*fio, "--ioengine=libaio", "--iodepth=64", "--iodepth_batch=64", "--iodepth_low=0"])
+    after = disk.stat()
+    totals = seen.total(REQUEST, doing(disk, "write"))
+    assert totals.size == after["written"] - before["written"] == 4 << 20
+    assert totals.count == after["writes"] - before["writes"] < 1024
+
+
+def test_flushes_and_discards(watch, disk):
+    flushes = watch(
+        python("import os, sys; fd = os.open(sys.argv[1], 2); [os.fsync(fd) for _ in range(5)]", disk.path)
+    )
+    assert flushes.total(REQUEST, {**doing(disk, "flush"), "disk.io.direction": None}).count == 5
+    discards = watch(["blkdiscard", "--force", "--length", "1MiB", disk.path])
+    assert discards.total(REQUEST, doing(disk, "discard")).size == 1 << 20
+    assert discards.spans("block discard", disk.where)
+
+
+def test_failures_have_their_errno_and_stand_alone(watch, disk):
+    fcntl.fcntl(disk.memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE)
+    write = " ".join(dd_write(disk, 4096, 1))
+    seen = watch(["sh", "-c", f"for _ in 1 2 3; do ! {write} 2>/dev/null; done"])
+    assert seen.total(REQUEST, {**doing(disk, "write"), "error.type": "EIO"}).count == 3
+    assert len(seen.spans("block write", {**disk.where, "error.type": "EIO", "lens.count": 1})) == 3
+
+
+def test_a_neighbour_on_the_same_disk_is_not_counted(watch, disk):
+    """It also reuses the watched command's bios as soon as they are freed."""
+    forever = ["sh", "-c", f"echo; while :; do {' '.join(dd_write(disk, 4096, 500))}; done 2>/dev/null"]
+    with subprocess.Popen(forever, stdout=subprocess.PIPE, start_new_session=True) as neighbour:
+        try:
+            neighbour.stdout.readline()
+            seen = watch(dd_write(disk, 4096, 997, "seek=8192"))
+        finally:
+            os.killpg(neighbour.pid, 9)
+            neighbour.stdout.read()
+    totals = seen.total(REQUEST, doing(disk, "write"))
+    assert (totals.count, totals.size) == (997, 997 * 4096)
+
+
+@pytest.mark.guest
+def test_dd_is_charged_all_where_a_kworker_dispatches(watch):
+    with disks.null_blk("irqmode=2", "completion_nsec=20000000", "hw_queue_depth=2") as disk:
+        (disk.sysfs / "queue/scheduler").write_text("mq-deadline")
+        (disk.sysfs / "queue/max_sectors_kb").write_text("16")
+        seen = watch(dd_write(disk, 128 << 10, 5))
+        assert disk.stat()["written"] == 5 * (128 << 10)
+    (owner,) = {tally.owner for tally in seen.of(REQUEST, disk.where)}
+    totals = seen.total(REQUEST, disk.where)
+    assert (owner.pid, owner.executable, totals.size) == (seen.process.pid, "dd", 5 * (128 << 10))
+    assert totals.busy_ns >= totals.count * 20_000_000
+    assert totals.queue_ns >= 5 * 6 * 20_000_000  # all but two of each eight waited for a turn
+
+
+_EVERY_OTHER_BLOCK = """
+    import ctypes, mmap, os, struct, sys
+    libc, context, block = ctypes.CDLL(None), ctypes.c_ulong(), mmap.mmap(-1, 4096)
+    fd, address = os.open(sys.argv[1], os.O_WRONLY | os.O_DIRECT), ctypes.addressof(ctypes.c_char.from_buffer(block))
+    assert libc.syscall(206, 64, ctypes.byref(context)) == 0  # io_setup
+    def write(number):
+        iocb = ctypes.create_string_buffer(struct.pack("16xHHIQQq16x", 1, 0, fd, address, 4096, number * 4096))
+        assert libc.syscall(209, context, 1, ctypes.byref(ctypes.pointer(iocb))) == 1  # io_submit
+    for line in sys.stdin:
+        write(int(line))
+        print(flush=True)
+    libc.syscall(207, context)  # io_destroy waits for them
+"""
+
+
+@pytest.mark.guest
+def test_each_issuer_keeps_its_bytes_in_a_merged_request(watch):
+    with disks.null_blk("irqmode=2", "completion_nsec=900000000", "hw_queue_depth=1") as disk:
+        (disk.sysfs / "queue/scheduler").write_text("mq-deadline")
+        (disk.sysfs / "queue/nr_requests").write_text("64")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        writers = [watch.start(python(_EVERY_OTHER_BLOCK, disk.path), **pipes) for _ in range(2)]
+        for turn, block in enumerate([1000, 2000, *range(11)]):  # the first two keep the device busy
+            writers[turn % 2].stdin.write(b"%d\n" % block)
+            writers[turn % 2].stdout.readline()
+        for writer in writers:
+            writer.communicate()
+        assert disk.stat()["writes"] < 13
+    seen = watch.read()
+    sizes = [seen.total(REQUEST, disk.where, owner=lambda o, w=w: o.pid == w.pid).size for w in writers]
+    assert sizes == [7 * 4096, 6 * 4096]
+
+
+@pytest.mark.guest
+def test_writeback_is_labelled_and_charged_to_its_cgroup(disk, tmp_path):
+    container = "c" * 64
+    with contextlib.ExitStack() as stack:
+        subprocess.run(["mkfs.ext4", "-q", "-E", "lazy_itable_init=0", disk.path], check=True)
+        subprocess.run(["mount", disk.path, tmp_path], check=True)
+        stack.callback(subprocess.run, ["umount", tmp_path], check=True)
+        top = stack.enter_context(cgroups.scratch())
+        for parent in (top.parent, top):
+            (parent / "cgroup.subtree_control").write_text("+io +memory")
+        watcher = stack.enter_context(
+            contextlib.closing(Watcher({"probes": "block"}, Targets(cgroups=(top,))))
+        )
+        buffered = ["dd", "if=/dev/zero", f"of={tmp_path}/file", "bs=64k", "count=23"]
+        watcher.start(cgroups.inside(top / f"docker-{container}.scope", buffered)).wait()
+        subprocess.run(["sync", "-f", tmp_path], check=True)
+        seen = watcher.read()
+    where = {**doing(disk, "write"), "lens.block.writeback": True}
+    (owner,) = {tally.owner for tally in seen.of(REQUEST, where)}
+    assert (owner.pid, owner.workload.resource["container.id"]) == (None, container)
+    assert seen.total(REQUEST, where).size == 23 * 65536
