@@ -3,6 +3,7 @@
 By hand: python tests/lab/guests.py 6.1 uname -r
 """
 
+import compileall
 import os
 import re
 import shlex
@@ -96,12 +97,17 @@ def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", captur
     The status is 255 if the guest died, and the kernel's last words are then printed.
     """
     vmlinuz = image(kernel)
+    for sources in ("src", "tests/lab"):  # emulation is some thirty times slower at this
+        compileall.compile_dir(CHECKOUT / sources, quiet=2)
     variables = {
         "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
         "HOME": Path.home(),
         "LANG": "C.UTF-8",
         "TMPDIR": "/var/tmp",
         "XDG_CACHE_HOME": cache.ROOT.parent,
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1,  # ddtrace's plugin alone takes half a minute to load
+        "PYTEST_PLUGINS": "pytest_timeout",
+        "DM_DISABLE_UDEV": 1,  # dmsetup makes /dev/mapper/NAME itself
         "LENS_TEST_GUEST": kernel,
         **({"BCC_KERNEL_SOURCE": headers()} if kernel == "6.1" else {}),
         **(env or {}),
@@ -116,7 +122,7 @@ def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", captur
             *(Path(sys.executable).with_name("virtme-run"), "--kimg", vmlinuz, "--mods=use"),
             *("--disable-kvm", "--force-9p", "--cpus=2", "--memory=2G"),
             "--script-sh=true",  # sets up the ports for output and status
-            *("--qemu-opts", "-virtfs", SHARE, "-serial", f"file:{console}"),
+            *("--qemu-opts", "-cpu", "Nehalem", "-virtfs", SHARE, "-serial", f"file:{console}"),
             *("-append", f"{KERNEL_OPTIONS} {append or ''} init=/bin/busybox -- sh {script}"),
         ]
         output = subprocess.PIPE if capture else None

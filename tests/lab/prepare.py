@@ -1,0 +1,23 @@
+"""Fetches and builds what the tests need, so that none of them spends its time limit on it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+sys.path[0] = str(Path(__file__).parents[1])
+
+from lab import backends, guests
+
+for kernel in guests.KERNELS:
+    print(guests.image(kernel), flush=True)
+for program in backends.PROGRAMS:
+    print(backends.binary(program), flush=True)
+
+# Leaves the tests' bytecode, with pytest's rewritten assertions, for the guests to read.
+subprocess.run(
+    [sys.executable, "-m", "pytest", "--collect-only"],
+    cwd=guests.CHECKOUT,
+    env={**os.environ, "PYTHONDONTWRITEBYTECODE": ""},
+    stdout=subprocess.DEVNULL,
+)
