@@ -5,6 +5,7 @@
 
 import argparse
 import io
+import itertools
 import os
 import random
 import subprocess
@@ -13,8 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
-# In place of this folder, where `export` would be this file.
-sys.path[0] = str(Path(__file__).parents[1] / "tests")
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.remove(str(Path(__file__).resolve().parent))  # Where `export` would be this file.
 
 from export import samples
 
@@ -75,18 +76,25 @@ def encode():
 
 
 def idle(seconds):
-    """A tick a second with one span and one tally, and metrics every 10 s."""
-    began = time.process_time()
+    """A tick a second and metrics every 10 s: first with a span in each tick, then with nothing."""
+    began = time.perf_counter()
     from otel_lens.export import Exporter
 
     exporter = Exporter(samples.AGENT, output=None, network=True, metric_interval_s=10)
-    ready = time.process_time()
-    for tick in range(int(seconds)):
-        exporter.export(samples.batch(tick, tallies=[samples.tally()], intervals=spans(1)), [])
-        time.sleep(1)
+    ready_s, ticks = time.perf_counter() - began, itertools.count()
+
+    def share_of_a_core(count):
+        began = time.process_time()
+        for tick in itertools.islice(ticks, int(seconds)):
+            exporter.export(
+                samples.batch(tick, tallies=[samples.tally()] * count, intervals=spans(count)), []
+            )
+            time.sleep(1)
+        return (time.process_time() - began) / int(seconds)
+
     print(
-        f"nearly idle, {os.environ['OTEL_EXPORTER_OTLP_PROTOCOL']}: ready in {ready - began:.2f} s of CPU, "
-        f"{(time.process_time() - ready) / int(seconds):.2%} of a core, "
+        f"{os.environ['OTEL_EXPORTER_OTLP_PROTOCOL']}: ready in {ready_s:.2f} s, "
+        f"{share_of_a_core(1):.2%} of a core at a span a second, {share_of_a_core(0):.2%} idle, "
         f"PSS {memory_mb('smaps_rollup', 'Pss'):.1f} MB, RSS {memory_mb('smaps_rollup', 'Rss'):.1f} MB"
     )
     exporter.close(5)
@@ -113,9 +121,8 @@ def report(path):
     result.print(io.StringIO())
     megabytes = os.path.getsize(path) / 10**6
     speed = megabytes / (time.process_time() - began)
-    print(
-        f"report of {megabytes:.0f} MB: {speed:.0f} MB a CPU-second, peak RSS {memory_mb('status', 'VmHWM'):.0f} MB"
-    )
+    peak = memory_mb("status", "VmHWM")
+    print(f"report of {megabytes:.0f} MB: {speed:.0f} MB a CPU-second, peak RSS {peak:.0f} MB")
 
 
 def in_a_fresh_process(step, argument, **variables):

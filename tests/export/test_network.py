@@ -173,25 +173,14 @@ def test_a_proxy_is_used(netns, start, setenv):
 
 def self_signed(folder, name):
     certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
-    command = [
-        "openssl",
-        "req",
-        "-x509",
-        "-newkey",
-        "ec",
-        "-pkeyopt",
-        "ec_paramgen_curve:prime256v1",
-        "-nodes",
-        "-days",
-        "2",
-    ]
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]
     command += ["-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run([*command, "-out", certificate, "-keyout", key], check=True, capture_output=True)
     return SimpleNamespace(certificate=certificate, key=key)
 
 
 @both_transports
-def test_tls_needs_the_authority_and_the_client_certificate(protocol, start, setenv, tmp_path, capfd):
+def test_tls_needs_the_authority_and_the_client_certificate(protocol, start, setenv, tmp_path):
     server, client = self_signed(tmp_path, "server"), self_signed(tmp_path, "client")
     server.clients = client.certificate
     with Receiver(protocol, tls=server) as receiver:
@@ -205,7 +194,6 @@ def test_tls_needs_the_authority_and_the_client_certificate(protocol, start, set
         )
         send(start)
     assert len(receiver.spans()) == 2
-    assert capfd.readouterr().err == ""
 
 
 @every_protocol
@@ -253,6 +241,16 @@ exporter.close(60)
 """)
     assert (result.returncode, result.stdout) == (0, ".\n" * 3)
     assert [line for line in result.stderr.splitlines() if not line.startswith("Not delivered")] == []
+
+
+def test_grpc_writes_nothing_of_its_own_about_a_failed_handshake(setenv, tmp_path):
+    server = self_signed(tmp_path, "server")
+    server.clients = None
+    with Receiver("grpc", tls=server) as receiver:
+        setenv(**receiver.env)
+        result = python("from otel_lens.export import check_endpoints; print(check_endpoints(60)[0][1])")
+    assert "UNAVAILABLE" in result.stdout
+    assert result.stderr == ""
 
 
 def test_http_export_imports_nothing_heavy(receiver):

@@ -170,7 +170,7 @@ class Receiver:
         return lambda: (server.shutdown(), server.server_close())
 
     def _serve_grpc(self):
-        from otel_lens.export.otlp_grpc import grpc  # Set up to stay quiet when a test forks.
+        from otel_lens.export.otlp_grpc import grpc, quiet
 
         def service(signal, name):
             def export(body, context):
@@ -187,7 +187,8 @@ class Receiver:
             service("traces", "trace.v1.TraceService"),
             service("metrics", "metrics.v1.MetricsService"),
         ]
-        server = grpc.server(ThreadPoolExecutor(4), services)
+        with quiet():
+            server = grpc.server(ThreadPoolExecutor(4), services)
         address = f"127.0.0.1:{self.port}"
         if tls := self._tls:
             pair = tls.key.read_bytes(), tls.certificate.read_bytes()

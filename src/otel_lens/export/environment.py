@@ -32,6 +32,11 @@ class Endpoint:
     client_certificate: Path | None
     client_key: Path | None
 
+    @property
+    def is_local(self) -> bool:
+        """No proxy could reach it."""
+        return self.url.hostname in ("localhost", "127.0.0.1", "::1")
+
     def __str__(self) -> str:
         return self.url._replace(query="").geturl()  # A query may hold a token.
 

@@ -17,7 +17,7 @@ _REMEDY = "Check that an OTLP/gRPC receiver listens there (usually port 4317), o
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """gRPC reads these once, as it starts. Without them it writes to stderr at a fork or a failed
     handshake. They are taken back so that the watched command does not inherit them."""
     settings = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "NONE"}
@@ -31,7 +31,7 @@ def _quiet() -> Iterator[None]:
         os.environ.update(before)
 
 
-with _quiet():
+with quiet():
     import grpc
 
 
@@ -72,11 +72,12 @@ class GrpcTransport:
         options = [
             ("grpc.primary_user_agent", f"otel-lens/{__version__}"),
             ("grpc.max_reconnect_backoff_ms", 5000),
+            ("grpc.enable_http_proxy", int(not endpoint.is_local)),
         ]
         compression = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}.get(
             endpoint.compression
         )
-        with _quiet():
+        with quiet():
             if url.scheme == "https":
                 self._channel = grpc.secure_channel(target, _credentials(endpoint), options, compression)
             else:

@@ -22,9 +22,10 @@ _RESPONSE_BYTES = 64 * 1024
 _REMEDY = "Check that an OTLP/HTTP receiver listens there (usually port 4318), or correct the endpoint"
 
 
-def _proxy(url: SplitResult) -> SplitResult | None:
+def _proxy(endpoint: Endpoint) -> SplitResult | None:
+    url = endpoint.url
     text = getproxies().get(url.scheme)
-    if not text or proxy_bypass(url.netloc) or url.hostname in ("localhost", "127.0.0.1", "::1"):
+    if not text or proxy_bypass(url.netloc) or endpoint.is_local:
         return None
     with contextlib.suppress(ValueError):
         proxy = urlsplit(text if "://" in text else f"http://{text}")
@@ -70,7 +71,7 @@ class HttpTransport:
         }
         if endpoint.compression != "none":
             self._headers["content-encoding"] = endpoint.compression
-        url, proxy = endpoint.url, _proxy(endpoint.url)
+        url, proxy = endpoint.url, _proxy(endpoint)
         self._target = f"{url.path}?{url.query}" if url.query else url.path
         for_proxy = {}
         if proxy and proxy.username:

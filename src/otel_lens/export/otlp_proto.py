@@ -15,6 +15,7 @@ from otel_lens.semconv import Metric
 from otel_lens.semconv.common import ERROR_TYPE, EXECUTABLE, PID, SCOPE_NAME, VERDICT_EVENT
 
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
+_DOUBLE = struct.Struct("<d").pack
 
 
 def _varint(value: int) -> bytes:
@@ -67,8 +68,19 @@ def _attribute(number: int, key: str, value: Value) -> bytes:
     return _sized(number, _text(1, key) + _sized(2, _any(value)))
 
 
+@lru_cache(maxsize=256)
+def _before_a_double(number: int, key: str) -> bytes:
+    return _attribute(number, key, 0.0)[:-8]
+
+
 def _attributes(number: int, attributes: Attributes) -> bytes:
-    return b"".join([_attribute(number, key, value) for key, value in attributes.items()])
+    encoded = b""
+    for key, value in attributes.items():
+        if type(value) is float:  # Seldom the same twice, so not worth a place in the cache.
+            encoded += _before_a_double(number, key) + _DOUBLE(value)
+        else:
+            encoded += _attribute(number, key, value)
+    return encoded
 
 
 @lru_cache(maxsize=256)

@@ -142,10 +142,12 @@ class Outbox:
         except Failure as raised:
             failure = raised
         no_metrics = failure is not None and failure.reason == "unsupported" and request.signal == "metrics"
+        if self._closed:
+            return True
         if no_metrics:
             message = f"{self._where} takes no metrics. Set OTEL_METRICS_EXPORTER=none if that is expected."
             self._log("unsupported", message, once=True)
-        elif failure and not self._closed:
+        elif failure:
             self._log(failure.reason, str(failure), once=self._is_file)
         with self._changed:
             if self._closed:
