@@ -53,16 +53,15 @@ def _get(url, **parameters):
 
 
 @contextlib.contextmanager
-def _running(program, arguments, env):
-    """Yields a function that reads the program's log, which is also printed at the end for a failed test."""
+def running(command, env):
+    """Starts either program. Yields a function that reads its log, which a failed test also shows."""
     assert os.readlink("/proc/thread-self/ns/net") != HOME_NETWORK, "use the netns fixture"
     with tempfile.NamedTemporaryFile() as file:
         log = Path(file.name).read_text
-        command = [binary(program), *arguments]
         with subprocess.Popen(command, env=env, stdout=file, stderr=file) as process:
             try:
                 eventually(lambda: READY in log() or process.poll() is not None)
-                assert READY in log(), f"{program} did not start"
+                assert READY in log(), f"{command} did not start"
                 yield log
             finally:
                 process.kill()
@@ -78,7 +77,8 @@ class Jaeger:
         self.log = log
 
     def services(self):
-        return json.loads(_get(f"{self.URL}/api/services"))["data"] or []
+        """All but Jaeger itself, which traces its own queries."""
+        return sorted(set(json.loads(_get(f"{self.URL}/api/services"))["data"] or []) - {"jaeger"})
 
     def traces(self, service, tags=None):
         """The traces in which one span of the service has all of these tags."""
@@ -132,13 +132,13 @@ class Collector:
 
 @contextlib.contextmanager
 def jaeger(host="127.0.0.1"):
-    """Jaeger as it comes: OTLP on the host's ports 4317 (gRPC) and 4318 (HTTP), traces only, kept in memory."""
-    with _running("jaeger", [], {"JAEGER_LISTEN_HOST": host}) as log:
+    """Jaeger as it comes: OTLP on the host's ports 4317 (gRPC) and 4318 (HTTP), traces only."""
+    with running([binary("jaeger")], {"JAEGER_LISTEN_HOST": host}) as log:
         yield Jaeger(log)
 
 
 @contextlib.contextmanager
 def collector(*configs, env=None):
     """A Collector with these configuration files merged, later ones over earlier."""
-    with _running("collector", [f"--config={config}" for config in configs], env or {}) as log:
+    with running([binary("collector"), *(f"--config={config}" for config in configs)], env or {}) as log:
         yield Collector(log)
