@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from export.samples import PARENT, batch, busy_batch, interval, tally, verdict
+from lab import backends
 from lab.receiver import parse_json
 
 from otel_lens.export.recording import decoder, read, reader
@@ -268,3 +269,30 @@ def test_no_damage_ends_in_a_traceback(clean, path):
             outcomes.add("refused")
         assert text.replace("\n", "").isprintable()
     assert outcomes == {"read", "refused"}
+
+
+def test_a_collectors_file_gives_the_same_report(netns, start, path, tmp_path):
+    config = tmp_path / "collector.json"
+    pipeline = {"receivers": ["otlp"], "exporters": ["file"]}
+    settings = {
+        "receivers": {"otlp": {"protocols": {"http": {"endpoint": "localhost:4318"}}}},
+        "exporters": {"file": {"path": str(path)}},
+        "service": {"pipelines": {"traces": pipeline, "metrics": pipeline}},
+    }
+    config.write_text(json.dumps(settings))
+    heard = []
+    with backends.collector(config):
+        exporter = start(listener=heard.append)
+        for tick in range(3):
+            exporter.export(busy_batch(tick), [VERDICT] * (tick == 1))
+        exporter.close(60)
+        backends.eventually(lambda: path.read_bytes().count(b"\n") == 7)
+    assert [each for each in read(path) if isinstance(each, Verdict)] == [VERDICT]
+    assert report_of(read(path)) == report_of(heard)
+
+
+def test_format_1_stays_readable():
+    records = list(read(Path(__file__).with_name("format_1.jsonl")))
+    assert [each for each in records if isinstance(each, Verdict)] == [VERDICT]
+    assert "276 KiB" in report_of(records)
+    assert "21 ECONNREFUSED" in report_of(records)

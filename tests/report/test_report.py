@@ -156,3 +156,16 @@ def test_a_terminal_gets_colour_and_whole_text_within_its_width(monkeypatch):
     monkeypatch.setenv("NO_COLOR", "1")
     assert "33m" not in printed(*records, to=Terminal)
     assert "\x1b" not in printed(*records)
+
+
+def test_a_narrow_terminal_cuts_no_figure(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "30")
+    text = printed(point(tcp.CONNECT_DURATION, REFUSED, tally().totals), to=Terminal)
+    assert ["checkout", "10.2.0.7:6379", "23", "23 ECONNREFUSED", "3 ms", "-"] in rows(text)
+
+
+def test_an_ascii_stream_gets_escapes():
+    report, file = Report(), io.TextIOWrapper(io.BytesIO(), "ascii")
+    report.add(verdict(summary="It took 5 µs."))
+    report.print(file)
+    assert rb"It took 5 \xb5s." in file.buffer.getvalue()

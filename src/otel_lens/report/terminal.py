@@ -18,6 +18,8 @@ SHOWN_ROWS = 8
 
 _COLOURS = {"warning": "red", "caution": "yellow", "ok": "green"}
 _WIDEST = 110
+#: A line that the terminal wraps is better than a figure cut short.
+_NARROWEST_TABLE = 80
 _UNBROKEN = 1_000_000
 
 
@@ -31,9 +33,11 @@ def show(file: TextIO, findings: Findings, tables: list[Table], saw_activity: bo
             _print_finding(console, finding)
         if more := len(ordered[SHOWN_FINDINGS:]) + findings.passed_over:
             console.print(f"\nAnd {more:,} more.", style="dim")
+        console.width = max(console.width, _NARROWEST_TABLE)
         for table in tables:
             _print_table(console, table)
-    file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+    text = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
+    file.write(text.encode(console.encoding, "backslashreplace").decode(console.encoding))
     file.flush()
 
 
