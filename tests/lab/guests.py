@@ -88,12 +88,12 @@ def headers():
     return tree
 
 
-def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", capture=True):
+def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", live=False):
     """Runs a command in a fresh guest, as root, in the checkout, and returns its status and output as text.
 
     The guest sees this machine's files and may write anywhere, but its writes stay in its memory. It has
     two CPUs, loopback and no network device. `env` adds variables; `append` is more kernel command line;
-    `cgroups` is "v2" or "v1", and only that one is mounted.
+    `cgroups` is "v2" or "v1", and only that one is mounted. `live` prints the output as it comes, untimed.
     The status is 255 if the guest died, and the kernel's last words are then printed.
     """
     vmlinuz = image(kernel)
@@ -125,17 +125,19 @@ def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", captur
             *("--qemu-opts", "-cpu", "Nehalem", "-virtfs", SHARE, "-serial", f"file:{console}"),
             *("-append", f"{KERNEL_OPTIONS} {append or ''} init=/bin/busybox -- sh {script}"),
         ]
-        output = subprocess.PIPE if capture else None
         with subprocess.Popen(
             boot,
             stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
+            stdout=subprocess.PIPE,  # never our own: QEMU would open a file again, and empty it
+            stderr=subprocess.STDOUT if live else subprocess.PIPE,
             text=True,
             errors="replace",
+            env={**os.environ, "TMPDIR": work},
             start_new_session=True,
         ) as guest:
             try:
+                while live and (character := guest.stdout.read(1)):
+                    print(character, end="", flush=True)
                 stdout, stderr = guest.communicate(timeout=timeout)
             except BaseException:
                 os.killpg(guest.pid, signal.SIGKILL)  # QEMU is a child of virtme
@@ -149,4 +151,4 @@ def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", captur
 if __name__ == "__main__":
     if len(sys.argv) < 3 or sys.argv[1] not in KERNELS:
         sys.exit(f"usage: guests.py {'|'.join(KERNELS)} COMMAND...")
-    sys.exit(run(sys.argv[1], sys.argv[2:], timeout=None, capture=False).returncode)
+    sys.exit(run(sys.argv[1], sys.argv[2:], timeout=None, live=True).returncode)
