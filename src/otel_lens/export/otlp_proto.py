@@ -1,4 +1,4 @@
-"""OTLP protobuf, written as bytes. The protobuf runtime is slower at this and takes 4 MB or more.
+"""OTLP protobuf, written as bytes, which spares the agent the memory of the protobuf runtime.
 
 The numbers are the field numbers of opentelemetry-proto. Tests compare the result with the SDK's.
 """
