@@ -11,6 +11,7 @@ THREADS = [
     "nested",
     "unsampled",
     "remote_parent",
+    "thousands_of_open_spans",
     "many_threads",
     "pool",
     "idle_pool_worker",
@@ -54,5 +55,16 @@ async def serve():
     await loops.callbacks()
     kit.done()
 {loop}.run(serve())
+"""
+    assert python("-c", script) == "ok"
+
+
+def test_a_pool_of_greenlets(python):
+    script = """
+from gevent import monkey; monkey.patch_all()
+import kit, threads
+threads.pool()
+threads.nested()
+kit.done()
 """
     assert python("-c", script) == "ok"

@@ -4,6 +4,7 @@ The writer is not trusted. The log is read with pread and never mapped, so nothi
 can raise SIGBUS here, and the ring adds nothing to the agent's resident memory.
 """
 
+import ctypes
 import fcntl
 import functools
 import os
@@ -33,6 +34,9 @@ MAX_HANDOVERS = 256
 _PATH = "/memfd:otel_lens_spans (deleted)"
 _NO_SPAN = bytes(8)
 _CREDENTIALS = struct.Struct("iII")
+# Pythons built for old glibc, as conda's are, have none of these.
+_F_GET_SEALS, _F_SEAL_SHRINK = 1034, 2
+_SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
 
 Reason = Literal["span_log_lost", "span_log_torn", "span_log_version", "span_log_malformed"]
 
@@ -105,7 +109,7 @@ class SpanLog:
 
     def _check(self) -> tuple[int, int, int]:
         try:
-            sealed = _is_memfd(self._fd) and fcntl.fcntl(self._fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+            sealed = _is_memfd(self._fd) and fcntl.fcntl(self._fd, _F_GET_SEALS) & _F_SEAL_SHRINK
             header = os.pread(self._fd, HEADER.size, 0) if sealed else b""
         except OSError:
             header = b""
@@ -184,7 +188,10 @@ def _mount_id(fd: int) -> str:
 
 @functools.cache
 def _memfd_mount_id() -> str:
-    with open(os.memfd_create("otel_lens_probe"), "rb") as memfd:
+    fd = ctypes.CDLL(None, use_errno=True).syscall(_SYS_MEMFD_CREATE[os.uname().machine], b"sample", 0)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    with open(fd, "rb") as memfd:
         return _mount_id(memfd.fileno())
 
 

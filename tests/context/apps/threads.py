@@ -46,6 +46,18 @@ def remote_parent():
         expect(parent)
 
 
+def thousands_of_open_spans():
+    """More than the publisher caches. Some libraries also replace a started span's ids."""
+    spans = [tracer.start_span("open") for _ in range(5000)]
+    for number, span in enumerate(spans[::7], 1):
+        span._context = trace.SpanContext(number, number, False, trace.TraceFlags(1))
+    for span in spans[::2]:
+        span.end()
+    for span in spans * 2:
+        with trace.use_span(span):
+            expect(span if span.is_recording() else None)
+
+
 def many_threads():
     sys.setswitchinterval(1e-5)
     together = threading.Barrier(300)

@@ -1,11 +1,19 @@
-/* Reads the SDK's objects. Nothing is cached, so what is published cannot drift from what the SDK holds.
- * No Python code runs between reading a span and publishing it, so no other thread can end it meanwhile. */
+/* Reads the SDK's objects. No Python code runs between reading a span and publishing it, so no other
+ * thread can end it meanwhile. */
 #include "publisher.h"
 
 enum { TRACE_ID, SPAN_ID, IS_REMOTE, TRACE_FLAGS }; /* a SpanContext is a tuple */
 enum { SAMPLED = 1 };
+enum { CACHE_BITS = 10 };
 
 struct sdk sdk;
+
+/* Spans that are open, by their SpanContext. A miss reads the span. */
+static struct cached {
+	PyObject *context; /* owned, so that the address cannot come to mean another */
+	unsigned long generation;
+	struct span span;
+} cache[1 << CACHE_BITS];
 
 static PyObject *context_name, *parent_name, *start_name, *end_name, *generation_name, *sixty_four;
 
@@ -62,6 +70,41 @@ static bool is_open(PyObject *span)
 	       (!generation || take_number(PyObject_GetAttr(span, generation_name)) == generation);
 }
 
+static struct cached *cache_entry(PyObject *context)
+{
+	return &cache[(uintptr_t)context * 0x9e3779b97f4a7c15 >> (64 - CACHE_BITS)];
+}
+
+static void cache_store(struct cached *entry, struct cached value)
+{
+	PyObject *evicted = entry->context;
+	Py_IncRef(value.context);
+	*entry = value;
+	Py_DecRef(evicted);
+}
+
+/* Zeros unless the span is open. With `last`, it is about to end, and leaves the cache. */
+static struct span read_recording(PyObject *object, bool last)
+{
+	struct span span = {0};
+	PyObject *context = PyObject_GetAttr(object, context_name);
+	if (!context)
+		return span;
+	struct cached *entry = cache_entry(context);
+	if (entry->context == context && entry->generation == generation) {
+		span = entry->span;
+		if (last)
+			cache_store(entry, (struct cached){0});
+	} else if (is_open(object)) {
+		span = identify(object);
+		span.logged = span.flags & SAMPLED;
+		if (!last)
+			cache_store(entry, (struct cached){context, generation, span});
+	}
+	Py_DecRef(context);
+	return span;
+}
+
 static struct span current(void)
 {
 	struct span span = {0};
@@ -69,21 +112,24 @@ static struct span current(void)
 	if (PyContextVar_Get(sdk.variable, NULL, &context) < 0 || !context)
 		return span;
 	PyObject *object = PyDict_GetItem(context, sdk.span_key);
-	if (object && object->type == sdk.non_recording_type) {
+	if (object && object->type == sdk.non_recording_type)
 		span = identify(object);
-	} else if (object && PyType_IsSubtype(object->type, sdk.span_type) && is_open(object)) {
-		span = identify(object);
-		span.logged = span.flags & SAMPLED;
-	}
+	else if (object && PyType_IsSubtype(object->type, sdk.span_type))
+		span = read_recording(object, false);
 	Py_DecRef(context);
 	return span;
 }
 
 void publish_current(bool resting)
 {
-	PyObject *type, *value, *traceback;
-	PyErr_Fetch(&type, &value, &traceback);
-	struct span span = resting ? (struct span){0} : current();
+	if (resting) {
+		thread_publish(&(struct span){0});
+		return;
+	}
+	PyObject *type = NULL, *value = NULL, *traceback = NULL;
+	if (PyErr_Occurred())
+		PyErr_Fetch(&type, &value, &traceback);
+	struct span span = current();
 	/* Setting a thread up may let other threads run, so the span is read again. */
 	if (span.id && (trace_greenlets() || !thread_is_ready()))
 		span = !PyErr_Occurred() && thread_prepare() ? current() : (struct span){0};
@@ -129,19 +175,17 @@ void span_starting(PyObject *object, PyObject *time, bool explicit_time)
 			PyObject_SetAttr(object, generation_name, mark);
 		Py_DecRef(mark);
 	}
-	log_span(SPAN_LOG_START, object, identify(object), time, explicit_time);
+	log_span(SPAN_LOG_START, object, read_recording(object, false), time, explicit_time);
 }
 
 /* True if the span was put in `sdk.ending`, which bars it until the SDK has noted the end itself. */
 bool span_ending(PyObject *object, PyObject *time, bool explicit_time)
 {
-	if (!is_open(object) || is_unset(object, start_name))
+	struct span span = read_recording(object, true);
+	if (!span.id || is_unset(object, start_name))
 		return false;
-	struct span span = identify(object);
-	if (!span.id)
-		return false;
-	threads_withdraw(span.id);
 	bool added = PySet_Add(sdk.ending, object) == 0;
+	threads_withdraw(span.id);
 	log_span(SPAN_LOG_END, object, span, time, explicit_time);
 	return added;
 }

@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
 from . import native, when_imported
@@ -35,18 +36,21 @@ def _follow_spans(sdk: Any, ending: set[Any]) -> None:
         raise RuntimeError("opentelemetry-sdk is too old")
     sdk_start, sdk_end = sdk.Span.start, sdk.Span.end
 
+    # `more` is for later SDKs. Calls that spread it are slow, so the usual call does not.
     @functools.wraps(sdk_start)
-    def start(self: Any, start_time: int | None = None, *args: Any, **kwargs: Any) -> Any:
+    def start(self: Any, start_time: int | None = None, parent_context: Any = None, **more: Any) -> Any:
         time = sdk.time_ns() if start_time is None else start_time
         native.starting(self, time, start_time)
-        return sdk_start(self, time, *args, **kwargs)
+        if more:
+            return sdk_start(self, time, parent_context, **more)
+        return sdk_start(self, time, parent_context)
 
     @functools.wraps(sdk_end)
-    def end(self: Any, end_time: int | None = None, *args: Any, **kwargs: Any) -> Any:
+    def end(self: Any, end_time: int | None = None, **more: Any) -> Any:
         time = sdk.time_ns() if end_time is None else end_time
         barred = native.ending(self, time, end_time)
         try:
-            return sdk_end(self, time, *args, **kwargs)
+            return sdk_end(self, time, **more) if more else sdk_end(self, time)
         finally:
             if barred:
                 ending.discard(self)
@@ -69,17 +73,22 @@ def _follow_pools(pools: Any) -> None:
     """Instrumentation of `threading` leaves a worker with the span that happened to spawn it."""
     pool_worker, pool_run = pools._worker, pools._WorkItem.run
 
+    def rest(resting: bool) -> None:
+        # Once gevent has patched `threading`, a worker is one greenlet among many on its thread.
+        if isinstance(pools.threading.get_ident, BuiltinFunctionType):
+            native.rest(resting)
+
     @functools.wraps(pool_worker)
     def worker(*args: Any, **kwargs: Any) -> Any:
-        native.rest(True)
+        rest(True)
         return pool_worker(*args, **kwargs)
 
     @functools.wraps(pool_run)
     def run(*args: Any, **kwargs: Any) -> Any:
-        native.rest(False)
+        rest(False)
         try:
             return pool_run(*args, **kwargs)
         finally:
-            native.rest(True)
+            rest(True)
 
     pools._worker, pools._WorkItem.run = worker, run
