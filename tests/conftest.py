@@ -5,6 +5,8 @@ import pytest
 from lab import netns as network_namespace
 from lab.watching import Watcher
 
+from otel_lens.probes import PROBES
+
 GUEST = os.environ.get("LENS_TEST_GUEST")
 LOADER = os.environ.get("LENS_TEST_LOADER", "libbpf")
 
@@ -20,9 +22,20 @@ def netns():
         yield
 
 
+@pytest.fixture(scope="session")
+def _bcc_watcher():
+    """One for all modules, as BCC takes a minute to compile each probe in a guest."""
+    probes = [name for name, probe in PROBES.items() if probe.bcc]
+    with contextlib.closing(Watcher({"probes": probes, "block.slow": "1h"})) as watcher:
+        yield watcher
+
+
 @pytest.fixture(scope="module")
 def watch(request):
     """Runs commands under the probes in the module's PROBES, which are loaded once, with its SETTINGS."""
+    if LOADER == "bcc":
+        yield request.getfixturevalue("_bcc_watcher")
+        return
     settings = {"probes": request.module.PROBES, **getattr(request.module, "SETTINGS", {})}
     with contextlib.closing(Watcher(settings)) as watcher:
         yield watcher

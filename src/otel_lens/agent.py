@@ -44,7 +44,7 @@ class Agent:
         self.sensor = Sensor(settings, targets)
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.sensor.close)
-            if not self.sensor.probes:
+            if self.sensor.failures and all(probe.always for probe in self.sensor.probes):
                 raise next(iter(self.sensor.failures.values()))
             self._exporter = Exporter(
                 myself.workload,

@@ -27,9 +27,12 @@ _NOT_OURS = re.compile(r"_(SERVICE_HOST|PORT)(_|$)")
 def _probes(value: object) -> dict[str, bool]:
     """Each probe, and whether it must load: one that is named must, one of the default need not."""
     words = [str(word).strip() for word in (value if isinstance(value, list) else str(value).split(","))]
-    wanted = {}
-    if "all" in words or "default" in words or all(word.startswith("+") for word in words):
-        wanted = {name: False for name, probe in PROBES.items() if probe.default or "all" in words}
+    default = "default" in words or all(word.startswith("+") for word in words)
+    wanted = {
+        name: False
+        for name, probe in PROBES.items()
+        if probe.always or "all" in words or (default and probe.default)
+    }
     named = [word.removeprefix("+") for word in words if word not in ("all", "default")]
     if not words or set(named) - set(PROBES):
         raise ValueError(f"probes from {', '.join(PROBES)}, or `all`")

@@ -1,12 +1,17 @@
 """The real probes inside the test's own process, which is quick, even in a guest."""
 
+import contextlib
 import os
+import select
 import subprocess
 import sys
 import textwrap
+import threading
+import time
 
 from otel_lens import config
 from otel_lens.model import Batch, Totals
+from otel_lens.probes import PROBES
 from otel_lens.probes.shared.scope import Targets
 from otel_lens.probes.shared.sensor import Sensor
 
@@ -47,22 +52,62 @@ class Seen(Batch):
 
 
 class Watcher:
-    """With no targets, it watches only what it starts."""
+    """With no targets, it watches only what it starts. It serves the kernel's notices as the agent does,
+    but ticks only when it is read."""
 
     def __init__(self, settings, targets=None):
         self.settings = config.load(None, os.environ, settings, config.RUN_DEFAULTS)
         self.sensor = Sensor(self.settings, targets or Targets())
+        self._lock, self._closed = threading.Lock(), os.eventfd(0)
+        self._server = threading.Thread(target=self._serve, daemon=True)
+        self._server.start()
+
+    def _serve(self):
+        with select.epoll() as waiting:
+            waiting.register(self._closed, select.EPOLLIN)
+            waiting.register(self.sensor, select.EPOLLIN | select.EPOLLET)
+            while all(fd != self._closed for fd, _ in waiting.poll()):
+                with self._lock:
+                    self.sensor.serve()
 
     def close(self):
+        os.eventfd_write(self._closed, 1)
+        self._server.join()
+        os.close(self._closed)
         self.sensor.close()
 
+    def probe(self, name):
+        (probe,) = (probe for probe in self.sensor.probes if isinstance(probe, PROBES[name]))
+        return probe
+
+    @contextlib.contextmanager
+    def host_wide(self):
+        """Guests only."""
+        assert "LENS_TEST_GUEST" in os.environ
+        kernel = self.sensor.shared.kernel
+        before, kernel.state.scope = kernel.state.scope, kernel.core.layouts.named("lens_scope").SCOPE_HOST
+        try:
+            yield
+        finally:
+            kernel.state.scope = before
+
     def start(self, command, **options):
-        self.sensor.read()  # what an earlier test left
+        self.read()  # what an earlier test left
         with self.sensor.scope.launching():
             return subprocess.Popen(command, **options)
 
     def read(self):
-        return Seen(0, 0).add(self.sensor.read())
+        with self._lock:
+            return Seen(0, 0).add(self.sensor.read())
+
+    def until(self, condition, timeout=120):
+        """Reads until what has been seen meets the condition, and returns it."""
+        seen, deadline = self.read(), time.monotonic() + timeout
+        while not condition(seen):
+            assert time.monotonic() < deadline, seen
+            time.sleep(0.1)
+            seen.add(self.read())
+        return seen
 
     def __call__(self, command, **options):
         """Runs a command to its end, which must be a success. Its output is in `output`."""

@@ -5,9 +5,8 @@ import subprocess
 
 import pytest
 from lab import cgroups, disks
-from lab.watching import Watcher, python
+from lab.watching import python
 
-from otel_lens.probes.shared.scope import Targets
 from otel_lens.semconv.block import REQUEST
 
 PROBES = "block"
@@ -60,22 +59,32 @@ def test_split_requests_meet_the_kernels_own_statistics(watch, disk):
     assert totals.count == after["writes"] - before["writes"] >= 7 * 32
 
 
+#: Each line of input is block numbers, written directly in one submission.
+WRITE_BLOCKS = """
+    import ctypes, mmap, os, struct, sys
+    libc, context, block = ctypes.CDLL(None), ctypes.c_ulong(), mmap.mmap(-1, 4096)
+    fd = os.open(sys.argv[1], os.O_WRONLY | os.O_DIRECT)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(block))
+    assert libc.syscall(206, 1024, ctypes.byref(context)) == 0  # io_setup
+    for line in sys.stdin:
+        writes = [struct.pack("16xHHIQQq16x", 1, 0, fd, address, 4096, int(n) * 4096) for n in line.split()]
+        pointers = (ctypes.c_char_p * len(writes))(*writes)
+        assert libc.syscall(209, context, len(writes), pointers) == len(writes)  # io_submit
+        print(flush=True)
+    libc.syscall(207, context)  # io_destroy waits for them
+"""
+
+
 def test_merged_requests_meet_the_kernels_own_statistics(watch, disk):
-    fio = [
-        "fio",
-        "--name=merge",
-        f"--filename={disk.path}",
-        "--rw=write",
-        "--bs=4k",
-        "--size=4m",
-        "--direct=1",
-    ]
-    before = disk.stat()
-    seen = watch([*fio, "--ioengine=libaio", "--iodepth=64", "--iodepth_batch=64", "--iodepth_low=0"])
+    with disk.tuned("nomerges", 0):
+        before = disk.stat()
+        writer = watch.start(python(WRITE_BLOCKS, disk.path), stdin=subprocess.PIPE, text=True)
+        writer.communicate(" ".join(map(str, range(257))))
+    seen = watch.read()
     after = disk.stat()
     totals = seen.total(REQUEST, doing(disk, "write"))
-    assert totals.size == after["written"] - before["written"] == 4 << 20
-    assert totals.count == after["writes"] - before["writes"] < 1024
+    assert totals.size == after["written"] - before["written"] == 257 * 4096
+    assert totals.count == after["writes"] - before["writes"] < 257
 
 
 def test_flushes_and_discards(watch, disk):
@@ -124,28 +133,13 @@ def test_dd_is_charged_all_where_a_kworker_dispatches(watch):
     assert totals.queue_ns >= 5 * 6 * 20_000_000  # all but two of each eight waited for a turn
 
 
-_EVERY_OTHER_BLOCK = """
-    import ctypes, mmap, os, struct, sys
-    libc, context, block = ctypes.CDLL(None), ctypes.c_ulong(), mmap.mmap(-1, 4096)
-    fd, address = os.open(sys.argv[1], os.O_WRONLY | os.O_DIRECT), ctypes.addressof(ctypes.c_char.from_buffer(block))
-    assert libc.syscall(206, 64, ctypes.byref(context)) == 0  # io_setup
-    def write(number):
-        iocb = ctypes.create_string_buffer(struct.pack("16xHHIQQq16x", 1, 0, fd, address, 4096, number * 4096))
-        assert libc.syscall(209, context, 1, ctypes.byref(ctypes.pointer(iocb))) == 1  # io_submit
-    for line in sys.stdin:
-        write(int(line))
-        print(flush=True)
-    libc.syscall(207, context)  # io_destroy waits for them
-"""
-
-
 @pytest.mark.guest
 def test_each_issuer_keeps_its_bytes_in_a_merged_request(watch):
     with disks.null_blk("irqmode=2", "completion_nsec=900000000", "hw_queue_depth=1") as disk:
         (disk.sysfs / "queue/scheduler").write_text("mq-deadline")
         (disk.sysfs / "queue/nr_requests").write_text("64")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-        writers = [watch.start(python(_EVERY_OTHER_BLOCK, disk.path), **pipes) for _ in range(2)]
+        writers = [watch.start(python(WRITE_BLOCKS, disk.path), **pipes) for _ in range(2)]
         for turn, block in enumerate([1000, 2000, *range(11)]):  # the first two keep the device busy
             writers[turn % 2].stdin.write(b"%d\n" % block)
             writers[turn % 2].stdout.readline()
@@ -158,7 +152,7 @@ def test_each_issuer_keeps_its_bytes_in_a_merged_request(watch):
 
 
 @pytest.mark.guest
-def test_writeback_is_labelled_and_charged_to_its_cgroup(disk, tmp_path):
+def test_writeback_is_labelled_and_charged_to_its_cgroup(watch, disk, tmp_path):
     container = "c" * 64
     with contextlib.ExitStack() as stack:
         subprocess.run(["mkfs.ext4", "-q", "-E", "lazy_itable_init=0", disk.path], check=True)
@@ -167,13 +161,11 @@ def test_writeback_is_labelled_and_charged_to_its_cgroup(disk, tmp_path):
         top = stack.enter_context(cgroups.scratch())
         for parent in (top.parent, top):
             (parent / "cgroup.subtree_control").write_text("+io +memory")
-        watcher = stack.enter_context(
-            contextlib.closing(Watcher({"probes": "block"}, Targets(cgroups=(top,))))
-        )
+        stack.enter_context(watch.host_wide())
         buffered = ["dd", "if=/dev/zero", f"of={tmp_path}/file", "bs=64k", "count=23"]
-        watcher.start(cgroups.inside(top / f"docker-{container}.scope", buffered)).wait()
+        watch.start(cgroups.inside(top / f"docker-{container}.scope", buffered)).wait()
         subprocess.run(["sync", "-f", tmp_path], check=True)
-        seen = watcher.read()
+        seen = watch.read()
     where = {**doing(disk, "write"), "lens.block.writeback": True}
     (owner,) = {tally.owner for tally in seen.of(REQUEST, where)}
     assert (owner.pid, owner.workload.resource["container.id"]) == (None, container)

@@ -1,18 +1,26 @@
 """Attaches loaded programs. Each call returns a descriptor, and closing it detaches: nothing is pinned."""
 
 import ctypes
+import errno
 import fcntl
+import functools
 import os
 import platform
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 
 from otel_lens.bpf.libbpf import checked, last_error, libc, library
 
 _SOURCES = Path("/sys/bus/event_source/devices")
 _PERF_EVENT_OPEN = {"x86_64": 298, "aarch64": 241}
+_BPF = {"x86_64": 321, "aarch64": 280}
+_LINK_CREATE = 28
 _CLOSE_ON_EXEC = 8
 _SET_BPF = 0x40042408
+
+KPROBE_PROGRAM, RAW_TRACEPOINT_PROGRAM = 2, 17
+UPROBE_MULTI = 48
 
 
 def raw_tracepoint(program_fd: int, name: str) -> int:
@@ -25,6 +33,43 @@ def has_kprobes() -> bool:
 
 def kprobe(program_fd: int, function: str, *, at_return: bool) -> int:
     return _perf_probe(program_fd, "kprobe", function, 0, at_return)
+
+
+def uprobe(program_fd: int, path: str, offset: int, *, at_return: bool) -> int:
+    return _perf_probe(program_fd, "uprobe", path, offset, at_return)
+
+
+def uprobe_multi(program_fd: int, path: str, offsets: Sequence[int], *, at_return: bool) -> int:
+    """libbpf has a call for this only from 1.3."""
+    name, places = ctypes.create_string_buffer(os.fsencode(path)), (ctypes.c_uint64 * len(offsets))(*offsets)
+    # bpf_attr: the program, the attach type, then path, offsets, their count, flags and a pid of 0 for all.
+    addresses = ctypes.addressof(name), ctypes.addressof(places)
+    attributes = struct.pack(
+        "I4xI4xQQ16xIII4x", program_fd, UPROBE_MULTI, *addresses, len(offsets), at_return, 0
+    )
+    link = int(libc.syscall(_BPF[platform.machine()], _LINK_CREATE, attributes, len(attributes)))
+    if link < 0:
+        raise last_error()
+    return link
+
+
+def load_program(kind: int, name: str, code: bytes | int, instructions: int, attach_type: int = 0) -> int:
+    options = struct.pack("Q4xI", 16, attach_type)  # bpf_prog_load_opts: its size, attempts, the attach type
+    return checked(library().bpf_prog_load(kind, name.encode(), b"GPL", code, instructions, options))
+
+
+@functools.cache
+def has_uprobe_multi() -> bool:
+    """A kernel that has such links gets as far as finding that `/` is no regular file."""
+    return_zero = struct.pack("B7xB7x", 0xB7, 0x95)
+    program = load_program(KPROBE_PROGRAM, "feature", return_zero, 2, UPROBE_MULTI)
+    try:
+        os.close(uprobe_multi(program, "/", [0], at_return=False))
+    except OSError as error:
+        return error.errno == errno.EBADF
+    finally:
+        os.close(program)
+    return False
 
 
 def _perf_probe(program_fd: int, source: str, target: str, offset: int, at_return: bool) -> int:

@@ -10,12 +10,10 @@ import platform
 from collections.abc import Collection, Mapping
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint, c_void_p
 
-from otel_lens.bpf.libbpf import checked, library
+from otel_lens.bpf import attach
 from otel_lens.bpf.maps import Map
 from otel_lens.bpf.objects import FOLDER, ProbeObject, Program
 from otel_lens.model import LensError
-
-_KPROBE, _RAW_TRACEPOINT = 2, 17
 
 
 @functools.cache
@@ -59,5 +57,5 @@ def _load(module: int, program: Program) -> int:
     name = program.name.encode()
     code = compiler().bpf_function_start(module, name)
     instructions = compiler().bpf_function_size(module, name) // 8
-    kind = _RAW_TRACEPOINT if program.kind == "raw_tp" else _KPROBE
-    return checked(library().bpf_prog_load(kind, name, b"GPL", code, instructions, None))
+    kind = attach.RAW_TRACEPOINT_PROGRAM if program.kind == "raw_tp" else attach.KPROBE_PROGRAM
+    return attach.load_program(kind, program.name, code, instructions, program.attach_type)

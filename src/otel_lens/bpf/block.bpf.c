@@ -4,7 +4,6 @@
 
 #ifdef LENS_BCC
 #include <linux/blk-mq.h>
-#define BIOS_A_REQUEST 128 /* BCC inlines every function, and the verifier counts each turn of a loop */
 
 /* The head of the kernel's blkcg_gq, which is in no header that BCC can include. */
 struct lens_blkg {
@@ -24,8 +23,6 @@ LENS_INLINE struct gendisk *disk_of(struct bio *bio)
 #endif
 }
 #else
-#define BIOS_A_REQUEST 512
-
 KERNEL_TYPES_BEGIN
 struct gendisk { char disk_name[32]; };
 struct block_device { struct gendisk *bd_disk; };
@@ -54,6 +51,8 @@ LENS_INLINE struct gendisk *disk_of(struct bio *bio)
 	return KREAD(device, bd_disk);
 }
 #endif
+
+#define BIOS_A_REQUEST LENS_LOOP(512, 128)
 
 enum block_signal { SIGNAL_REQUEST = LENS_SIGNAL(0) };
 enum block_operation { OPERATION_READ, OPERATION_WRITE, OPERATION_FLUSH, OPERATION_DISCARD, OPERATION_OTHER };

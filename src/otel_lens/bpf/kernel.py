@@ -5,7 +5,8 @@ import ctypes
 import errno
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import BinaryIO
 
 from otel_lens.bpf import attach, bcc, host
 from otel_lens.bpf.libbpf import library
@@ -36,6 +37,7 @@ class Kernel:
         self._load = bcc.load if loader == "bcc" else ProbeObject.load
         self._held = contextlib.ExitStack()
         self._attached: dict[str, list[int]] = defaultdict(list)
+        self._uprobes: dict[tuple[str, str], tuple[Program, int]] = {}
         self.maps: dict[str, Map] = {}
         self.core = self.open("scope")
         self.state = self.maps["state"].mapped()
@@ -56,31 +58,60 @@ class Kernel:
                 self.maps[map_name] = self._held.enter_context(contextlib.closing(created))
         return probe
 
-    def start(self, probe: ProbeObject, optional: Collection[str] = ()) -> list[LensError]:
-        """Attaches a probe's hooks in the order of its source: all of them or, with an error, none. Those
-        named in `optional` are attached together or not at all; if not, the reason is returned."""
-        missing = []
-        programs = probe.programs
-        if not attach.has_kprobes() and any(program.kind == "kprobe" for program in programs):
-            programs = [program for program in programs if program.target not in optional]
-            missing.append(LensError("This kernel has no kprobes", "Use one built with CONFIG_KPROBE_EVENTS"))
+    def start(self, probe: ProbeObject, optional: Mapping[str, Collection[str]] = {}) -> dict[str, LensError]:
+        """Attaches a probe's hooks in the order of its source: all of them or, with an error, none. Each
+        `optional` group is attached whole or not at all; those that were not are returned, with the reason.
+        Uprobes are only loaded."""
+        group_of = {target: group for group, targets in optional.items() for target in targets}
+        missing = {
+            group_of[program.target]: LensError(
+                "This kernel has no kprobes", "Use one with CONFIG_KPROBE_EVENTS"
+            )
+            for program in probe.programs
+            if program.kind == "kprobe" and program.target in group_of and not attach.has_kprobes()
+        }
+        programs = [program for program in probe.programs if group_of.get(program.target) not in missing]
         with explained(f"the {probe.name} probe"):
             loaded = self._load(probe, programs, self.maps)
-        for fd in loaded.values():
-            self._held.callback(os.close, fd)
 
-        self._attach(probe, {program: fd for program, fd in loaded.items() if program.target not in optional})
-        try:
-            self._attach(probe, {program: fd for program, fd in loaded.items() if program.target in optional})
-        except LensError as error:
-            missing.append(error)
+        groups: dict[str | None, dict[Program, int]] = {None: {}}
+        for program, fd in loaded.items():
+            self._held.callback(os.close, fd)
+            if program.in_user_space:
+                self._uprobes[probe.name, program.name] = program, fd
+            else:
+                groups.setdefault(group_of.get(program.target), {})[program] = fd
+        for group, members in groups.items():
+            try:
+                self._attach(probe, members)
+            except LensError as error:
+                if group is None:
+                    raise
+                missing[group] = error
         return missing
+
+    def attach_uprobes(
+        self, probe: ProbeObject, file: BinaryIO, offsets: Mapping[str, Sequence[int]]
+    ) -> contextlib.ExitStack:
+        """Attaches each named program at its offsets in a file, for every process that maps the file: all
+        of them, in order, or none. The caller closes the result to detach them."""
+        path = f"/proc/self/fd/{file.fileno()}"
+        with contextlib.ExitStack() as links, explained(f"the uprobes of the {probe.name} probe"):
+            for name, places in offsets.items():
+                program, fd = self._uprobes[probe.name, name]
+                at_return = program.kind == "uretprobe"
+                if program.attach_type and places:
+                    links.callback(os.close, attach.uprobe_multi(fd, path, places, at_return=at_return))
+                else:
+                    for offset in places:
+                        links.callback(os.close, attach.uprobe(fd, path, offset, at_return=at_return))
+            return links.pop_all()
 
     def missed(self) -> dict[str, int]:
         """By probe, how often the kernel skipped a program because it was already running on that CPU."""
         info = (ctypes.c_uint64 * (_RECURSION_MISSES + 1))()
         totals: dict[str, int] = defaultdict(int)
-        for name, fds in self._attached.items():
+        for name, fds in list(self._attached.items()):
             for fd in fds:
                 ctypes.memset(info, 0, ctypes.sizeof(info))
                 library().bpf_obj_get_info_by_fd(fd, info, ctypes.byref(ctypes.c_uint32(ctypes.sizeof(info))))

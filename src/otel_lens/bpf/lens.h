@@ -5,6 +5,9 @@
 #pragma once
 #include "owner.h"
 
+enum lens_probe { PROBE_NUMBER = LENS_PROBE };
+LENS_EXPORT(enum, lens_probe);
+
 #define LENS_SIGNAL(n) (LENS_PROBE << 8 | (n))
 
 /* Events that end in one slice and are short enough fold, so that no folded span lasts over a second. */
@@ -17,12 +20,15 @@ struct lens_event {
 	u64 size, queue_ns;
 };
 
-/* The event's detail, as the probe's own struct of up to 24 bytes. */
-#define LENS_DETAIL(event, type)                                                              \
-	({                                                                                    \
-		_Static_assert(sizeof(type) <= sizeof((event)->key.series.detail), "too big"); \
-		(type *)(event)->key.series.detail;                                           \
+#define LENS_AS(type, room)                                           \
+	({                                                            \
+		_Static_assert(sizeof(type) <= sizeof(room), "too big"); \
+		(type *)(room);                                       \
 	})
+
+/* The probe's own structs: up to 24 bytes that tell totals apart, and 16 more that only spans have. */
+#define LENS_DETAIL(event, type) LENS_AS(type, (event)->key.series.detail)
+#define LENS_NOTE(event, type) LENS_AS(type, (event)->key.note)
 
 LENS_INLINE void lens_begin(struct lens_event *event, u16 signal, const struct lens_origin *origin, u64 start)
 {
@@ -82,8 +88,31 @@ LENS_INLINE struct lens_totals *lens_totals(struct lens_state *lens, struct lens
 			(sums)->longest_ns = ns;                  \
 	} while (0)
 
-LENS_INLINE void lens_add_to_span(struct lens_state *lens, struct lens_event *event, u32 epoch, u64 ns)
+LENS_INLINE u32 lens_epoch(struct lens_state *lens)
 {
+	return *(volatile u32 *)&lens->epoch & 1;
+}
+
+LENS_INLINE u64 lens_duration(struct lens_event *event)
+{
+	return event->end > event->start ? event->end - event->start : 0;
+}
+
+LENS_INLINE void lens_add_to_totals(struct lens_state *lens, struct lens_event *event)
+{
+	struct lens_totals *sums = lens_totals(lens, &event->key.series, lens_epoch(lens));
+	u64 ns = lens_duration(event), bucket = lens_bucket(ns);
+
+	if (sums && bucket < LENS_BUCKETS) {
+		LENS_SUM(sums, event, ns);
+		ADD(sums->buckets[bucket], 1);
+	}
+}
+
+LENS_INLINE void lens_add_to_span(struct lens_state *lens, struct lens_event *event)
+{
+	u64 ns = lens_duration(event);
+	u32 epoch = lens_epoch(lens);
 	u32 *spent = &lens->spent[epoch][event->key.origin.share % LENS_SHARES];
 	bool outlier = ns > lens->slow_ns[LENS_PROBE], failed = event->key.series.error;
 	struct lens_span *span;
@@ -95,6 +124,7 @@ LENS_INLINE void lens_add_to_span(struct lens_state *lens, struct lens_event *ev
 	else
 		event->key.slice = (event->end - lens->epoch_began) / SLICE_NS;
 
+	event->key.series.epoch = epoch;
 	span = bpf_map_lookup_elem(MAP(spans), &event->key);
 	if (!span) {
 		if (*spent >= lens->allowance)
@@ -113,24 +143,14 @@ LENS_INLINE void lens_add_to_span(struct lens_state *lens, struct lens_event *ev
 
 LENS_INLINE void lens_record(struct lens_state *lens, struct lens_event *event)
 {
-	u32 epoch = *(volatile u32 *)&lens->epoch & 1;
-	u64 ns = event->end > event->start ? event->end - event->start : 0;
-	struct lens_totals *sums = lens_totals(lens, &event->key.series, epoch);
-
-	if (sums) {
-		u64 bucket = lens_bucket(ns);
-
-		LENS_SUM(sums, event, ns);
-		if (bucket < LENS_BUCKETS)
-			ADD(sums->buckets[bucket], 1);
-	}
-	lens_add_to_span(lens, event, epoch, ns);
+	lens_add_to_totals(lens, event);
+	lens_add_to_span(lens, event);
 }
 
 /* For what is only counted: no duration and no span. */
 LENS_INLINE void lens_count(struct lens_state *lens, struct lens_series *series, u64 count)
 {
-	struct lens_totals *sums = lens_totals(lens, series, *(volatile u32 *)&lens->epoch & 1);
+	struct lens_totals *sums = lens_totals(lens, series, lens_epoch(lens));
 
 	if (sums)
 		ADD(sums->count, count);

@@ -34,6 +34,7 @@ _SIGNATURES = {
     "bpf_program__name": (c_char_p, _HANDLE),
     "bpf_program__section_name": (c_char_p, _HANDLE),
     "bpf_program__set_autoload": (c_int, _HANDLE, c_bool),
+    "bpf_program__set_expected_attach_type": (c_int, _HANDLE, c_int),
     "bpf_program__fd": (c_int, _HANDLE),
     "btf__find_by_name": (c_int, _HANDLE, c_char_p),
     "btf__type_by_id": (POINTER(c_uint32), _HANDLE, c_uint32),

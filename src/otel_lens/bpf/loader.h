@@ -6,6 +6,7 @@
  *   LENS_ENTRY, LENS_RETURN a kernel function's entry and return
  *   LENS_FUNC               a function that the verifier checks once, however often it is called. It takes
  *                           and returns integers only, as Linux 5.10 demands.
+ *   LENS_LOOP(n, m)         a loop's bound. BCC inlines every function, and the verifier counts each turn.
  *   LENS_MAP, MAP           a map, and its use. Maps of one name are one map.
  *   LENS_EXPORT             makes a struct or enum known to Python
  *   KREAD(p, field)         a read of kernel memory
@@ -14,12 +15,13 @@
 
 #define LENS_INLINE static inline __attribute__((always_inline, unused))
 
-enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_LRU_HASH = 9, MAP_RINGBUF = 27 };
+enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PROGRAMS = 3, MAP_LRU_HASH = 9, MAP_RINGBUF = 27 };
 enum { MAP_REPLACE = 0, MAP_IF_NEW = 1 };
 
 #ifdef LENS_BCC
 
 #define LENS_FUNC LENS_INLINE
+#define LENS_LOOP(turns, under_bcc) under_bcc
 #define LENS_PROGRAM(where, name) LENS_INLINE int lens_program_##name(u64 *ctx)
 #define LENS_MAP(name, kind, key, value, entries) struct lens_unused_##name
 #define LENS_RING(name, bytes) struct lens_unused_##name
@@ -41,6 +43,7 @@ enum { false, true };
 
 #define SEC(name) __attribute__((section(name), used))
 #define LENS_FUNC __attribute__((noinline))
+#define LENS_LOOP(turns, under_bcc) turns
 #define LENS_PROGRAM(where, name) SEC(where) int name(u64 *ctx)
 #define LENS_MAP(name, kind, key_type, value_type, entries) \
 	struct {                                            \
@@ -65,6 +68,7 @@ HELPER(1, void *, bpf_map_lookup_elem, void *map, const void *key);
 HELPER(2, long, bpf_map_update_elem, void *map, const void *key, const void *value, u64 flags);
 HELPER(3, long, bpf_map_delete_elem, void *map, const void *key);
 HELPER(8, u32, bpf_get_smp_processor_id, void);
+HELPER(12, long, bpf_tail_call, void *context, void *programs, u32 index);
 HELPER(14, u64, bpf_get_current_pid_tgid, void);
 HELPER(35, u64, bpf_get_current_task, void);
 HELPER(112, long, bpf_probe_read_user, void *to, u32 size, const void *from);
@@ -77,6 +81,12 @@ HELPER(131, void *, bpf_ringbuf_reserve, void *ring, u64 size, u64 flags);
 HELPER(132, void, bpf_ringbuf_submit, void *data, u64 flags);
 HELPER(133, void, bpf_ringbuf_discard, void *data, u64 flags);
 HELPER(134, u64, bpf_ringbuf_query, void *ring, u64 what);
+HELPER(158, void *, bpf_get_current_task_btf, void);
+HELPER(175, u64 *, bpf_task_pt_regs, void *task);
+
+/* The helpers that Linux 5.10 lacks. */
+enum bpf_func_id { BPF_FUNC_task_pt_regs = 175 };
+#define KERNEL_HAS_HELPER(id) __builtin_preserve_enum_value(*(enum bpf_func_id *)id, 0)
 
 /* Kernel structs are declared between these, with only the fields that we read. */
 #define KERNEL_TYPES_BEGIN \

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from otel_lens.bpf import attach
 from otel_lens.bpf.layout import Layouts
 from otel_lens.bpf.libbpf import checked, library
 from otel_lens.bpf.maps import Map, MapSpec
@@ -19,6 +20,14 @@ class Program:
     #: `raw_tp`, `kprobe`, `kretprobe`, `uprobe` or `uretprobe`.
     kind: str
     target: str
+
+    @property
+    def in_user_space(self) -> bool:
+        return self.kind in ("uprobe", "uretprobe")
+
+    @property
+    def attach_type(self) -> int:
+        return attach.UPROBE_MULTI if self.in_user_space and attach.has_uprobe_multi() else 0
 
 
 class ProbeObject:
@@ -67,6 +76,8 @@ class ProbeObject:
             checked(bpf.bpf_map__reuse_fd(handle, maps[name].fd))
         for program, handle in self._programs.items():
             bpf.bpf_program__set_autoload(handle, program in programs)
+            if program.attach_type:
+                bpf.bpf_program__set_expected_attach_type(handle, program.attach_type)
         checked(bpf.bpf_object__load(self._handle))
         return {program: os.dup(bpf.bpf_program__fd(self._programs[program])) for program in programs}
 

@@ -1,13 +1,12 @@
 /* Whether a task is watched, and whose it is. A process is introduced to the agent at its first event, with
  * all that identifies it, so it may be gone, with its cgroup, by the time the agent looks. */
 #pragma once
-#include "shared.h"
-#include "task.h"
+#include "parent.h"
 
-#define CGROUP_DEPTH 32
+#define CGROUP_DEPTH LENS_LOOP(32, 12)
 #define PID_NAMESPACE_DEPTH 8
 #define VARIABLES_A_STEP 32
-#define VARIABLE_STEPS 32
+#define VARIABLE_STEPS LENS_LOOP(32, 6)
 #define PID_INVISIBLE (1U << 31)
 
 /* A task's number in the agent's pid namespace, or its global one with PID_INVISIBLE. */
@@ -96,6 +95,15 @@ LENS_FUNC int lens_note_path(u64 address)
 	return watched;
 }
 
+/* 1 or 0, with no branch for the verifier to follow. */
+LENS_INLINE u64 lens_equal(u64 one, u64 other)
+{
+	u64 difference = one ^ other, negated = -difference;
+
+	OPAQUE(negated);
+	return ~(difference | negated) >> 63;
+}
+
 /* Looks through some of the environment for the variables that we read. Returns 0 at its end. */
 LENS_FUNC int lens_find_variables(u32 pid, u64 pointers)
 {
@@ -114,8 +122,8 @@ LENS_FUNC int lens_find_variables(u32 pid, u64 pointers)
 		if (bpf_probe_read_user(&head, sizeof(head), (void *)text))
 			continue;
 		for (int wanted = 0; wanted < LENS_VARIABLES; wanted++)
-			if (head == lens->variables[wanted])
-				process->variables[wanted] = text;
+			process->variables[wanted] |= text & -lens_equal(head, lens->variables[wanted]) &
+						      -lens_equal(process->variables[wanted], 0);
 	}
 	return 1;
 }
@@ -234,11 +242,10 @@ LENS_FUNC int lens_introduce(u32 pid)
 	return 0;
 }
 
-/* Whether the current task is watched and, if so, who it is. Call it only in that task's own context: in an
- * interrupt the current task is a bystander. */
-LENS_INLINE bool lens_origin(struct lens_state *lens, struct lens_origin *origin)
+/* lens_origin() without the parent, which is cheaper. */
+LENS_INLINE bool lens_owner(struct lens_state *lens, u32 pid, struct lens_origin *origin)
 {
-	u32 scope = lens->scope, pid = lens_pid(lens);
+	u32 scope = lens->scope;
 	struct lens_process *process = bpf_map_lookup_elem(MAP(processes), &pid);
 
 	if (!process || !process->owner) {
@@ -257,6 +264,19 @@ LENS_INLINE bool lens_origin(struct lens_state *lens, struct lens_origin *origin
 	}
 	*origin = (struct lens_origin){
 		.owner = process->owner, .tid = lens_tid(lens), .share = process->share, .traced = process->traced};
+	return true;
+}
+
+/* Whether the current task is watched and, if so, who it is and under which span. Call it only in that task's
+ * own context: in an interrupt the current task is a bystander. */
+LENS_INLINE bool lens_origin(struct lens_state *lens, struct lens_origin *origin)
+{
+	u32 pid = lens_pid(lens);
+
+	if (!lens_owner(lens, pid, origin))
+		return false;
+	if (lens->publishing)
+		lens_read_parent(pid, origin);
 	return true;
 }
 

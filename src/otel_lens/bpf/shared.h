@@ -7,6 +7,7 @@
 #define LENS_SHARES 256
 #define LENS_HIERARCHIES 16
 #define LENS_VARIABLES 4
+#define LENS_FILES 16
 #define LENS_BUCKETS 26
 
 enum lens_level { LEVEL_OFF, LEVEL_VERDICTS, LEVEL_TRACED, LEVEL_ALL };
@@ -29,6 +30,7 @@ enum lens_drop {
 	DROP_SERIES_FULL,    /* an event is in the overflow series, without owner or attributes */
 	DROP_SPANS_FULL,     /* an event is in no span */
 	DROP_SPAN_BUDGET,    /* the same, by the budget */
+	DROP_CONTEXT_UNMAPPED, /* an event has no parent, as its thread's context points at nothing */
 	DROP_REASONS = 8,
 };
 
@@ -41,10 +43,11 @@ struct lens_state {
 	u32 level;
 	u32 pid_namespace; /* the agent's, or 0 for the initial one */
 	u32 allowance;	   /* spans for each share in this epoch */
-	u32 unused;
+	u32 publishing;	   /* whether any process is known to publish its spans */
 	u64 epoch_began;
 	u64 slow_ns[LENS_PROBES];
 	u64 variables[LENS_VARIABLES]; /* the first 8 bytes of the environment variables that we read */
+	u64 files[LENS_FILES];	       /* the same of the files whose mapping we want to hear of */
 	u32 spent[2][LENS_SHARES];
 	u64 drops[LENS_PROBES][DROP_REASONS];
 	u8 zeros[320];
@@ -77,6 +80,18 @@ struct lens_process {
 	u16 outside; /* found to be in no watched cgroup */
 };
 
+/* The way from a thread pointer to a thread-local variable: `offset` from there or, given a slot, from the
+ * block in that slot of the thread's vector. workload/dtv.py explains the rest. */
+struct lens_tls {
+	s64 offset, pointer_offset;
+	u64 minimum, slot_offset;
+};
+
+/* Two tracing libraries in one process each have a variable. */
+struct lens_publisher {
+	struct lens_tls copies[2];
+};
+
 struct lens_cgroup {
 	u64 parent; /* 0 for a hierarchy's root */
 	char name[256];
@@ -99,6 +114,7 @@ struct lens_span_key {
 	struct lens_series series;
 	struct lens_origin origin;
 	u64 slice;
+	u64 note[2]; /* the probe's own struct, for what tells spans apart but not totals */
 };
 
 struct lens_span {
@@ -106,8 +122,8 @@ struct lens_span {
 	u64 count, size, busy_ns, queue_ns, longest_ns;
 };
 
-/* Notices are rare. Each begins with a u32 that says which it is. */
-enum lens_notice { NOTICE_ARRIVAL, NOTICE_DEPARTURE };
+/* Notices are rare. Each begins with a u32 that says which it is; a probe numbers its own with LENS_SIGNAL. */
+enum lens_notice { NOTICE_ARRIVAL, NOTICE_DEPARTURE, NOTICE_MAPPING };
 
 struct lens_arrival {
 	u32 notice;
@@ -126,11 +142,19 @@ struct lens_departure {
 	u64 owner;
 };
 
+struct lens_mapping {
+	u32 notice;
+	u32 pid;
+	u64 file; /* as in `files` */
+};
+
 #define LENS_RING_BYTES (1 << 19)
 
 LENS_MAP(state, MAP_ARRAY, u32, struct lens_state, 1);
 LENS_MAP(processes, MAP_HASH, u32, struct lens_process, 32768); /* by lens_pid() */
 LENS_MAP(leaving, MAP_HASH, u64, u32, 8192);			/* from last_task to the pid */
+LENS_MAP(publishers, MAP_HASH, u32, struct lens_publisher, 4096); /* by pid; the agent finds them */
+LENS_MAP(announced_threads, MAP_HASH, u64, u64, 16384);		/* from a task to its variable */
 LENS_MAP(cgroups, MAP_LRU_HASH, u64, struct lens_cgroup, 2048);
 LENS_MAP(watched_cgroups, MAP_HASH, u64, u8, 256);
 LENS_MAP(totals, MAP_HASH, struct lens_series, struct lens_totals, 16384);

@@ -4,16 +4,22 @@
 
 #ifdef LENS_BCC
 #include <linux/cgroup-defs.h>
+#include <linux/fdtable.h>
 #include <linux/fs.h>
 #include <linux/kernfs.h>
 #include <linux/mm_types.h>
 #include <linux/pid_namespace.h>
 #include <linux/sched/signal.h>
 #define KERNEL_SIZE(type) sizeof(type)
+#ifndef TOP_OF_KERNEL_STACK_PADDING
+#define TOP_OF_KERNEL_STACK_PADDING 0
+#endif
+#define KERNEL_STACK_TOP (THREAD_SIZE - TOP_OF_KERNEL_STACK_PADDING)
 #else
-#define PF_EXITING 0x4
+#define PF_IO_WORKER 0x10
 #define PF_KTHREAD 0x200000
 #define KERNEL_SIZE(type) __builtin_preserve_type_info(*(type *)0, 1)
+#define KERNEL_STACK_TOP 16384 /* on the kernels that cannot tell us, unless built with KASAN */
 
 KERNEL_TYPES_BEGIN
 typedef struct { int counter; } atomic_t;
@@ -26,6 +32,10 @@ struct qstr { const unsigned char *name; };
 struct dentry { struct qstr d_name; };
 struct path { struct dentry *dentry; };
 struct file { struct path f_path; };
+struct fdtable { unsigned int max_fds; struct file **fd; };
+struct files_struct { struct fdtable *fdt; };
+struct pt_regs { u64 unused; };
+struct thread_struct { unsigned long fsbase; struct { unsigned long tp_value; } uw; };
 struct mm_struct { unsigned long start_stack; struct file *exe_file; };
 struct signal_struct { atomic_t live; };
 struct kernfs_node { const char *name; u64 id; };
@@ -34,6 +44,7 @@ struct cgroup_subsys_state { struct cgroup *cgroup; struct cgroup_subsys_state *
 struct cgroup { struct cgroup_subsys_state self; struct kernfs_node *kn; struct cgroup_root *root; };
 struct css_set { struct list_head cgrp_links; };
 struct task_struct {
+	void *stack;
 	unsigned int flags;
 	int pid, tgid;
 	struct mm_struct *mm;
@@ -41,6 +52,8 @@ struct task_struct {
 	struct pid *thread_pid;
 	struct signal_struct *signal;
 	struct css_set *cgroups;
+	struct files_struct *files;
+	struct thread_struct thread;
 	u64 start_boottime;
 	char comm[16];
 };
@@ -53,5 +66,11 @@ struct lens_cgroup_link {
 	struct css_set *set;
 	void *in_cgroup[2], *in_set[2];
 };
+
+#ifdef LENS_ARCH_x86_64
+#define THREAD_POINTER(task) KREAD(task, thread.fsbase)
+#else
+#define THREAD_POINTER(task) KREAD(task, thread.uw.tp_value)
+#endif
 
 #define CURRENT ((struct task_struct *)bpf_get_current_task())

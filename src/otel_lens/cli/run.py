@@ -58,11 +58,12 @@ def watch_command(command: tuple[str, ...], settings: Settings, out: TextIO, nam
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would lose the command's status
     report = Report()
     agent = Agent(settings, Targets(), network=endpoint_is_set(), listener=report.add)
+    environment = agent.sensor.environment(os.environ)
     started = time.time_ns()
     try:
         with agent.sensor.scope.launching():
             pid = os.posix_spawnp(
-                command[0], command, os.environ, setsigmask=mask, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ)
+                command[0], command, environment, setsigmask=mask, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ)
             )
     except (OSError, ValueError) as error:
         log.error(
@@ -113,13 +114,11 @@ def _base_name(path: str) -> str:
 
 
 def _owner(program: str, pid: int, name: str | None) -> Owner:
-    from otel_lens.probes.shared.owners import parse_traceparent
-    from otel_lens.workload import procfs
-    from otel_lens.workload.identity import identify
+    from otel_lens.workload import identify, procfs, traceparent
 
     executable = _base_name(os.path.realpath(shutil.which(program) or program))
     service = name or decode(os.environb.get(b"OTEL_SERVICE_NAME", b""))
     parent = None
     with contextlib.suppress(ValueError):
-        parent = parse_traceparent(os.environ.get("TRACEPARENT"))
+        parent = traceparent.parse(os.environ.get("TRACEPARENT"))
     return Owner(identify(procfs.cgroups_of("self"), executable, service or None), pid, executable, 0, parent)

@@ -4,10 +4,8 @@ import errno
 from pathlib import Path
 from typing import Any
 
-from otel_lens.bpf import Kernel
 from otel_lens.model import Attributes, Batch, Value
 from otel_lens.model.block import DiskLoad
-from otel_lens.model.settings import Settings
 from otel_lens.model.text import decode
 from otel_lens.probes.shared.probe import Probe, Signal, errno_name, slow
 from otel_lens.semconv import block, common
@@ -22,15 +20,16 @@ _STATUS = (
 
 def _error_name(status: int) -> str:
     number = -status if status < 0 else _STATUS[status - 1] if status <= len(_STATUS) else errno.EIO
-    return "EOPNOTSUPP" if number == errno.EOPNOTSUPP else errno_name(number)  # Python calls it ENOTSUP
+    return errno_name(number)
 
 
 class Block(Probe):
     name = "block"
+    bcc = True
     settings = (slow("block", "10ms", "A request"),)
 
-    def __init__(self, kernel: Kernel, settings: Settings) -> None:
-        super().__init__(kernel, settings)
+    def start(self) -> None:
+        super().start()
         self._operations = self.object.layouts.named("block_operation")
         self._diskstats = _DISKSTATS.read_bytes()
 

@@ -1,7 +1,7 @@
 """TCP connects and retransmits."""
 
 import ipaddress
-from typing import Any
+from typing import Any, ClassVar
 
 from otel_lens.model import Attributes, Value
 from otel_lens.probes.shared.probe import Probe, Signal, slow
@@ -20,9 +20,14 @@ def _describe(peer: Any) -> tuple[str, Attributes]:
 
 class Tcp(Probe):
     name = "tcp"
+    bcc = True
     settings = (slow("tcp", "200ms", "A connect"),)
-    optional_hooks = ("tcp_v4_connect", "tcp_v6_connect")
-    unseen_without = "connects that fail before any packet is sent (no route) are not seen"
+    optional_hooks: ClassVar = {
+        "connects that fail before any packet is sent (no route) are not seen": (
+            "tcp_v4_connect",
+            "tcp_v6_connect",
+        ),
+    }
 
     def signals(self) -> tuple[Signal, ...]:
         return (

@@ -43,6 +43,15 @@ def hierarchy_of(folder: Path) -> int:
     raise LensError(f"{folder} is not a cgroup", "Name a folder beneath /sys/fs/cgroup")
 
 
+def members(folder: Path) -> list[int]:
+    """The processes in a cgroup's tree."""
+    found: list[int] = []
+    for cgroup, _, _ in os.walk(folder):
+        with contextlib.suppress(OSError):
+            found += filter(None, map(int, _read(f"{cgroup}/cgroup.procs").split()))
+    return found
+
+
 def process_of(pid: int) -> int:
     """The process that a process or thread id belongs to."""
     try:

@@ -1,38 +1,59 @@
-"""What a probe declares."""
+"""What a probe declares, and what it is given."""
 
+import contextlib
 import errno
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from otel_lens.bpf import Kernel
-from otel_lens.model import Attributes, Batch, LensError
+from otel_lens.model import Attributes, Batch, LensError, Owner
 from otel_lens.model.settings import Setting, Settings, duration
+from otel_lens.probes.shared.discovery import Discovery
+from otel_lens.probes.shared.losses import Losses
+from otel_lens.probes.shared.notices import Notices
+from otel_lens.probes.shared.owners import Owners
+from otel_lens.probes.shared.scope import Scope
 
 
 def errno_name(number: int) -> str:
-    return errno.errorcode.get(number, "_OTHER")
+    return "EOPNOTSUPP" if number == errno.EOPNOTSUPP else errno.errorcode.get(number, "_OTHER")
 
 
 @dataclass(frozen=True)
 class Signal:
     """One kind of event that a probe's C records with `lens_record` or `lens_count`."""
 
-    #: Its name in `semconv`.
+    #: Its name in `semconv`, which begins with the probe's.
     name: str
     #: The C enumerator that numbers it, and the C struct in its detail.
     number: str
     detail: str
-    #: From that struct to the span's name and the attributes of span and tally alike.
+    #: From that struct to the span's name and the attributes of span and tally alike. It is cached.
     describe: Callable[[Any], tuple[str, Attributes]]
     error_name: Callable[[int], str] = errno_name
     #: The span attributes that take the events' bytes and queue time, if they have any.
     size: str | None = None
     queue_time: str | None = None
+    #: The C struct in its note, and the attributes that a span gets from it.
+    note: tuple[str, Callable[[Owner, Any], Attributes]] | None = None
 
 
 def slow(probe: str, default: str, event: str) -> Setting:
     return Setting(f"{probe}.slow", duration, default, f"{event} slower than this is a span of its own.")
+
+
+@dataclass(frozen=True)
+class Shared:
+    settings: Settings
+    kernel: Kernel
+    scope: Scope
+    owners: Owners
+    notices: Notices
+    discovery: Discovery
+    losses: Losses
+    #: Closed when the agent ends, before the kernel's objects are.
+    held: contextlib.ExitStack
 
 
 class Probe:
@@ -40,20 +61,35 @@ class Probe:
 
     name: ClassVar[str]
     default: ClassVar[bool] = True
+    #: It serves the other probes, so it is tried whichever of them are named.
+    always: ClassVar[bool] = False
+    #: Its C also compiles under BCC.
+    bcc: ClassVar[bool] = False
     settings: ClassVar[tuple[Setting, ...]] = ()
-    #: Hooks that it can do without, and what goes unseen then.
-    optional_hooks: ClassVar[tuple[str, ...]] = ()
-    unseen_without: ClassVar[str] = ""
+    #: Groups of hooks that it can do without, by what goes unseen then.
+    optional_hooks: ClassVar[dict[str, tuple[str, ...]]] = {}
 
-    def __init__(self, kernel: Kernel, settings: Settings) -> None:
-        self.object = kernel.open(self.name)
-        self.blind_spots = [
-            LensError(f"{error.cause}, so {self.unseen_without}", error.remedy)
-            for error in kernel.start(self.object, self.optional_hooks)
-        ]
+    def __init__(self, shared: Shared) -> None:
+        self.shared = shared
+        #: What it cannot see on this host, for `check`.
+        self.blind_spots: list[LensError] = []
+        self.object = shared.kernel.open(self.name)
+        self.start()
+
+    def start(self) -> None:
+        """Attaches, or raises LensError. A probe that extends it prepares its own state here."""
+        for unseen, error in self.shared.kernel.start(self.object, self.optional_hooks).items():
+            self.blind_spots.append(LensError(f"{error.cause}, so {unseen}", error.remedy))
 
     def signals(self) -> tuple[Signal, ...]:
         return ()
+
+    def environment(self, variables: dict[str, str]) -> dict[str, str]:
+        """The environment for the command that `run` is about to start."""
+        return variables
+
+    def prepare(self) -> None:
+        """Called each tick before events are given their owners."""
 
     def collect(self, batch: Batch) -> None:
         """Adds what the shared tables do not hold. The batch has their tallies and intervals already."""

@@ -28,6 +28,7 @@ class Scope:
         if len(targets.cgroups) > _MOST_CGROUPS:
             raise LensError(f"More than {_MOST_CGROUPS} cgroups are named", "Name a parent of theirs instead")
         self._kernel, self._targets = kernel, targets
+        self._roots = {procfs.process_of(pid) for pid in targets.pids}
         self._roles = kernel.core.layouts.named("lens_role")
         namespace = os.stat("/proc/self/ns/pid").st_ino
         kernel.state.pid_namespace = 0 if namespace == _INITIAL_PID_NAMESPACE else namespace
@@ -38,9 +39,8 @@ class Scope:
 
         kernel.start(kernel.core)
         # The kernel follows a process's forks once it is assigned. A second look finds those made before.
-        roots = {procfs.process_of(pid) for pid in targets.pids}
-        for _ in range(2 if roots else 0):
-            for pid in procfs.with_descendants(roots):
+        for _ in range(2 if self._roots else 0):
+            for pid in procfs.with_descendants(self._roots):
                 self._assign(pid, self._roles.ROLE_WATCHED, if_new=True)
 
     def begin(self) -> None:
@@ -49,6 +49,17 @@ class Scope:
             "SCOPE_HOST" if self._targets.host else "SCOPE_CGROUPS" if self._targets.cgroups else "SCOPE_PIDS"
         )
         self._kernel.state.scope = self._kernel.core.layouts.named("lens_scope")[scope]
+
+    def running(self) -> set[int]:
+        """The targets' processes, as `/proc` has them now."""
+        if self._targets.host:
+            return set(procfs.pids()) - {os.getpid()}
+        pids = {pid for folder in self._targets.cgroups for pid in procfs.members(folder)}
+        return pids.union(procfs.with_descendants(self._roots) if self._roots else ()) - {os.getpid()}
+
+    def follow(self, pid: int) -> None:
+        """Makes the kernel notice a process's exec and exit even if it never has an event."""
+        self._assign(pid, self._roles.ROLE_NONE, if_new=True)
 
     @contextlib.contextmanager
     def launching(self) -> Iterator[None]:

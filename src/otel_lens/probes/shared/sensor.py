@@ -1,16 +1,19 @@
 """The probes together: attached, scoped, and read a batch at a time."""
 
 import contextlib
-from collections import Counter
+from collections.abc import Mapping
 
 from otel_lens.bpf import Kernel
 from otel_lens.bpf.libbpf import libc
-from otel_lens.model import Batch, Drop, LensError
+from otel_lens.model import Batch, LensError
 from otel_lens.model.settings import Settings
 from otel_lens.probes import PROBES
 from otel_lens.probes.shared.budget import Budget
+from otel_lens.probes.shared.discovery import Discovery
+from otel_lens.probes.shared.losses import Losses
+from otel_lens.probes.shared.notices import Notices
 from otel_lens.probes.shared.owners import Owners
-from otel_lens.probes.shared.probe import Probe
+from otel_lens.probes.shared.probe import Probe, Shared
 from otel_lens.probes.shared.scope import Scope, Targets
 from otel_lens.probes.shared.tables import Tables
 from otel_lens.semconv.common import COUNT
@@ -20,57 +23,69 @@ class Sensor:
     """A probe that was named must load. The errors of the others are in `failures`."""
 
     def __init__(self, settings: Settings, targets: Targets) -> None:
-        self._kernel = Kernel(settings["loader"])
         self.probes: list[Probe] = []
         self.failures: dict[str, LensError] = {}
-        with contextlib.ExitStack() as on_error:
-            on_error.callback(self.close)
-            self.scope = Scope(self._kernel, targets)
-            self._owners = Owners(self._kernel)
-            self._tables = Tables(self._kernel, self._owners, settings)
-            for name, required in settings["probes"].items():
-                try:
-                    self.probes.append(PROBES[name](self._kernel, settings))
-                    self._tables.register(self.probes[-1])
-                except LensError as error:
-                    if required:
-                        raise
-                    self.failures[name] = error
-            on_error.pop_all()
         self._budget = Budget(settings["spans.per_second"])
-        self._kernel.state.allowance = self._budget.allowance(0)
+        with contextlib.ExitStack() as stack:
+            kernel = stack.enter_context(contextlib.closing(Kernel(settings["loader"])))
+            held = stack.enter_context(contextlib.ExitStack())
+            self.scope = Scope(kernel, targets)
+            notices, losses = Notices(kernel), Losses()
+            discovery = stack.enter_context(contextlib.closing(Discovery(kernel, notices)))
+            owners = Owners(kernel, notices, losses)
+            self.shared = Shared(settings, kernel, self.scope, owners, notices, discovery, losses, held)
+            self._tables = Tables(self.shared)
+            for name, required in settings["probes"].items():
+                self._load(PROBES[name], required)
+            self._held = stack.pop_all()
+        kernel.state.allowance = self._budget.allowance(0)
         if hasattr(libc, "malloc_trim"):
             libc.malloc_trim(0)  # loading leaves megabytes of the kernel's BTF on the heap
         self.scope.begin()
+        discovery.begin(self.scope.running())
 
     def close(self) -> None:
-        self._kernel.close()
+        self._held.close()
 
     def fileno(self) -> int:
         """Signals, by edge, when `serve` cannot wait for the next `read`."""
-        return self._kernel.maps["notices"].fd
+        return self.shared.kernel.maps["notices"].fd
 
     def serve(self) -> None:
-        self._owners.read_notices()
+        self.shared.notices.read()
+
+    def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """Gets ready for a command that is about to be launched, and returns its environment."""
+        result = dict(variables)
+        for probe in self.probes:
+            result = probe.environment(result)
+        return result
 
     def read(self) -> Batch:
         batch = self._tables.drain()
         for probe in self.probes:
             probe.collect(batch)
-        self._owners.forget_departed()
+        self.shared.owners.forget_departed()
 
         batch.intervals, dropped = self._budget.choose(batch.intervals, batch.duration_ns / 1e9)
-        self._kernel.state.allowance = self._budget.allowance(self._tables.hungry)
-        over_budget: Counter[str] = Counter()
+        self.shared.kernel.state.allowance = self._budget.allowance(self._tables.hungry)
         for interval in dropped:
-            over_budget[(interval.signal or "agent").partition(".")[0]] += int(
-                str(interval.attributes.get(COUNT, 1))
-            )
-        batch.drops += [
-            Drop(probe, "span_budget", count, lossy=False) for probe, count in over_budget.items()
-        ]
-        batch.drops += [
-            Drop("agent", reason, count, lossy=False) for reason, count in self._owners.problems.items()
-        ]
-        self._owners.problems.clear()
+            events = int(str(interval.attributes.get(COUNT, 1)))
+            self.shared.losses.add((interval.signal or "agent").partition(".")[0], "span_budget", events)
+        batch.drops += self.shared.losses.take()
         return batch
+
+    def _load(self, kind: type[Probe], required: bool) -> None:
+        try:
+            if self.shared.settings["loader"] == "bcc" and not kind.bcc:
+                raise LensError(
+                    f"The {kind.name} probe needs BTF", "Use `--loader libbpf` on a kernel with BTF"
+                )
+            probe = kind(self.shared)
+        except LensError as error:
+            if required:
+                raise
+            self.failures[kind.name] = error
+        else:
+            self.probes.append(probe)
+            self._tables.register(probe)

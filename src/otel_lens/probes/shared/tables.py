@@ -2,42 +2,36 @@
 
 import ctypes
 import functools
-import time
 from dataclasses import dataclass
 from typing import Any
 
-from otel_lens.bpf import Kernel
 from otel_lens.model import Attributes, Batch, Drop, Interval, SpanRef, Tally, Totals
-from otel_lens.model.settings import Settings
-from otel_lens.probes.shared.owners import Owners
-from otel_lens.probes.shared.probe import Probe, Signal
+from otel_lens.probes.shared.clock import boot_ns, boot_to_unix_ns
+from otel_lens.probes.shared.probe import Probe, Shared, Signal
 from otel_lens.semconv import common
 
-_SPAN_DROPS = ("spans_full", "span_budget")
-
-
-def boot_ns() -> int:
-    """The probes' clock."""
-    return time.clock_gettime_ns(time.CLOCK_BOOTTIME)
-
-
-def boot_to_unix_ns() -> int:
-    """The offset moves whenever the clock is set. The tightest of a few readings was not interrupted."""
-    readings = [(boot_ns(), time.time_ns(), boot_ns()) for _ in range(3)]
-    before, unix, after = min(readings, key=lambda reading: reading[2] - reading[0])
-    return unix - (before + after) // 2
+#: The kernel's reasons that change no total.
+_HARMLESS = ("spans_full", "span_budget", "context_unmapped")
 
 
 @dataclass(frozen=True)
 class _Known:
     signal: Signal
     detail: Any
+    note: Any
     slow_ns: int
 
 
 class Tables:
-    def __init__(self, kernel: Kernel, owners: Owners, settings: Settings) -> None:
-        self._kernel, self._owners, self._settings = kernel, owners, settings
+    def __init__(self, shared: Shared) -> None:
+        kernel, settings = shared.kernel, shared.settings
+        self._kernel, self._owners, self._notices, self._settings = (
+            kernel,
+            shared.owners,
+            shared.notices,
+            settings,
+        )
+        self._probes: list[Probe] = []
         self._state = kernel.state
         self._state.level = kernel.core.layouts.named("lens_level")[
             f"LEVEL_{settings['spans.level'].upper()}"
@@ -53,13 +47,17 @@ class Tables:
         self.hungry = 0
 
     def register(self, probe: Probe) -> None:
-        slow_ns = self._settings.get(f"{probe.name}.slow", 2**63)
+        self._probes.append(probe)
+        if not hasattr(probe, "object"):  # it has no C
+            return
+        named = probe.object.layouts.named
+        number = named("lens_probe").PROBE_NUMBER
+        if self._probe_names.setdefault(number, probe.name) != probe.name:
+            raise ValueError(f"{probe.name} has the LENS_PROBE of {self._probe_names[number]}")
+        self._state.slow_ns[number] = slow_ns = self._settings.get(f"{probe.name}.slow", 2**63)
         for signal in probe.signals():
-            number = probe.object.layouts.named(f"{probe.name}_signal")[signal.number]
-            if self._probe_names.setdefault(number >> 8, probe.name) != probe.name:
-                raise ValueError(f"{probe.name} has the LENS_PROBE of {self._probe_names[number >> 8]}")
-            self._signals[number] = _Known(signal, probe.object.layouts.named(signal.detail), slow_ns)
-            self._state.slow_ns[number >> 8] = slow_ns
+            known = _Known(signal, named(signal.detail), signal.note and named(signal.note[0]), slow_ns)
+            self._signals[named(f"{probe.name}_signal")[signal.number]] = known
 
     def drain(self) -> Batch:
         state, now, offset = self._state, boot_ns(), boot_to_unix_ns()
@@ -70,7 +68,9 @@ class Tables:
             state.epoch = 1 - epoch
             self._kernel.barrier.wait()
             state.written[epoch] = False
-        self._owners.read_notices()
+        self._notices.read()
+        for probe in self._probes:
+            probe.prepare()
         self.hungry = 0
         if written:
             self._take_totals(batch, epoch)
@@ -118,6 +118,8 @@ class Tables:
             attributes = {**described, common.COUNT: span.count, common.BUSY_TIME: span.busy_ns / 1e9}
             if owner.pid:
                 attributes[common.TID] = origin.tid
+            if known.signal.note:
+                attributes |= known.signal.note[1](owner, known.note.from_buffer(key.note))
             if known.signal.size:
                 attributes[known.signal.size] = span.size
             if known.signal.queue_time:
@@ -135,7 +137,7 @@ class Tables:
             for reason in self._reasons:
                 name = reason.name.removeprefix("DROP_").lower()
                 if name != "reasons" and (count := self._drops[number][reason] - before[number][reason]):
-                    batch.drops.append(Drop(probe, name, count, lossy=name not in _SPAN_DROPS))
+                    batch.drops.append(Drop(probe, name, count, lossy=name not in _HARMLESS))
 
     def _count_missed(self, batch: Batch) -> None:
         before, self._missed = self._missed, self._kernel.missed()

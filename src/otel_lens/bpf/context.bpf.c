@@ -1,0 +1,17 @@
+/* Our publisher says where each thread keeps its span before the first one, so `run` misses none. */
+#define LENS_PROBE 3
+#include "lens.h"
+#include "uprobe.h"
+
+LENS_UPROBE(thread_ready)
+{
+	u64 task = bpf_get_current_task(), variable = FUNCTION_ARG(0);
+	struct lens_state *lens = lens_state();
+	struct lens_origin origin;
+
+	if (lens && lens_owner(lens, lens_pid(lens), &origin)) {
+		lens->publishing = true;
+		LENS_KEEP(lens, announced_threads, &task, &variable);
+	}
+	return 0;
+}

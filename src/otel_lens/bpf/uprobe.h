@@ -1,0 +1,31 @@
+/* Hooks on functions of user-space libraries. The agent attaches them, file by file. */
+#pragma once
+#include "loader.h"
+
+/* From Linux 6.13 a program with much stack gets a private one for each CPU. Uprobes can be preempted, so two
+ * threads would overwrite each other's. Disabling preemption is no way out: 6.13 and 6.14 then refuse calls
+ * to LENS_FUNCs. But a program that has a tail call keeps the task's stack, so each makes one, to nothing. */
+#ifdef LENS_BCC
+#define KEEP_TASK_STACK(ctx) bpf_tail_call_((u64)MAP(no_programs), ctx, 0)
+#else
+KERNEL_TYPES_BEGIN
+struct bpf_prog_aux { void *priv_stack_ptr; };
+KERNEL_TYPES_END
+#define KEEP_TASK_STACK(ctx) \
+	(KERNEL_HAS((struct bpf_prog_aux *)0, priv_stack_ptr) ? bpf_tail_call(ctx, MAP(no_programs), 0) : 0)
+#endif
+
+LENS_MAP(no_programs, MAP_PROGRAMS, u32, u32, 1);
+
+#define LENS_USER_PROGRAM(kind, name)         \
+	LENS_INLINE int name##_body(u64 *ctx); \
+	LENS_PROGRAM(kind "/" #name, name)     \
+	{                                      \
+		KEEP_TASK_STACK(ctx);          \
+		name##_body(ctx);              \
+		return 0;                      \
+	}                                      \
+	LENS_INLINE int name##_body(u64 *ctx)
+
+#define LENS_UPROBE(name) LENS_USER_PROGRAM("uprobe", name)
+#define LENS_URETPROBE(name) LENS_USER_PROGRAM("uretprobe", name)

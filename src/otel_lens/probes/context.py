@@ -1,0 +1,98 @@
+"""Finds where each watched process keeps its current span, so that every probe can read it."""
+
+import collections
+import contextlib
+
+from otel_lens import context
+from otel_lens.model import LensError
+from otel_lens.probes.shared.probe import Probe
+from otel_lens.workload import elf, mappings, process_context, thread_context
+from otel_lens.workload.failure import ReadError
+from otel_lens.workload.process_context import ProcessContext
+
+#: What a process that is still starting to publish can cause.
+_PASSING = ("context_torn", "tls_unresolved", "no_thread_context", "no_tls_symbol")
+_RETRIES_S = (0.05, 0.1, 0.25, *[0.5] * 9, *[5.0] * 12)
+_MOST_PUBLISHERS = 4096
+
+
+class Context(Probe):
+    name = "context"
+    always = True
+    bcc = True
+
+    def start(self) -> None:
+        """Its one program serves `run` alone, and is loaded by `environment`."""
+        self._known: dict[int, ProcessContext] = {}
+        self._attempts: collections.Counter[int] = collections.Counter()
+        self._names: collections.deque[tuple[int, str]] = collections.deque()
+        self.shared.discovery.subscribe(b"memfd:OTEL_CTX", self._look)
+
+    def environment(self, variables: dict[str, str]) -> dict[str, str]:
+        kernel = self.shared.kernel
+        # Without the uprobe, a process's spans are found a moment later, as under `agent`.
+        with contextlib.suppress(LensError), context.LIBRARY.open("rb") as library:
+            kernel.start(self.object)
+            offsets = list(elf.function_offsets(library, ["otel_lens_thread_ready"]).values())
+            self.shared.held.enter_context(
+                kernel.attach_uprobes(self.object, library, {"thread_ready": offsets})
+            )
+        return context.environment(variables)
+
+    def prepare(self) -> None:
+        while self._names:
+            self.shared.owners.name_service(*self._names.popleft())
+        if self._known:
+            self.shared.discovery.later(0, self._look_for_updates, 0)
+
+    def _look_for_updates(self, _: int) -> None:
+        for pid, known in list(self._known.items()):
+            if not process_context.is_current(pid, known):
+                del self._known[pid]
+                self._look(pid)
+
+    def _look(self, pid: int) -> None:
+        try:
+            self._correlate(pid)
+        except ReadError as error:
+            self.shared.kernel.maps["publishers"].discard(pid)
+            attempts = self._attempts.pop(pid, 0)
+            if error.reason in _PASSING and attempts < len(_RETRIES_S):
+                self._attempts[pid] = attempts + 1
+                self.shared.discovery.later(_RETRIES_S[attempts], self._look, pid)
+            # What passes in a moment is no loss, and neither is the exit of a process.
+            if attempts == (3 if error.reason in _PASSING else 0) and error.reason != "process_gone":
+                self.shared.losses.add(self.name, error.reason)
+        else:
+            self._attempts.pop(pid, None)
+
+    def _correlate(self, pid: int) -> None:
+        kernel, mapped = self.shared.kernel, mappings.read(pid)
+        publishers = kernel.maps["publishers"]
+        if not (published := process_context.read(pid, mapped)):
+            return publishers.discard(pid)
+        if len(self._known) >= _MOST_PUBLISHERS:
+            return self.shared.losses.add(self.name, "publishers_full")
+        self._known[pid] = published
+        self._names.append((pid, str(published.resource.get("service.name", ""))))
+        published.require_thread_context()
+
+        publisher = publishers.Value()
+        for copy, location in zip(publisher.copies, thread_context.locate_all(pid, mapped), strict=False):
+            copy.offset = location.offset
+            if dtv := location.dtv:
+                copy.pointer_offset, copy.minimum, copy.slot_offset = (
+                    dtv.pointer_offset,
+                    dtv.minimum,
+                    dtv.slot_offset,
+                )
+        self.shared.scope.follow(pid)
+        publishers.put(pid, publisher)
+        kernel.state.publishing = True
+        if not process_context.is_current(pid, published):  # it may be another program by now
+            raise ReadError(
+                "context_torn", f"Process {pid} changed its context while it was read", "Try again"
+            )
+
+
+PROBE = Context

@@ -1,0 +1,98 @@
+"""Tells probes which watched processes map the files that they wait for.
+
+It has a thread of its own, since looking into another process can be slow, or hang on its filesystem.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from otel_lens.bpf import Kernel
+from otel_lens.probes.shared.notices import Notices
+from otel_lens.workload import mappings
+from otel_lens.workload.failure import ReadError
+
+log = logging.getLogger(__name__)
+
+#: The kernel speaks as a mapping begins. This lets it end, and gathers a burst of notices into one look.
+_SETTLE_S = 0.02
+_MOST_WAITING = 8192
+
+Look = Callable[[int], object]
+
+
+class Discovery:
+    def __init__(self, kernel: Kernel, notices: Notices) -> None:
+        self._files = kernel.state.files
+        self._lookers: dict[bytes, list[Look]] = {}
+        self._due: dict[tuple[Look, int], float] = {}
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._closed = False
+        layouts = kernel.core.layouts
+        notices.subscribe(
+            layouts.named("lens_notice").NOTICE_MAPPING, layouts.named("lens_mapping"), self._read
+        )
+
+    def subscribe(self, name: bytes, look: Look) -> None:
+        """`look(pid)` is called, in our thread, for each watched process that has or comes to have a file
+        mapped whose name shares its first 8 bytes with `name`. A fork's copy is not reported."""
+        self._lookers.setdefault(name[:8], []).append(look)
+        self._files[list(self._lookers).index(name[:8])] = int.from_bytes(name[:8], "little")
+
+    def later(self, delay_s: float, look: Look, pid: int) -> None:
+        """Calls `look(pid)` in our thread: once, however often it is asked for meanwhile."""
+        with self._changed:
+            due = time.monotonic() + delay_s
+            if len(self._due) < _MOST_WAITING and due < self._due.get((look, pid), due + 1):
+                self._due[look, pid] = due
+                self._changed.notify()
+
+    def begin(self, running: Iterable[int]) -> None:
+        for pid in running if self._lookers else ():
+            self.later(0, self._survey, pid)
+        self._thread.start()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        if self._thread.is_alive():
+            self._thread.join(0.5)
+
+    def _read(self, notice: Any) -> None:
+        for look in self._lookers.get(notice.file.to_bytes(8, "little"), ()):
+            self.later(_SETTLE_S, look, notice.pid)
+
+    def _survey(self, pid: int) -> None:
+        try:
+            with open(f"/proc/{pid}/maps", "rb") as maps:
+                text = maps.read(mappings.MAX_TEXT)
+        except OSError:
+            return
+        for look in {look for name, looks in self._lookers.items() if b"/" + name in text for look in looks}:
+            self.later(0, look, pid)
+
+    def _work(self) -> None:
+        while (ready := self._wait()) is not None:
+            for look, pid in ready:
+                try:
+                    if not self._closed:
+                        look(pid)
+                except ReadError as error:
+                    log.debug("%s", error)
+                except Exception:
+                    log.exception("Process %d could not be looked into", pid)
+
+    def _wait(self) -> list[tuple[Look, int]] | None:
+        with self._changed:
+            while not self._closed:
+                now = time.monotonic()
+                if ready := [task for task, due in self._due.items() if due <= now]:
+                    for task in ready:
+                        del self._due[task]
+                    return ready
+                self._changed.wait(min(self._due.values()) - now if self._due else None)
+        return None

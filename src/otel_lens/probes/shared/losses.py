@@ -1,0 +1,25 @@
+"""Counts what the agent itself loses, for `lens.agent.dropped`."""
+
+import threading
+from collections import Counter
+
+from otel_lens.model import Drop
+
+
+class Losses:
+    """Any thread may add to it."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[str, str, bool]] = Counter()
+        self._lock = threading.Lock()
+
+    def add(self, probe: str, reason: str, count: int = 1, *, lossy: bool = False) -> None:
+        """`lossy` says that totals miss events because of it."""
+        with self._lock:
+            self._counts[probe, reason, lossy] += count
+
+    def take(self) -> list[Drop]:
+        with self._lock:
+            drops = [Drop(probe, reason, n, lossy) for (probe, reason, lossy), n in self._counts.items() if n]
+            self._counts.clear()
+        return drops

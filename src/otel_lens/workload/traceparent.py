@@ -1,0 +1,19 @@
+"""The `TRACEPARENT` variable, as W3C Trace Context spells it."""
+
+import re
+
+from otel_lens.model import SpanRef
+
+_FORMAT = re.compile(
+    r"(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})(-.*)?",
+)
+
+
+def parse(text: str | None) -> SpanRef | None:
+    """The span that it names, if that is sampled. Raises ValueError if it is malformed."""
+    if not text:
+        return None
+    match = _FORMAT.fullmatch(text)
+    if not match or (match[1] == "00" and match[5]):  # only a later version may have more fields
+        raise ValueError(text)
+    return SpanRef(bytes.fromhex(match[2]), bytes.fromhex(match[3])) if int(match[4], 16) & 1 else None
