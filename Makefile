@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 DEMO_PACKAGES := libbpf1
-TEST_PACKAGES := $(DEMO_PACKAGES) busybox-static crun e2fsprogs fio gcc iproute2 kmod libbpfcc musl-tools \
+TEST_PACKAGES := $(DEMO_PACKAGES) busybox-static crun dmsetup e2fsprogs file gcc iproute2 kmod libbpfcc musl-tools \
 	nftables qemu-system-x86 udev util-linux
 
 # Installs whichever of the named Debian packages are missing. Other distributions are left alone.

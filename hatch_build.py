@@ -1,4 +1,4 @@
-"""Compile the probes when the package is built. Run it by hand to rebuild them in a checkout."""
+"""Compile the probes when the package is built. By hand, it rebuilds all, or the probe named."""
 
 import os
 import platform
@@ -20,8 +20,8 @@ def compile_c(source: Path, output: Path, *flags: str) -> None:
     scratch.replace(output)
 
 
-def build_probes() -> None:
-    for source in sorted(PACKAGE.glob("bpf/*.bpf.c")):
+def build_probes(names: str = "*") -> None:
+    for source in sorted(PACKAGE.glob(f"bpf/{names}.bpf.c")):
         # Instruction set v2 has none of the atomics that kernels before 5.12 refuse.
         flags = ["-target", "bpfel-freestanding", "-mcpu=v2", "-g", "-c", f"-DLENS_ARCH_{ARCH}"]
         compile_c(source, source.with_suffix(".o"), *flags)
@@ -49,4 +49,4 @@ class Hook(BuildHookInterface):
 
 
 if __name__ == "__main__":
-    build()
+    build_probes(sys.argv[1]) if sys.argv[1:] else build()

@@ -8,5 +8,5 @@ from otel_lens.probes.shared.probe import Probe
 PROBES: dict[str, type[Probe]] = {
     module.name: importlib.import_module(f"{__name__}.{module.name}").PROBE
     for module in pkgutil.iter_modules(__path__)
-    if not module.ispkg
+    if module.name != "shared"
 }
