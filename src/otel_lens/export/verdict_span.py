@@ -6,6 +6,8 @@ from otel_lens.model import Attributes, Interval, Value, Verdict
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.semconv import common
 
+#: Jaeger warns of a span with no duration.
+_LENGTH_NS = 1000
 _EVIDENCE = common.VERDICT_EVIDENCE.removesuffix("*")
 
 
@@ -28,7 +30,10 @@ def to_span(verdict: Verdict) -> tuple[Interval, Attributes]:
         **{_EVIDENCE + key: value for key, value in verdict.evidence.items()},
     }
     name, time_ns = f"verdict {verdict.kind}", verdict.time_ns
-    span = Interval(name, verdict.owner, time_ns, time_ns, searchable, verdict.parent, links=verdict.examples)
+    start_ns = time_ns - _LENGTH_NS
+    span = Interval(
+        name, verdict.owner, start_ns, time_ns, searchable, verdict.parent, links=verdict.examples
+    )
     return span, event
 
 

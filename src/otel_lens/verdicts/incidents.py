@@ -9,7 +9,6 @@ from otel_lens.model import IncidentState, Level, Owner, Workload
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.verdicts.rule import Finding
 
-HOLD_NS = 3 * 10**9
 CLOSE_NS = 60 * 10**9
 #: For each kind. Further findings share one incident, which tells of the worst of them.
 MOST_INCIDENTS = 100
@@ -30,6 +29,14 @@ class Found(NamedTuple):
     @property
     def severity(self) -> int:
         return SEVERITY[self.finding.level]
+
+    def causes(self, other: "Found") -> bool:
+        if not (self.severity and other.severity):
+            return False
+        if self.finding.causes:
+            return self.finding.causes(other.finding)
+        affected = {self.owner.workload, *(tally.owner.workload for tally in self.finding.tallies)}
+        return other.owner.workload in affected
 
 
 @dataclass(slots=True)
@@ -53,8 +60,8 @@ class News(NamedTuple):
 
 
 class Incidents:
-    def __init__(self, kind: str) -> None:
-        self._kind = kind
+    def __init__(self, kind: str, hold_s: float) -> None:
+        self._kind, self._hold_ns = kind, hold_s * 1e9
         self.followed: dict[Topic, Incident] = {}
 
     def topic(self, finding: Finding, owner: Owner) -> Topic:
@@ -78,7 +85,7 @@ class Incidents:
                 seed = ascii((self._kind, owner.workload.instance_id, topic.subject, unix_ns, now_ns))
                 identifier = hashlib.blake2b(seed.encode(), digest_size=8).hexdigest()
                 self.followed[topic] = Incident(identifier, owner, now_ns)
-            if news := _follow(self.followed[topic], finding, owner, now_ns):
+            if news := _follow(self.followed[topic], finding, owner, now_ns, self._hold_ns):
                 yield news
         for topic in [topic for topic in self.followed if topic not in present]:
             incident = self.followed[topic]
@@ -89,14 +96,14 @@ class Incidents:
                     yield News(incident, "closed", None)
 
 
-def _follow(incident: Incident, finding: Finding, owner: Owner, now_ns: int) -> News | None:
+def _follow(incident: Incident, finding: Finding, owner: Owner, now_ns: int, hold_ns: float) -> News | None:
     incident.last_ns = now_ns
     if incident.level and SEVERITY[finding.level] <= SEVERITY[incident.level]:
         incident.worse_ns = None
         return None
     if incident.worse_ns is None:
         incident.worse_ns = now_ns
-    if not finding.at_once and now_ns - incident.worse_ns < HOLD_NS:
+    if not finding.at_once and now_ns - incident.worse_ns < hold_ns:
         return None
     state: IncidentState = "raised" if incident.level else "opened"
     incident.owner, incident.level, incident.culprit = owner, finding.level, finding.culprit

@@ -1,8 +1,9 @@
 """Runs the rules on each batch, and turns what is news into verdicts."""
 
-from collections.abc import Sequence
+from collections import Counter
+from dataclasses import replace
 
-from otel_lens.model import Attributes, Batch, Level, Owner, Reading, Tally, Verdict, Workload
+from otel_lens.model import Attributes, Batch, Level, Owner, Reading, Verdict, Workload
 from otel_lens.model.settings import Settings
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.semconv.common import INCIDENTS_OPEN, VERDICT_KIND, VERDICT_LEVEL
@@ -10,10 +11,13 @@ from otel_lens.verdicts import examples
 from otel_lens.verdicts.incidents import MOST_INCIDENTS, Found, Incident, Incidents, Topic
 from otel_lens.verdicts.measures import by_workload, count, culprits, heaviest
 from otel_lens.verdicts.rule import RULES, Finding, Rule
-from otel_lens.verdicts.window import Life, Part, Recent, Window
+from otel_lens.verdicts.window import Alarm, Life, Part, Recent, Window
 from otel_lens.verdicts.wording import CLOSED, word
 
 _MOST_REMEMBERED = 4096
+
+#: What each rule finds in one window, by its kind.
+Findings = dict[str, dict[Topic, Found]]
 
 
 class Judge:
@@ -21,14 +25,19 @@ class Judge:
 
     def __init__(self, settings: Settings, agent: Owner, whole_life: bool) -> None:
         self._agent = agent
-        self._rules = [rule for kind, rule in RULES.items() if settings[f"verdicts.{kind}.enabled"]]
-        self._limits = {rule.kind: rule.limits(settings) for rule in self._rules}
-        self._incidents = {rule.kind: Incidents(rule.kind) for rule in self._rules}
+        rules = [rule for kind, rule in RULES.items() if settings[f"verdicts.{kind}.enabled"]]
+        self._limits = {rule.kind: rule.limits(settings) for rule in rules}
+        #: Effects come before their causes, so that telling an effect can hasten its cause.
+        self._rules = sorted((rule for rule in rules if not rule.each), key=lambda rule: rule.depth)
+        self._batch_rules = [rule for rule in rules if rule.each]
+        self._incidents = {rule.kind: Incidents(rule.kind, rule.hold_s) for rule in self._rules}
         self._recent = Recent()
-        self._life = Life() if whole_life else None
+        lifelong = {source for rule in self._rules if rule.whole_life for source in rule.reads}
+        passing = {source for rule in rules for source in rule.reads} - lifelong
+        self._life = Life(passing) if whole_life else None
         #: The highest severity told of each kind, workload and subject, for `finish`.
         self._said: dict[tuple[str, Workload | None, str], int] = {}
-        self._gauged: set[tuple[Workload, str, Level]] = set()
+        self._gauged: set[Alarm] = set()
         self._now_ns = 0
         self._unix_ns = 0
 
@@ -40,80 +49,102 @@ class Judge:
         if self._life:
             self._life.add(part)
         window = self._recent.window()
-        verdicts = []
-        for rule in self._rules:
-            incidents = self._incidents[rule.kind]
-            found = self._find(rule, window)
-            if not found and not incidents.followed:
-                continue
-            for incident, state, finding in incidents.advance(found, self._now_ns, self._unix_ns):
-                if finding:
-                    verdict = self._tell(rule, finding, incident.owner, window)
-                else:
-                    verdict = self._close(rule, incident)
-                if incident.level != "ok":
-                    verdict.incident_id, verdict.incident_state = incident.id, state
-                verdicts.append(verdict)
-        return verdicts
+        findings = self._find(self._rules, window)
+        verdicts = [verdict for rule in self._rules for verdict in self._follow(rule, findings, window)]
+        for rule in self._batch_rules:
+            if not part.seen.keys().isdisjoint(rule.reads):
+                newest = Window([part], self._alarms())
+                for finding in rule.find(newest, self._limits[rule.kind]):
+                    verdicts.append(self._tell(rule, Found(finding, self._owner(finding)), newest, findings))
+        return _causes_first(verdicts)
 
     def readings(self) -> list[Reading]:
         """Every series with open incidents, and a zero, once, for each that no longer has any."""
-        values = dict.fromkeys(self._gauged, 0)
-        for kind, incidents in self._incidents.items():
-            for incident in incidents.followed.values():
-                if incident.level and incident.level != "ok":
-                    series = incident.owner.workload, kind, incident.level
-                    values[series] = values.get(series, 0) + 1
-        self._gauged = {series for series, value in values.items() if value}
+        values = Counter(self._alarms())
+        series, self._gauged = self._gauged.union(values), set(values)
         return [
-            Reading(INCIDENTS_OPEN, workload, {VERDICT_KIND: kind, VERDICT_LEVEL: level}, value)
-            for (workload, kind, level), value in values.items()
+            Reading(
+                INCIDENTS_OPEN, one.workload, {VERDICT_KIND: one.kind, VERDICT_LEVEL: one.level}, values[one]
+            )
+            for one in series
         ]
 
     def finish(self) -> list[Verdict]:
         """What has not been said: what the exit cut short of its hold, then what only a whole life shows."""
         if not self._life:
             return []
-        last, life = self._recent.window(), self._life.window()
-        verdicts = []
-        for rule in self._rules:
-            unsaid = []
-            for window in (last, life) if rule.whole_life else (last,):
-                for topic, found in self._find(rule, window).items():
+        last, verdicts = self._recent.window(), []
+        for window in (last, self._life.window()):
+            rules = [rule for rule in self._rules if window is last or rule.whole_life]
+            findings = self._find(rules, window)
+            for rule in rules:
+                unsaid = []
+                for topic, found in findings[rule.kind].items():
                     said = self._said.get((rule.kind, topic.workload, topic.subject))
                     # A life is blunter than the windows in it, so it never overrules one.
                     if said is None or (window is last and found.severity > said):
-                        unsaid.append(self._tell(rule, found.finding, found.owner, window))
-            verdicts += sorted(unsaid, key=lambda verdict: -SEVERITY[verdict.level])[:MOST_INCIDENTS]
+                        unsaid.append(self._tell(rule, found, window, findings))
+                verdicts += sorted(unsaid, key=lambda verdict: -SEVERITY[verdict.level])[:MOST_INCIDENTS]
+        return _causes_first(verdicts)
+
+    def _alarms(self) -> list[Alarm]:
+        return [
+            Alarm(kind, incident.level, incident.owner.workload)
+            for kind, incidents in self._incidents.items()
+            for incident in incidents.followed.values()
+            if incident.level and incident.level != "ok"
+        ]
+
+    def _find(self, rules: list[Rule], window: Window) -> Findings:
+        findings: Findings = {rule.kind: {} for rule in rules}
+        for rule in rules:
+            if not window.sources.isdisjoint(rule.reads):
+                for finding in rule.find(window, self._limits[rule.kind]):
+                    owner = self._owner(finding)
+                    findings[rule.kind][self._incidents[rule.kind].topic(finding, owner)] = Found(
+                        finding, owner
+                    )
+        return findings
+
+    def _follow(self, rule: Rule, findings: Findings, window: Window) -> list[Verdict]:
+        incidents, verdicts = self._incidents[rule.kind], []
+        if not findings[rule.kind] and not incidents.followed:
+            return []
+        for incident, state, finding in incidents.advance(findings[rule.kind], self._now_ns, self._unix_ns):
+            if finding:
+                verdict = self._tell(rule, Found(finding, incident.owner), window, findings)
+            else:
+                verdict = self._close(rule, incident)
+            if incident.level != "ok":
+                verdict.incident_id, verdict.incident_state = incident.id, state
+            verdicts.append(verdict)
         return verdicts
 
-    def _find(self, rule: Rule, window: Window) -> dict[Topic, Found]:
-        if window.sources.isdisjoint(rule.reads):
-            return {}
-        found = {}
-        for finding in rule.find(window, self._limits[rule.kind]):
-            owner = self._owner(finding.tallies)
-            found[self._incidents[rule.kind].topic(finding, owner)] = Found(finding, owner)
-        return found
-
-    def _owner(self, tallies: Sequence[Tally]) -> Owner:
+    def _owner(self, finding: Finding) -> Owner:
         """The one process, else the workload with most of the events, else the agent."""
+        if finding.owner or not (tallies := finding.tallies):
+            return finding.owner or self._agent
         if all(tally.owner == tallies[0].owner for tally in tallies):
             return tallies[0].owner
         most = heaviest(tallies, lambda tally: tally.owner.workload)
         return Owner(most[0].owner.workload) if 2 * count(most) > count(tallies) else self._agent
 
-    def _tell(self, rule: Rule, finding: Finding, owner: Owner, window: Window) -> Verdict:
-        named = culprits(finding.tallies, by_workload)
-        affected = (owner.label,) if owner.pid and owner is not self._agent else named.names
+    def _tell(self, rule: Rule, found: Found, window: Window, findings: Findings) -> Verdict:
+        finding, owner = found
         evidence = {**finding.evidence, "window": window.seconds}
-        evidence["affected"] = affected if named.share == 1 else ()
+        if finding.owner:
+            evidence["affected"] = (owner.label,)
+        else:
+            named = culprits(finding.tallies, by_workload)
+            affected = (owner.label,) if owner.pid and owner is not self._agent else named.names
+            evidence["affected"] = affected if named.share == 1 else ()
         if lossy := window.lost_any((rule.probe, "agent", *rule.reads)):
             evidence["incomplete"] = True
         verdict = self._verdict(rule, finding.level, owner, finding.case, finding.culprit, evidence)
-        verdict.lossy = lossy
+        verdict.lossy, verdict.caused_by = lossy, _cause(rule, found, findings)
+        verdict.parent, verdict.time_ns = finding.parent, finding.time_ns or verdict.time_ns
         verdict.examples = examples.choose(window.intervals(), finding.tallies)
-        if self._life and len(self._said) < _MOST_REMEMBERED:
+        if self._life and not rule.each and len(self._said) < _MOST_REMEMBERED:
             key = rule.kind, owner.workload, finding.subject
             self._said[key] = max(SEVERITY[finding.level], self._said.get(key, 0))
         return verdict
@@ -137,3 +168,18 @@ class Judge:
     ) -> Verdict:
         summary, next_step = word(rule.kind, case, culprit, evidence)
         return Verdict(rule.kind, level, owner, self._unix_ns, summary, next_step, case, culprit, evidence)
+
+
+def _cause(rule: Rule, effect: Found, findings: Findings) -> str | None:
+    """The kind of the deepest finding that explains it, which then does not wait for its own hold."""
+    for kind in reversed(findings):
+        if rule.kind in RULES[kind].explains:
+            for topic, cause in findings[kind].items():
+                if cause.causes(effect):
+                    findings[kind][topic] = Found(replace(cause.finding, at_once=True), cause.owner)
+                    return kind
+    return None
+
+
+def _causes_first(verdicts: list[Verdict]) -> list[Verdict]:
+    return sorted(verdicts, key=lambda verdict: -RULES[verdict.kind].depth)

@@ -1,10 +1,11 @@
 """What a rule is: a function from a window to findings, with its limits and its wording."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from otel_lens.model import Attributes, Level, Tally
+from otel_lens.model import Attributes, Level, Owner, SpanRef, Tally
 from otel_lens.model.settings import Setting, Settings, boolean, duration, number
 from otel_lens.verdicts.window import Window
 
@@ -25,6 +26,13 @@ class Finding:
     subject: str = ""
     #: Speak now, without waiting for the condition to last.
     at_once: bool = False
+    #: Who is affected, where the tallies do not say.
+    owner: Owner | None = None
+    #: The span that it judges, and an instant inside that span.
+    parent: SpanRef | None = None
+    time_ns: int | None = None
+    #: Which findings of the kinds that its rule `explains` it causes. Without it, those of its workload.
+    causes: Callable[["Finding"], bool] | None = None
 
 
 class Limits(NamedTuple):
@@ -53,25 +61,33 @@ class Rule:
     probe: str
     reads: tuple[str | type, ...]
     measure: str
-    caution: str | float
-    warning: str | float
+    caution: str | float | None
+    warning: str | float | None
     wording: Mapping[str, Wording]
     whole_life: bool
+    hold_s: float
+    explains: tuple[str, ...]
+    each: bool
     find: Find
 
-    def settings(self) -> tuple[Setting, ...]:
+    @property
+    def depth(self) -> int:
+        """More than that of any rule that it explains."""
+        return max((RULES[kind].depth + 1 for kind in self.explains if kind in RULES), default=0)
+
+    def settings(self) -> Iterator[Setting]:
         key = f"verdicts.{self.kind}"
-        parse = duration if isinstance(self.caution, str) else number
-        return (
-            Setting(f"{key}.caution", parse, self.caution, f"{self.measure} for a caution."),
-            Setting(f"{key}.warning", parse, self.warning, f"{self.measure} for a warning."),
-            Setting(f"{key}.enabled", boolean, True, f"Whether `{self.kind}` is judged."),
-        )
+        for level, default in (("caution", self.caution), ("warning", self.warning)):
+            if default is not None:
+                parse = duration if isinstance(default, str) else number
+                yield Setting(f"{key}.{level}", parse, default, f"{self.measure} for a {level}.")
+        yield Setting(f"{key}.enabled", boolean, True, f"Whether `{self.kind}` is judged.")
 
     def limits(self, settings: Settings) -> Limits:
-        caution, warning = (settings[f"verdicts.{self.kind}.{level}"] for level in ("caution", "warning"))
+        caution, warning = (settings.get(f"verdicts.{self.kind}.{level}") for level in ("caution", "warning"))
+        warning = math.inf if warning is None else warning
         # Someone who raises only `caution` wants quiet beneath it.
-        return Limits(caution, max(caution, warning))
+        return Limits(warning, warning) if caution is None else Limits(caution, max(caution, warning))
 
 
 RULES: dict[str, Rule] = {}
@@ -82,20 +98,27 @@ def rule(
     *,
     probe: str,
     reads: tuple[str | type, ...],
-    measure: str,
-    caution: str | float,
-    warning: str | float,
     wording: Mapping[str, Wording],
+    measure: str = "",
+    caution: str | float | None = None,
+    warning: str | float | None = None,
     whole_life: bool = True,
+    hold_s: float = 3,
+    explains: tuple[str, ...] = (),
+    each: bool = False,
 ) -> Callable[[Find], Find]:
     """Declares a rule. It runs while the window holds any of `reads`, which are signals and types of fact.
 
     `caution` and `warning` are the default limits on `measure`: numbers, or durations such as "10ms".
     A rule that counts events "within 10 s" sets `whole_life=False`, as a life's count would mean nothing.
+    A fault of the kinds in `explains` is `caused_by` this rule's, if there is one in its workload.
+    With `each`, the rule sees the newest batch alone, and each finding is told at once, with no incident.
     """
 
     def declare(find: Find) -> Find:
-        RULES[kind] = Rule(kind, probe, reads, measure, caution, warning, wording, whole_life, find)
+        RULES[kind] = Rule(
+            kind, probe, reads, measure, caution, warning, wording, whole_life, hold_s, explains, each, find
+        )
         return find
 
     return declare

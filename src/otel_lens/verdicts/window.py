@@ -1,11 +1,11 @@
 """What rules see: the last ten seconds, or a command's whole life."""
 
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from otel_lens.model import Batch, Interval, Owner, Tally, Totals
+from otel_lens.model import Batch, Interval, Level, Owner, Tally, Totals, Workload
 from otel_lens.semconv.common import OVERFLOW
 from otel_lens.verdicts import examples
 
@@ -42,9 +42,17 @@ class Part:
         return part
 
 
+class Alarm(NamedTuple):
+    kind: str
+    level: Level
+    workload: Workload
+
+
 class Window:
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[Part], alarms: Sequence[Alarm] = ()) -> None:
         self._parts = parts
+        #: The open incidents, for a rule that judges `each` batch.
+        self.alarms = alarms
         #: Never under a second, so that no rate is extrapolated from a moment.
         self.seconds = max(1.0, sum(part.duration_ns for part in parts) / 1e9)
         self.sources = {source for part in parts for source in part.seen}
@@ -83,9 +91,10 @@ class Recent:
 
 
 class Life:
-    """Everything so far, summed. Facts that differ only in their integers are added up."""
+    """Everything so far but the `passing`, summed. Facts that differ only in their integers are added up."""
 
-    def __init__(self) -> None:
+    def __init__(self, passing: Collection[str | type] = ()) -> None:
+        self._passing = passing
         self._whole = Part()
         self._tallies: dict[Hashable, Tally] = {}
         self._facts: dict[Hashable, Any] = {}
@@ -96,7 +105,7 @@ class Life:
         examples.keep(self._whole.examples, part.examples.values())
         for source, seen in part.seen.items():
             add = self._add_tally if isinstance(source, str) else self._add_fact
-            for item in seen:
+            for item in () if source in self._passing else seen:
                 if not add(item):
                     self._whole.lossy.add(source)
 
