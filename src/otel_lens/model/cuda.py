@@ -1,0 +1,48 @@
+"""What the `cuda` and `nccl` probes know beyond their tallies."""
+
+from dataclasses import dataclass
+
+from otel_lens.model.owner import Owner
+
+
+@dataclass(frozen=True, slots=True)
+class DriverUser:
+    """A watched process that has the CUDA driver mapped, whether or not it calls it. One in every batch.
+    A fork that only inherited the mapping, such as a data loader, is not one."""
+
+    owner: Owner
+
+
+@dataclass(frozen=True, slots=True)
+class OpenCall:
+    """A CUDA or NCCL call that has not returned by the batch's end. It is in no tally until it does."""
+
+    owner: Owner
+    tid: int
+    #: Such as `cuStreamSynchronize` or `ncclAllReduce`.
+    function: str
+    #: A value of `lens.cuda.operation` or `lens.nccl.operation`.
+    operation: str
+    age_ns: int
+    size: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class RankEntry:
+    owner: Owner
+    rank: int
+    #: How long after the first of this host's ranks it entered.
+    late_ns: int
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    """One collective that all of this host's ranks of a communicator, two or more, have entered. A batch
+    has a communicator's latest few dozen at most, in order, and none twice."""
+
+    #: The same for all collectives of one communicator.
+    communicator: int
+    #: When the first rank entered, in nanoseconds since boot.
+    began_ns: int
+    #: From the first to enter to the last.
+    entries: tuple[RankEntry, ...]
