@@ -1,0 +1,236 @@
+"""Keeps a probe's uprobes on every copy of a library that watched processes use: once an inode, however many
+containers share it, and no longer than it has a user."""
+
+import contextlib
+import logging
+import mmap
+import os
+import platform
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+from otel_lens.model import LensError
+from otel_lens.model.text import decode, printable
+from otel_lens.probes.shared.probe import Probe
+from otel_lens.workload import elf, mappings
+from otel_lens.workload.failure import ReadError
+
+log = logging.getLogger(__name__)
+
+#: For each program, where in a file it goes. They are attached in this order.
+Offsets = Mapping[str, Sequence[int]]
+
+MOST_LIBRARIES = 64
+_SWEEP_S = 1.0
+#: A mapping is announced as it begins, and on a busy host may not be there at the first look.
+_SECOND_LOOK_S = 0.4
+_MACHINES = {"x86_64": 62, "aarch64": 183}
+
+
+def functions(file: BinaryIO, names: Iterable[str]) -> dict[str, int]:
+    """The offsets of those that a library exports. Raises ReadError unless it is whole, is for this machine
+    and has one of them."""
+    parsed, size = elf.Elf(file), os.fstat(file.fileno()).st_size
+    found = elf.function_offsets(file, names)
+    if parsed.machine != _MACHINES[platform.machine()]:
+        problem = "is for another architecture"
+    elif any(code.offset + code.file_size > size for code in parsed.code):
+        problem = "is truncated"
+    elif not found:
+        problem = "has no dynamic symbols for the functions to watch"
+    elif not all(
+        any(0 <= at - code.offset < code.file_size for code in parsed.code) for at in found.values()
+    ):
+        problem = "has a function outside its code"
+    else:
+        return found
+    raise ReadError("elf_malformed", f"The file {problem}", "Reinstall the application's libraries")
+
+
+@dataclass(eq=False)
+class Library:
+    file: BinaryIO
+    version: tuple[int, int, int]
+    offsets: Offsets = field(default_factory=dict)
+    links: list[contextlib.ExitStack] = field(default_factory=list)
+    #: The devices and inodes that lists of mappings show for it: on overlayfs, one for each container.
+    aliases: set[tuple[int, int]] = field(default_factory=set)
+    users: dict[int, mappings.Mapping] = field(default_factory=dict)
+    #: Forks that outlived those users. A process that inherits a mapping is not announced.
+    heirs: dict[int, mappings.Mapping] = field(default_factory=dict)
+    used_at: float = field(default_factory=time.monotonic)
+    pinned: bool = False
+
+
+class Libraries:
+    """Watches files whose names begin with `name`, of 8 bytes or more. `plan` says where in one the probe's
+    programs go, or raises LensError to have it skipped. It is called outside the agent's loop."""
+
+    #: The next process of a batch job is counted from its first call, if it comes this soon.
+    linger_s = 10.0
+
+    def __init__(self, probe: Probe, name: bytes, plan: Callable[[BinaryIO], Offsets]) -> None:
+        self._probe, self._shared, self._name, self._plan = probe, probe.shared, name, plan
+        self._lock, self._closed = threading.Lock(), False
+        #: Replaced, never changed, so that any thread may read it. Skipped files are here, without links.
+        self.known: tuple[Library, ...] = ()
+        self._shared.discovery.subscribe(name, self._look_twice)
+        self._shared.held.callback(self._close)
+
+    def users(self) -> set[int]:
+        """The processes that loaded an attached copy. One that has exited may stay for a second."""
+        return {pid for library in self.known if library.links for pid in list(library.users)}
+
+    def pin(self, paths: Iterable[str]) -> None:
+        """Attaches, until the agent ends, to the first of these files that exists and is usable."""
+        for path in filter(os.path.isfile, paths):
+            with contextlib.suppress(OSError):
+                for library in self._adopt(open(path, "rb", buffering=0), path):  # noqa: SIM115
+                    if library.links:
+                        library.pinned = True
+                        return
+
+    def _look_twice(self, pid: int) -> None:
+        if not self._look(pid):
+            self._shared.discovery.later(_SECOND_LOOK_S, self._look, pid)
+
+    def _look(self, pid: int) -> bool:
+        self._drop_rewritten()
+        try:
+            mapped = self._mapped(pid)
+            for alias, mapping in mapped.items():
+                libraries = [library for library in self.known if alias in library.aliases]
+                for library in libraries or self._adopt(
+                    mappings.open_file(pid, mapping), decode(mapping.path)
+                ):
+                    library.aliases.add(alias)
+                    library.users[pid] = mapping
+        except ReadError as error:
+            if error.reason != "process_gone":
+                self._skip(f"The library of process {pid}", error)
+            return True
+        return bool(mapped)
+
+    def _mapped(self, pid: int) -> dict[tuple[int, int], mappings.Mapping]:
+        return {
+            (mapping.device, mapping.inode): mapping
+            for mapping in mappings.read(pid, b"/" + self._name)
+            if os.path.basename(mapping.path).startswith(self._name)
+        }
+
+    def _adopt(self, file: BinaryIO, path: str) -> list[Library]:
+        """The library that the file is. Snapshots of one file cannot be told apart, so there may be more."""
+        with self._lock, contextlib.ExitStack() as unused:
+            unused.enter_context(file)
+            version = _version(file)
+            alike = [library for library in self.known if library.version == version]
+            if self._closed or (alike and _shares_inode(file, alike[0])):
+                return alike
+            if len(self.known) >= MOST_LIBRARIES:
+                self._shared.losses.add(self._probe.name, "libraries_full", lossy=True)
+                return []
+            library = Library(file, version)
+            try:
+                library.offsets = self._plan(file)
+                for program, places in library.offsets.items():
+                    attached = self._shared.kernel.attach_uprobes(self._probe.object, file, {program: places})
+                    library.links.append(attached)
+            except LensError as error:
+                _detach(library)
+                self._skip(printable(path), error)
+            unused.pop_all()
+            self.known += (library,)
+        self._shared.discovery.later(_SWEEP_S, self._sweep, 0)
+        return [library]
+
+    def _skip(self, what: str, error: LensError) -> None:
+        log.warning("%s is not watched by the %s probe. %s", what, self._probe.name, error)
+        self._shared.losses.add(self._probe.name, getattr(error, "reason", "uprobe_refused"))
+
+    def _sweep(self, _: int) -> None:
+        if self.known:
+            self._shared.discovery.later(_SWEEP_S, self._sweep, 0)
+        self._drop_rewritten()
+        for library in self.known:
+            for holders in (library.users, library.heirs):
+                for pid, was in list(holders.items()):
+                    if not os.path.lexists(f"/proc/{pid}/map_files/{was.start:x}-{was.end:x}"):
+                        del holders[pid]
+                        holders.update(self._holders(library, [pid]))
+            if library.users or library.heirs or library.pinned:
+                library.used_at = time.monotonic()
+            elif time.monotonic() - library.used_at >= self.linger_s:
+                library.heirs = self._holders(library, self._watched())
+                if not library.heirs:
+                    self._release(library)
+
+    def _holders(self, library: Library, pids: Iterable[int]) -> dict[int, mappings.Mapping]:
+        found: dict[int, mappings.Mapping] = {}
+        for pid in pids:
+            with contextlib.suppress(ReadError):
+                found |= {pid: one for alias, one in self._mapped(pid).items() if alias in library.aliases}
+        return found
+
+    def _watched(self) -> set[int]:
+        kernel = self._shared.kernel
+        role = kernel.core.layouts.named("lens_role").ROLE_WATCHED
+        inherited = {pid for pid, process in kernel.maps["processes"].items() if process.role == role}
+        return inherited | self._shared.scope.running()
+
+    def _drop_rewritten(self) -> None:
+        """In a file that was overwritten in place, our offsets may lie inside instructions."""
+        for library in self.known:
+            if _version(library.file) != library.version:
+                self._release(library)
+                for pid in (*library.users, *library.heirs):
+                    self._shared.discovery.later(0, self._look, pid)
+
+    def _release(self, library: Library) -> None:
+        with self._lock:
+            self.known = tuple(other for other in self.known if other is not library)
+            _detach(library)
+            library.file.close()
+
+    def _close(self) -> None:
+        self._closed = True
+        with self._lock:  # one may be in the middle of being attached
+            known = self.known
+        for library in known:
+            self._release(library)
+
+
+def _detach(library: Library) -> None:
+    """Closing a link waits for the kernel's grace periods, which links closed at once share."""
+    closers = [threading.Thread(target=link.close) for link in library.links]
+    library.links = []
+    for closer in closers:
+        closer.start()
+    for closer in closers:
+        closer.join()
+
+
+def _version(file: BinaryIO) -> tuple[int, int, int]:
+    """What overlayfs passes through from the file beneath. It puts a layer's number above the inode's."""
+    try:
+        found = os.fstat(file.fileno())
+    except OSError:  # such as a file server that has lost it
+        return 0, 0, 0
+    return found.st_ino & 0xFFFFFFFF, found.st_size, found.st_mtime_ns
+
+
+def _shares_inode(file: BinaryIO, library: Library) -> bool:
+    """The kernel does not say which inode lies beneath a file, but it writes breakpoints into every private
+    mapping of that inode. A snapshot or a copied-up file looks the same to `stat`, and gets none."""
+    at = next((places[0] for places in library.offsets.values() if places), None)
+    if at is None or not library.links:
+        return True
+    with (
+        mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as mapped,
+        memoryview(mapped) as view,
+        open(os.memfd_create("page"), "r+b", buffering=0) as copy,
+    ):
+        copy.write(view[at : at + 4])  # if the file shrinks, the kernel's read fails where ours would crash
+        return os.pread(copy.fileno(), 4, 0) != os.pread(file.fileno(), 4, at)
