@@ -1,0 +1,95 @@
+/* What the scheduler itself keeps of the current task: its clocks, its quota and its job. */
+#pragma once
+#include "task.h"
+
+#define TASK_DEAD 0x80
+#define NO_QUOTA (~0ULL)
+#define QUOTA_DEPTH 12
+
+KERNEL_TYPES_BEGIN
+struct task_group {
+	struct cgroup_subsys_state css;
+	struct task_group *parent;
+	struct { u64 period, quota, throttled_time; } cfs_bandwidth;
+};
+struct signal_struct___cpu { struct pid *pids[4]; };
+struct task_struct___cpu {
+	unsigned int __state;
+	struct { u64 sum_exec_runtime; } se;
+	struct task_group *sched_task_group;
+	struct { unsigned long pcount; u64 run_delay; } sched_info;
+	u64 utime, stime;
+};
+/* Until 2f064a59a11f ("sched: Change task_struct::state"). */
+struct task_struct___before { long state; };
+KERNEL_TYPES_END
+
+/* Nanoseconds since the thread began. The first two are exact; the others grow by timer ticks. */
+struct clocks {
+	u64 waited, ran, user, system;
+};
+
+/* Returns the task's state. Plain loads cost a tenth of a KREAD, where the kernel allows them. */
+LENS_INLINE u32 read_clocks(struct clocks *clocks)
+{
+	struct task_struct___cpu *task;
+
+	if (KERNEL_HAS_HELPER(BPF_FUNC_task_pt_regs)) { /* which is younger than the one called here */
+		task = bpf_get_current_task_btf();
+		*clocks = (struct clocks){task->sched_info.run_delay, task->se.sum_exec_runtime, task->utime, task->stime};
+		if (KERNEL_HAS(task, __state))
+			return task->__state;
+	} else {
+		task = (void *)CURRENT;
+		*clocks = (struct clocks){KREAD(task, sched_info.run_delay), KREAD(task, se.sum_exec_runtime),
+					  KREAD(task, utime), KREAD(task, stime)};
+	}
+	return KERNEL_HAS(task, __state) ? KREAD(task, __state) : KREAD((struct task_struct___before *)task, state);
+}
+
+struct quota {
+	struct cgroup *cgroup;
+	u64 millicpus;
+	u64 throttled_ns; /* of all the quotas above the task, on all CPUs */
+};
+
+/* Of the quotas above the current task, the one that has held back most. */
+LENS_INLINE void read_quota(struct quota *quota)
+{
+	struct task_struct___cpu *task = (void *)CURRENT;
+	struct task_group *group, *worst = NULL;
+	u64 most = 0;
+
+	*quota = (struct quota){};
+	if (!KERNEL_HAS(worst, cfs_bandwidth.quota))
+		return;
+	group = KREAD(task, sched_task_group);
+	NO_UNROLL
+	for (int depth = 0; depth < QUOTA_DEPTH; depth++) {
+		struct task_group *parent = KREAD(group, parent);
+		u64 throttled_ns;
+
+		if (!parent) /* the root has no quota */
+			break;
+		throttled_ns = KREAD(group, cfs_bandwidth.throttled_time);
+		quota->throttled_ns += throttled_ns;
+		if (throttled_ns > most && KREAD(group, cfs_bandwidth.quota) != NO_QUOTA) {
+			most = throttled_ns;
+			worst = group;
+		}
+		group = parent;
+	}
+	if (worst) {
+		quota->cgroup = KREAD(worst, css.cgroup);
+		quota->millicpus = 1000 * KREAD(worst, cfs_bandwidth.quota) / KREAD(worst, cfs_bandwidth.period);
+	}
+}
+
+/* Alike for the processes of one session in the same cgroups, such as a build's. */
+LENS_INLINE u64 current_job(void)
+{
+	struct task_struct *task = CURRENT;
+	struct signal_struct___cpu *signal = (void *)KREAD(task, signal);
+
+	return (u64)KREAD(signal, pids[3]) * 31 + (u64)KREAD(task, cgroups);
+}

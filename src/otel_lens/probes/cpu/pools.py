@@ -1,0 +1,98 @@
+"""Which library started a process's waiting threads.
+
+The C library keeps each thread's start routine in its descriptor, beside the thread pointer. So a pool is
+known by who made it, whether it spins in user space or in system calls, and a library that is merely loaded
+is never blamed for the application's own threads.
+"""
+
+import contextlib
+import os
+import platform
+import re
+import time
+from collections import OrderedDict
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from otel_lens.model import Owner
+from otel_lens.model.cpu import ThreadPool
+from otel_lens.probes.shared.discovery import Discovery
+from otel_lens.workload import mappings, memory
+from otel_lens.workload.failure import ReadError
+
+#: glibc's `struct pthread` has its start routine within this many bytes: above the thread pointer on
+#: x86-64, and beneath it on arm64.
+_DESCRIPTOR = 1792
+_DESCRIPTOR_AT = 0 if platform.machine() == "x86_64" else -_DESCRIPTOR
+_LOOK_AGAIN_S = 10
+_MOST_KEPT = 1024
+
+_OPENMP = r"lib(gomp|iomp5|omp)\b"
+_OPENBLAS = r"lib(scipy_)?openblas"
+#: The library that starts the threads, another that must be loaded, the pool's name and its variable.
+_POOLS = (
+    (_OPENBLAS, "", "OpenBLAS", "OPENBLAS_NUM_THREADS"),
+    (_OPENMP, r"libtorch_cpu\b", "PyTorch", "OMP_NUM_THREADS"),
+    (_OPENMP, r"libmkl_(intel|gnu)_thread\b", "MKL", "MKL_NUM_THREADS"),
+    (_OPENMP, "", "OpenMP", "OMP_NUM_THREADS"),
+)
+
+
+def _name_pool(starters: Collection[str], loaded: Collection[str]) -> tuple[str, str] | None:
+    for starter, user, library, variable in _POOLS:
+        if any(re.match(starter, name) for name in starters) and any(re.match(user, n) for n in loaded):
+            return library, variable
+    return None
+
+
+def _affinity(pid: int) -> frozenset[int]:
+    """An OpenMP runtime may bind each thread to a CPU of its own."""
+    cpus: set[int] = set()
+    with contextlib.suppress(OSError):
+        for tid in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError):
+                cpus |= os.sched_getaffinity(int(tid))
+    return frozenset(cpus)
+
+
+@dataclass(slots=True)
+class _Suspect:
+    owner: Owner
+    thread_pointers: tuple[int, ...] = ()
+    due: float = 0
+    found: tuple[str, str, frozenset[int]] | None = None
+
+
+class Pools:
+    def __init__(self, discovery: Discovery) -> None:
+        self._discovery = discovery
+        self._suspects: OrderedDict[int, _Suspect] = OrderedDict()
+
+    def of(self, owner: Owner, usage: Any, duration_ns: int) -> ThreadPool | None:
+        """The process's pool, if several of its threads wait, from the tick after they began to."""
+        if usage.threads < 2 or 10 * usage.sums.waited < duration_ns or not owner.pid:
+            return None
+        suspect = self._suspects.get(owner.pid)
+        if not suspect or suspect.owner != owner:
+            suspect = self._suspects[owner.pid] = _Suspect(owner)
+            if len(self._suspects) > _MOST_KEPT:
+                self._suspects.popitem(last=False)
+        found = suspect.found
+        if time.monotonic() >= suspect.due:
+            suspect.due = time.monotonic() + _LOOK_AGAIN_S
+            suspect.thread_pointers = tuple(filter(None, usage.thread_pointers))
+            self._discovery.later(0, self._look, owner.pid)
+        return found and ThreadPool(owner, found[0], found[1], usage.threads, found[2])
+
+    def _look(self, pid: int) -> None:
+        if not (suspect := self._suspects.get(pid)):
+            return
+        words: list[int] = []
+        for pointer in suspect.thread_pointers:
+            with contextlib.suppress(ReadError):  # the thread has ended
+                words += filter(None, memory.words(pid, pointer + _DESCRIPTOR_AT, _DESCRIPTOR // 8))
+        code = [mapping for mapping in mappings.read(pid, b"/lib") if mapping.executable]
+        starters = [one.name for one in code if any(one.start <= word < one.end for word in words)]
+        pool, affinity = _name_pool(starters, [one.name for one in code]), _affinity(pid)
+        suspect.found = (*pool, affinity) if pool and affinity else None

@@ -1,0 +1,40 @@
+"""Each workload's time on a CPU, and waiting for one."""
+
+from collections import defaultdict
+
+from otel_lens.model import Totals
+from otel_lens.model.records import Point
+from otel_lens.model.text import seconds
+from otel_lens.report.tables import NOTHING, Row, percentile
+from otel_lens.semconv.cpu import MODE, THROTTLED_TIME, TIME, WAIT_DURATION
+
+
+class Cpu(Row):
+    title = "CPU"
+    metrics = (TIME, WAIT_DURATION, THROTTLED_TIME)
+    labels = ("Workload",)
+    figures = ("User", "System", "Waited", "Wait p99", "Throttled")
+
+    def __init__(self) -> None:
+        self._waits = Totals()
+        self._seconds: defaultdict[object, float] = defaultdict(float)
+
+    @staticmethod
+    def label(point: Point) -> tuple[str, ...]:
+        return (point.workload.name,)
+
+    def add(self, point: Point) -> None:
+        if isinstance(point.value, Totals):
+            self._waits.add(point.value)
+        else:
+            self._seconds[point.attributes.get(MODE, "throttled")] += point.value
+
+    def weight(self) -> tuple[float, ...]:
+        return (round(self._seconds["user"] + self._seconds["system"] + self._waits.busy_ns / 1e9, 6),)
+
+    def cells(self) -> tuple[str, ...]:
+        times = self._seconds["user"], self._seconds["system"], self._waits.busy_ns / 1e9
+        user, system, waited, throttled = (
+            seconds(time) if time else NOTHING for time in (*times, self._seconds["throttled"])
+        )
+        return user, system, waited, percentile(self._waits, 99), throttled

@@ -1,0 +1,165 @@
+"""Rules on waiting for a CPU: behind a neighbour, or behind a quota."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from otel_lens.model import Owner, Tally, Totals, Workload
+from otel_lens.model.cpu import CpuHeld, CpuThrottled, CpuUse
+from otel_lens.semconv.cpu import CPU_THROTTLED, CPU_WAIT, WAIT
+from otel_lens.semconv.resource import VM_NAME
+from otel_lens.verdicts.measures import by_process, by_workload, culprits, grouped, tail, total
+from otel_lens.verdicts.oversubscription import CROWDED, crowds
+from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.window import Window
+
+#: A real share: this much wait in all, in each second, and of the time that threads were ready to run.
+_LEAST_WAIT_NS = 2 * 10**9
+_LEAST_WAIT_A_SECOND_NS = 200_000_000
+_LEAST_SHARE = 0.25
+
+WAIT_READS = (WAIT, CpuHeld, CpuUse)
+
+_WAITED = (
+    "The threads of {affected} spent {wait_share:percent} of their time waiting for a CPU, {latency:time} or "
+    "more in the slowest {slowest:percent} of waits, "
+)
+WAIT_WORDING = {
+    "neighbour": Wording(
+        _WAITED + "while {holder_share:mostly}{culprit:many other processes} held it.",
+        "Move the other work to other CPUs with `taskset` or a cpuset, or lower its priority with `renice` "
+        "or `cpu.weight`; in Kubernetes, raise this workload's CPU request. `top` shows what else runs.",
+    ),
+    "own": Wording(
+        _WAITED + "because it fills its CPUs by itself.",
+        "Nothing to do if this is a parallel job. If it should answer quickly, run fewer threads or "
+        "processes at once, or give it more CPUs.",
+    ),
+}
+_POOL = Wording(
+    _WAITED + "behind its own thread pools.",
+    "Make the pools smaller: set {variable} so that the threads of all its processes fit its CPUs.",
+)
+
+
+def is_vm(owner: Owner) -> bool:
+    executable = owner.executable or ""
+    return executable.startswith("qemu") or executable == "kvm" or VM_NAME in owner.workload.resource
+
+
+@dataclass
+class _Queued:
+    """One workload's time, ready to run."""
+
+    waits: list[Tally]
+    wait_ns: int
+    run_ns: int = 0
+    held: list[CpuHeld] = field(default_factory=list)
+
+
+def _queued(window: Window, wanted: Callable[[Owner], bool], least_ns: float) -> dict[Workload, _Queued]:
+    """The workloads that waited that long. On a healthy host, one sum shows that there are none."""
+    waits = window.tallies(WAIT)
+    if sum(tally.totals.busy_ns for tally in waits) < least_ns:
+        return {}
+    found = {}
+    for workload, own in grouped((t for t in waits if wanted(t.owner)), lambda t: t.owner.workload).items():
+        if (wait_ns := sum(tally.totals.busy_ns for tally in own)) >= least_ns:
+            found[workload] = _Queued(own, wait_ns)
+    for use in window.facts(CpuUse) if found else ():
+        if (queued := found.get(use.owner.workload)) and wanted(use.owner):
+            queued.run_ns += use.user_ns + use.system_ns
+    for held in window.facts(CpuHeld) if found else ():
+        if (queued := found.get(held.owner.workload)) and wanted(held.owner):
+            queued.held.append(held)
+    return found
+
+
+def long_waits(window: Window, limits: Limits, wanted: Callable[[Owner], bool]) -> list[Finding]:
+    """The workloads, of the wanted processes, whose waits are long and a real share of their time.
+
+    What a quota caused is not counted. One that mostly waits for itself is `ok`.
+    """
+    least_ns = max(_LEAST_WAIT_NS, _LEAST_WAIT_A_SECOND_NS * window.seconds)
+    findings = []
+    for queued in _queued(window, wanted, least_ns).values():
+        totals = total(queued.waits)
+        slowest = tail(totals, limits)
+        if not slowest or not (level := limits.level(slowest.ns)):
+            continue
+        ready_ns = queued.wait_ns + queued.run_ns
+        held_ns = sum(held.wait_ns for held in queued.held)
+        own_ns = sum(held.wait_ns for held in queued.held if held.own)
+        own = 2 * own_ns > held_ns
+        if (held_ns if own else held_ns - own_ns) < max(least_ns, _LEAST_SHARE * ready_ns):
+            continue
+        holders = [
+            Tally(WAIT, h.holder, {}, Totals(h.wait_ns, buckets=[])) for h in queued.held if h.own == own
+        ]
+        named = culprits(holders, by_process, by_workload)
+        evidence = {
+            **slowest.evidence,
+            "waits": totals.count,
+            "wait": queued.wait_ns / 1e9,
+            "wait_share": queued.wait_ns / ready_ns,
+            "own_share": own_ns / held_ns,
+            "holder_share": named.share,
+        }
+        case = "own" if own else "neighbour"
+        findings.append(Finding("ok" if own else level, case, named.names, evidence, queued.waits))
+    return findings
+
+
+@rule(
+    CPU_WAIT,
+    probe="cpu",
+    reads=WAIT_READS,
+    measure="The p99 of a workload's waits for a CPU",
+    caution="1ms",
+    warning="10ms",
+    wording={**WAIT_WORDING, "pool": _POOL},
+)
+def cpu_wait(window: Window, limits: Limits) -> Iterator[Finding]:
+    for finding in long_waits(window, limits, lambda owner: not is_vm(owner)):
+        crowd = crowds(window).get(finding.tallies[0].owner.workload) if finding.case == "own" else None
+        if crowd and crowd.ready_per_cpu >= CROWDED:
+            level = limits.level(total(finding.tallies).percentile(99)) or "caution"
+            evidence = {**finding.evidence, "variable": crowd.pools[-1].variable}
+            yield Finding(level, "pool", finding.culprit, evidence, finding.tallies)
+        else:
+            yield finding
+
+
+_THROTTLED = {
+    "quota": Wording(
+        "The threads of {affected} spent {throttled_share:percent} of their time held back by the CPU quota "
+        "of cgroup {cgroup}, which allows {quota:g} of the host's CPUs.",
+        "Raise the quota (the CPU limit in Kubernetes, `--cpus` in Docker, `CPUQuota=` in systemd, else the "
+        "cgroup's `cpu.max`), or run fewer threads. Moving other work away will not help.",
+    ),
+}
+
+
+@rule(
+    CPU_THROTTLED,
+    probe="cpu",
+    reads=(CpuThrottled, WAIT, CpuUse),
+    measure="The percentage of a workload's ready time that a quota holds it back",
+    caution=20,
+    warning=50,
+    wording=_THROTTLED,
+)
+def cpu_throttled(window: Window, limits: Limits) -> Iterator[Finding]:
+    by_cgroup: defaultdict[Workload, Counter[str]] = defaultdict(Counter)
+    quotas = {}
+    for held in window.facts(CpuThrottled):
+        by_cgroup[held.owner.workload][held.cgroup] += held.wait_ns
+        quotas[held.cgroup] = held.quota
+    least_ns = max(_LEAST_WAIT_NS, _LEAST_WAIT_A_SECOND_NS * window.seconds) / 2
+    for workload, queued in (_queued(window, lambda _: True, least_ns) if quotas else {}).items():
+        throttled_ns = min(by_cgroup[workload].total(), queued.wait_ns)
+        share = throttled_ns / (queued.wait_ns + queued.run_ns)
+        if throttled_ns >= least_ns and (level := limits.level(100 * share)):
+            [(cgroup, _)] = by_cgroup[workload].most_common(1)
+            evidence = {"throttled": throttled_ns / 1e9, "throttled_share": share, "quota": quotas[cgroup]}
+            yield Finding(level, "quota", (cgroup,), {**evidence, "cgroup": cgroup}, queued.waits)

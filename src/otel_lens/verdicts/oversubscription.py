@@ -1,0 +1,141 @@
+"""The rule on native thread pools that hold more threads than their workload has CPUs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from statistics import median_high
+
+from otel_lens.model import Owner, Tally, Value, Workload
+from otel_lens.model.cpu import CpuThrottled, CpuUse, SystemCall, ThreadPool
+from otel_lens.semconv.cpu import CPU_THROTTLED, CPU_WAIT, THREAD_OVERSUBSCRIPTION, WAIT
+from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.window import Window
+
+#: Threads ready to run for each CPU.
+CROWDED = 1.5
+#: A pool spins for a moment when its library is loaded, which is no fault.
+_LEAST_WAIT_NS = 2 * 10**9
+_HIGH_SYSTEM_SHARE = 0.2
+_NOTABLE_CALL_SHARE = 0.05
+
+_SUMMARY = (
+    "In {affected}, {processes:#process} × {threads:#thread} share {cpus:#CPU} (by {bound}): "
+    "{library}'s thread pool keeps them waiting for each other {wait_share:percent} of the time"
+)
+_SYSTEM = ", and {system_share:percent} of their CPU time is system time, in {system_calls:many calls}."
+_STEP = "Set {variable}={value} in the workload's environment, before it starts."
+_FEWER = _STEP + " More than {workers:#worker} will still wait for a CPU."
+_WORDING = {
+    "pool": Wording(_SUMMARY + ".", _STEP),
+    "pool_and_workers": Wording(_SUMMARY + ".", _FEWER),
+    "system": Wording(_SUMMARY + _SYSTEM, _STEP),
+    "system_and_workers": Wording(_SUMMARY + _SYSTEM, _FEWER),
+}
+
+
+@dataclass(frozen=True)
+class Crowd:
+    """Those processes of one workload whose pools wait."""
+
+    pools: list[ThreadPool]
+    waits: list[Tally]
+    uses: list[CpuUse]
+    cpus: float
+    by_quota: bool
+    wait_ns: int
+    run_ns: int
+    #: On average over the window.
+    ready_per_cpu: float
+
+
+def crowds(window: Window) -> dict[Workload, Crowd]:
+    pools_of = defaultdict(list)
+    for pool in window.facts(ThreadPool):
+        pools_of[pool.owner.workload].append(pool)
+    found = {}
+    for workload, pools in pools_of.items():
+        owners = {pool.owner for pool in pools}
+        waits = [tally for tally in window.tallies(WAIT) if tally.owner in owners]
+        uses = [use for use in window.facts(CpuUse) if use.owner in owners]
+        wait_ns = sum(tally.totals.busy_ns for tally in waits)
+        run_ns = sum(use.user_ns + use.system_ns for use in uses)
+        allowed = len(frozenset().union(*(pool.affinity for pool in pools)))
+        quotas = {held.cgroup: held.quota for held in window.facts(CpuThrottled) if held.owner in owners}
+        cpus = min(sum(quotas.values()) or allowed, allowed)
+        ready = (wait_ns + run_ns) / 1e9 / window.seconds
+        # A small quota holds back one thread too, so a part of a CPU counts as a whole one.
+        if wait_ns >= _LEAST_WAIT_NS:
+            found[workload] = Crowd(
+                pools, waits, uses, cpus, cpus < allowed, wait_ns, run_ns, ready / max(cpus, 1)
+            )
+    return found
+
+
+def _system_time(window: Window, crowd: Crowd) -> dict[str, Value]:
+    system_ns = sum(use.system_ns for use in crowd.uses)
+    evidence: dict[str, Value] = {"system_share": system_ns / max(crowd.run_ns, 1)}
+    if system_ns and system_ns >= _HIGH_SYSTEM_SHARE * crowd.run_ns:
+        owners = {pool.owner for pool in crowd.pools}
+        calls: Counter[str] = Counter()
+        for call in window.facts(SystemCall):
+            calls[call.name] += call.system_ns if call.owner in owners else 0
+        whole = max(system_ns, calls.total())
+        evidence["system_calls"] = tuple(
+            f"{name} ({ns / whole:.0%})"
+            for name, ns in calls.most_common(3)
+            if ns >= _NOTABLE_CALL_SHARE * whole
+        )
+    return evidence
+
+
+def _follows(workload: Workload, effect: Finding) -> bool:
+    return effect.case != "neighbour" and any(tally.owner.workload == workload for tally in effect.tallies)
+
+
+@rule(
+    THREAD_OVERSUBSCRIPTION,
+    probe="cpu",
+    reads=(ThreadPool,),
+    measure="Threads ready to run for each of the workload's CPUs",
+    caution=CROWDED,
+    warning=3,
+    wording=_WORDING,
+    whole_life=False,
+    explains=(CPU_WAIT, CPU_THROTTLED),
+)
+def thread_oversubscription(window: Window, limits: Limits) -> Iterator[Finding]:
+    for workload, crowd in crowds(window).items():
+        if not (level := limits.level(crowd.ready_per_cpu)):
+            continue
+        # Workers may come and go, so count those that were there together.
+        together = (
+            sum(pool.owner.workload == workload for pool in tick.facts(ThreadPool)) for tick in window.ticks()
+        )
+        processes = median_high(filter(None, together))
+        workers = max(int(crowd.cpus), 1)
+        [((library, variable), _)] = Counter((p.library, p.variable) for p in crowd.pools).most_common(1)
+        evidence: dict[str, Value] = {
+            "processes": processes,
+            "threads": median_high(pool.threads for pool in crowd.pools),
+            "cpus": int(crowd.cpus) if crowd.cpus % 1 == 0 else round(crowd.cpus, 3),
+            "bound": "quota" if crowd.by_quota else "affinity",
+            "ready_per_cpu": crowd.ready_per_cpu,
+            "wait_share": crowd.wait_ns / (crowd.wait_ns + crowd.run_ns),
+            "library": library,
+            "variable": variable,
+            "value": max(workers // processes, 1),
+            "workers": workers,
+            **_system_time(window, crowd),
+        }
+        case = "system" if "system_calls" in evidence else "pool"
+        owners = dict.fromkeys(pool.owner for pool in reversed(crowd.pools))
+        yield Finding(
+            level,
+            case + ("_and_workers" if processes > workers else ""),
+            (library, *(owner.label for owner in list(owners)[:4])),
+            evidence,
+            crowd.waits,
+            owner=next(iter(owners)) if len(owners) == 1 else Owner(workload),
+            causes=partial(_follows, workload),
+        )
