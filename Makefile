@@ -1,6 +1,8 @@
 # Each target installs what it needs. The probes need root.
 PYTHON ?= python3
 BIN := .venv/bin
+# Without bytecode, each start of the agent compiles it again, which takes a guest a minute.
+export PYTHONDONTWRITEBYTECODE :=
 
 DEMO_PACKAGES := libbpf1
 TEST_PACKAGES := $(DEMO_PACKAGES) busybox-static crun dmsetup e2fsprogs file gcc iproute2 kmod libbpfcc musl-tools \

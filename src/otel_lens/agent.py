@@ -52,6 +52,7 @@ class Agent:
                 network=network,
                 metric_interval_s=1 if launching else 10,
                 listener=listener,
+                verdict_spans=settings["spans.level"] != "off",
             )
             on_error.pop_all()
         for name, error in self.sensor.failures.items():
@@ -81,11 +82,14 @@ class Agent:
         try:
             self._tick(status)
         finally:
-            self.sensor.close()
-            self._exporter.close(_FLUSH_S)
+            self.close()
+
+    def close(self) -> None:
+        self.sensor.close()
+        self._exporter.close(_FLUSH_S)
 
     def _tick(self, last_status: int | None = None) -> None:
-        batch = self.sensor.read()
+        batch = self.sensor.read(last=last_status is not None)
         if self.trace:
             self.trace.adopt(batch)
         verdicts = self._judge.observe(batch)

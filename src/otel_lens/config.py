@@ -36,7 +36,8 @@ def _probes(value: object) -> dict[str, bool]:
     named = [word.removeprefix("+") for word in words if word not in ("all", "default")]
     if not words or set(named) - set(PROBES):
         raise ValueError(f"probes from {', '.join(PROBES)}, or `all`")
-    return wanted | dict.fromkeys(named, True)
+    wanted |= dict.fromkeys(named, True)
+    return {need: False for name in wanted for need in PROBES[name].needs} | wanted
 
 
 def _path(value: object) -> Path | None:

@@ -91,10 +91,13 @@ class Watcher:
         finally:
             kernel.state.scope = before
 
-    def start(self, command, **options):
-        self.read()  # what an earlier test left
+    def launch(self, command, **options):
         with self.sensor.scope.launching():
             return subprocess.Popen(command, **options)
+
+    def start(self, command, **options):
+        self.read()  # what an earlier test left
+        return self.launch(command, **options)
 
     def read(self):
         with self._lock:

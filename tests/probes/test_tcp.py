@@ -32,12 +32,18 @@ def peer(host, port, error=None):
 
 
 def retransmitted():
-    names, values = (line.split() for line in Path("/proc/thread-self/net/snmp").open() if line[:4] == "Tcp:")
+    lines = Path("/proc/thread-self/net/snmp").read_text().splitlines()
+    names, values = (line.split() for line in lines if line.startswith("Tcp:"))
     return int(values[names.index("RetransSegs")])
 
 
 def sh(script):
     subprocess.run(["sh", "-ec", script], check=True)
+
+
+def drop(hook, packets=""):
+    chain = f"add chain inet t c {{ type filter hook {hook} priority 0; }}"
+    sh(f"nft 'add table inet t; {chain}; add rule inet t c {packets} drop'")
 
 
 @pytest.mark.parametrize("blocking", [True, False])
@@ -62,9 +68,7 @@ def test_refusals_have_their_errno_and_stand_alone(watch, host, blocking):
 
 
 def test_timeouts_and_connects_given_up(watch):
-    sh(
-        "nft 'add table inet t; add chain inet t c { type filter hook input priority 0; }; add rule inet t c drop'"
-    )
+    drop("input")
     program = """
         import socket
         with socket.socket() as patient, socket.socket() as hasty:
@@ -107,17 +111,17 @@ def test_a_connect_that_ends_in_an_interrupt_belongs_to_its_caller(watch):
 
 @pytest.mark.parametrize("hook", ["input", "output"])
 def test_retransmits_meet_the_kernels_own_counter(watch, hook):
-    """A client and its server both send. Every ninth data packet is lost on the way, or refused on leaving."""
-    sh(f"""
-        ip link set lo mtu 1500 gso_max_segs 4
-        nft 'add table inet t; add chain inet t c {{ type filter hook {hook} priority 0; }}'
-        nft 'add rule inet t c meta length gt 500 numgen inc mod 9 == 0 drop'
-    """)
+    """Both ends send. Every ninth data packet is lost on the way, or refused as it leaves."""
+    sh("ip link set lo mtu 1500 gso_max_segs 4")
+    drop(hook, "meta length gt 500 numgen inc mod 9 == 0")
     program = """
         import json, os, socket
         def exchange(connection, first):
             for sending in (first, not first):
-                connection.sendall(bytes(150_000)) if sending else connection.recv(150_000, socket.MSG_WAITALL)
+                if sending:
+                    connection.sendall(bytes(150_000))
+                else:
+                    connection.recv(150_000, socket.MSG_WAITALL)
             if first:
                 connection.close()
             else:

@@ -209,22 +209,24 @@ LENS_INLINE bool find_issuer(struct lens_state *lens, struct bio *bio, struct qu
 	if (KREAD(task, flags) & PF_KTHREAD) {
 		BLKG *group = (void *)KREAD(bio, bi_blkg);
 		struct cgroup_subsys_state *blkcg = (void *)KREAD(group, blkcg);
+		bool flushing = bpf_map_lookup_elem(MAP(flushers), &address);
 
-		if (bpf_map_lookup_elem(MAP(flushers), &address))
-			queued->writeback = queued->operation == OPERATION_WRITE;
-		if (queued->writeback || KREAD(blkcg, parent))
+		if (flushing || KREAD(blkcg, parent)) {
+			queued->writeback = flushing;
 			return lens_cgroup_origin(lens, KREAD(blkcg, cgroup), &queued->origin);
+		}
 	}
 	return lens_origin(lens, &queued->origin);
 }
 
 LENS_INLINE int queue(struct bio *bio)
 {
-	struct queued_bio queued = {.operation = operation_of(bio)};
+	struct queued_bio queued = {};
 	struct lens_state *lens = lens_state();
 	u64 address = (u64)bio;
 
-	if (lens && queued.operation != OPERATION_OTHER && find_issuer(lens, bio, &queued)) {
+	if (lens && find_issuer(lens, bio, &queued) && (queued.operation = operation_of(bio)) != OPERATION_OTHER) {
+		queued.writeback &= queued.operation == OPERATION_WRITE;
 		queued.queued = bpf_ktime_get_boot_ns();
 		LENS_KEEP(lens, bios, &address, &queued);
 	} else {

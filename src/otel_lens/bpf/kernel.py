@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import errno
 import os
+import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import BinaryIO
 
 from otel_lens.bpf import attach, bcc, host
-from otel_lens.bpf.libbpf import library
+from otel_lens.bpf.libbpf import checked, library
 from otel_lens.bpf.maps import Barrier, Map, Ring
 from otel_lens.bpf.objects import ProbeObject, Program
 from otel_lens.model import LensError
@@ -37,7 +38,7 @@ class Kernel:
         self._load = bcc.load if loader == "bcc" else ProbeObject.load
         self._held = contextlib.ExitStack()
         self._attached: dict[str, list[int]] = defaultdict(list)
-        self._uprobes: dict[tuple[str, str], tuple[Program, int]] = {}
+        self._unattached: dict[tuple[str, str], tuple[Program, int]] = {}
         self.maps: dict[str, Map] = {}
         self.core = self.open("scope")
         self.state = self.maps["state"].mapped()
@@ -77,8 +78,8 @@ class Kernel:
         groups: dict[str | None, dict[Program, int]] = {None: {}}
         for program, fd in loaded.items():
             self._held.callback(os.close, fd)
-            if program.in_user_space:
-                self._uprobes[probe.name, program.name] = program, fd
+            if program.in_user_space or program.target == "called":
+                self._unattached[probe.name, program.name] = program, fd
             else:
                 groups.setdefault(group_of.get(program.target), {})[program] = fd
         for group, members in groups.items():
@@ -98,7 +99,7 @@ class Kernel:
         path = f"/proc/self/fd/{file.fileno()}"
         with contextlib.ExitStack() as links, explained(f"the uprobes of the {probe.name} probe"):
             for name, places in offsets.items():
-                program, fd = self._uprobes[probe.name, name]
+                program, fd = self._unattached[probe.name, name]
                 at_return = program.kind == "uretprobe"
                 if program.attach_type and places:
                     links.callback(os.close, attach.uprobe_multi(fd, path, places, at_return=at_return))
@@ -106,6 +107,14 @@ class Kernel:
                     for offset in places:
                         links.callback(os.close, attach.uprobe(fd, path, offset, at_return=at_return))
             return links.pop_all()
+
+    def call(self, probe: ProbeObject, name: str, argument: int) -> int:
+        """Runs a LENS_CALLED program, and returns its 32-bit result."""
+        context = ctypes.c_uint64(argument)
+        # bpf_test_run_opts: its size, no packet, the context and its size, then room for the result.
+        options = ctypes.create_string_buffer(struct.pack("Q24xQ8xI12x", 64, ctypes.addressof(context), 8))
+        checked(library().bpf_prog_test_run_opts(self._unattached[probe.name, name][1], options))
+        return int(struct.unpack_from("I", options, 56)[0])
 
     def missed(self) -> dict[str, int]:
         """By probe, how often the kernel skipped a program because it was already running on that CPU."""

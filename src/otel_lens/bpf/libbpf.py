@@ -46,6 +46,7 @@ _SIGNATURES = {
     "bpf_map_lookup_batch": (c_int, c_int, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p),
     "bpf_map_delete_batch": (c_int, c_int, c_void_p, c_void_p, c_void_p),
     "bpf_prog_load": (c_int, c_int, c_char_p, c_char_p, c_void_p, c_size_t, c_void_p),
+    "bpf_prog_test_run_opts": (c_int, c_int, c_void_p),
     "bpf_obj_get_info_by_fd": (c_int, c_int, c_void_p, c_void_p),
     "bpf_raw_tracepoint_open": (c_int, c_char_p, c_int),
     "ring_buffer__new": (_HANDLE, c_int, RingReader, c_void_p, c_void_p),

@@ -4,6 +4,7 @@
  *   LENS_HOOK(name, n)      a raw tracepoint that has n arguments. Where kernels differ, write one for
  *                           each n, shortest first: the longest that the kernel accepts is attached.
  *   LENS_ENTRY, LENS_RETURN a kernel function's entry and return
+ *   LENS_CALLED(name)       a program that is attached to nothing: the agent runs it, with Kernel.call
  *   LENS_FUNC               a function that the verifier checks once, however often it is called. It takes
  *                           and returns integers only, as Linux 5.10 demands.
  *   LENS_LOOP(n, m)         a loop's bound. BCC inlines every function, and the verifier counts each turn.
@@ -97,6 +98,7 @@ enum bpf_func_id { BPF_FUNC_task_pt_regs = 175 };
 #endif
 
 #define LENS_HOOK(name, arguments) LENS_PROGRAM("raw_tp/" #name, name##__##arguments)
+#define LENS_CALLED(name) LENS_PROGRAM("raw_tp/called", name)
 #define LENS_ENTRY(function) LENS_PROGRAM("kprobe/" #function, function##__entry)
 #define LENS_RETURN(function) LENS_PROGRAM("kretprobe/" #function, function##__return)
 
@@ -122,3 +124,5 @@ enum bpf_func_id { BPF_FUNC_task_pt_regs = 175 };
 #define NO_UNROLL _Pragma("clang loop unroll(disable)")
 /* Makes the compiler forget what it knows of a value, so that it keeps the checks that the verifier needs. */
 #define OPAQUE(value) __asm__ __volatile__("" : "+r"(value))
+/* Makes it read memory afresh. What the verifier knows of a register multiplies the paths that it follows. */
+#define FORGET_MEMORY() __asm__ __volatile__("" ::: "memory")

@@ -17,10 +17,14 @@ LENS_FUNC u32 lens_translate_pid(u64 address, u32 namespace)
 	u32 levels = KREAD(pid, level);
 
 	NO_UNROLL
-	for (u32 level = 1; level < PID_NAMESPACE_DEPTH && level <= levels; level++) {
+	for (u32 level = 1; level < PID_NAMESPACE_DEPTH; level++) {
 		struct upid *number = (void *)&pid->numbers + level * KERNEL_SIZE(struct upid);
-		struct pid_namespace *ns = KREAD(number, ns);
+		struct pid_namespace *ns;
 
+		OPAQUE(levels); /* else the two bounds become one, which an older verifier cannot follow */
+		if (level > levels)
+			break;
+		ns = KREAD(number, ns);
 		if (KREAD(ns, ns.inum) == namespace)
 			return KREAD(number, nr);
 	}
@@ -150,12 +154,11 @@ LENS_INLINE void lens_read_environment(u32 pid, struct lens_process *process, st
 	process->traced = (flags ^ flags >> 6) & 1;
 }
 
-/* Fills in the cgroups of a process in every hierarchy. Returns whether one of them is watched. */
-LENS_INLINE int lens_read_cgroups(struct task_struct *leader, struct lens_arrival *arrival)
+/* Fills in the cgroups of a process in every hierarchy, and whether one of them is watched. */
+LENS_INLINE void lens_read_cgroups(struct task_struct *leader, struct lens_arrival *arrival)
 {
 	struct css_set *set = KREAD(leader, cgroups);
 	struct list_head *head = &set->cgrp_links, *item = head;
-	int watched = 0;
 
 	NO_UNROLL
 	for (int i = 0; i < LENS_HIERARCHIES; i++) {
@@ -167,10 +170,9 @@ LENS_INLINE int lens_read_cgroups(struct task_struct *leader, struct lens_arriva
 			break;
 		link = (void *)item - __builtin_offsetof(struct lens_cgroup_link, in_set);
 		cgroup = KREAD(link, cgroup);
-		watched |= lens_note_path((u64)cgroup);
+		arrival->in_watched_cgroup |= lens_note_path((u64)cgroup);
 		arrival->cgroups[i] = lens_cgroup_id(cgroup);
 	}
-	return watched;
 }
 
 LENS_INLINE u16 lens_share(u64 identity)
@@ -189,6 +191,44 @@ LENS_INLINE void lens_note_exit(u32 pid, struct lens_process *process)
 		return;
 	process->last_task = address;
 	bpf_map_update_elem(MAP(leaving), &address, &pid, MAP_REPLACE);
+}
+
+/* Copies the current process's arguments, as far as they fit. Returns their size. */
+LENS_INLINE u32 lens_read_arguments(void *to, u64 room)
+{
+	struct task_struct *task = CURRENT;
+	struct mm_struct *mm = KREAD(task, mm);
+	u64 start = KREAD(mm, arg_start), size = KREAD(mm, arg_end) - start;
+
+	OPAQUE(size);
+	if (size > room)
+		size = room;
+	return bpf_probe_read_user(to, size, (void *)start) ? 0 : size;
+}
+
+/* `name` is the first 8 bytes of the executable's. */
+LENS_FUNC int lens_tell_command_line(u64 owner, u64 name)
+{
+	struct lens_state *lens = lens_state();
+	struct lens_command_line *line;
+	u64 wanted = 0;
+
+	if (!lens || !name)
+		return 0;
+	for (int i = 0; i < LENS_COMMANDS; i++)
+		wanted |= lens_equal(name, lens->commands[i]);
+	if (!wanted)
+		return 0;
+	line = bpf_ringbuf_reserve(MAP(notices), sizeof(*line), 0);
+	if (!line) {
+		lens_drop(lens, DROP_RING_FULL);
+		return 0;
+	}
+	line->notice = NOTICE_COMMAND_LINE;
+	line->owner = owner;
+	line->size = lens_read_arguments(line->text, sizeof(line->text));
+	bpf_ringbuf_submit(line, RING_QUIETLY);
+	return 0;
 }
 
 /* Gives the current process an owner and tells the agent of it, unless it turns out not to be watched. */
@@ -218,7 +258,9 @@ LENS_FUNC int lens_introduce(u32 pid)
 	}
 	bpf_probe_read_kernel(arrival, sizeof(*arrival), NULL); /* a failed read zeroes */
 
-	if (!lens_read_cgroups(leader, arrival) && lens->scope == SCOPE_CGROUPS && process->role != ROLE_WATCHED) {
+	lens_read_cgroups(leader, arrival);
+	FORGET_MEMORY();
+	if (!arrival->in_watched_cgroup && lens->scope == SCOPE_CGROUPS && process->role != ROLE_WATCHED) {
 		process->outside = true;
 		bpf_ringbuf_discard(arrival, RING_QUIETLY);
 		return 0;
@@ -238,6 +280,7 @@ LENS_FUNC int lens_introduce(u32 pid)
 	}
 	process->share = lens_share((u64)KREAD(leader, cgroups) ^ (u64)executable);
 	process->owner = arrival->owner;
+	lens_tell_command_line(arrival->owner, *(u64 *)arrival->executable);
 	bpf_ringbuf_submit(arrival, lens_ring_flags());
 	return 0;
 }
@@ -245,21 +288,21 @@ LENS_FUNC int lens_introduce(u32 pid)
 /* lens_origin() without the parent, which is cheaper. */
 LENS_INLINE bool lens_owner(struct lens_state *lens, u32 pid, struct lens_origin *origin)
 {
-	u32 scope = lens->scope;
 	struct lens_process *process = bpf_map_lookup_elem(MAP(processes), &pid);
 
 	if (!process || !process->owner) {
-		u16 role = process ? process->role : ROLE_NONE;
+		u32 scope = lens->scope, role = process ? process->role : ROLE_NONE;
 
 		if (scope == SCOPE_NOTHING || role > ROLE_WATCHED || (process && process->outside))
 			return false;
 		if (scope == SCOPE_PIDS && role != ROLE_WATCHED)
 			return false;
 		lens_introduce(pid);
+		FORGET_MEMORY();
 		process = bpf_map_lookup_elem(MAP(processes), &pid);
 		if (!process || !process->owner) { /* no room: if it is surely watched, count it as nobody's */
 			*origin = (struct lens_origin){};
-			return scope == SCOPE_HOST || role == ROLE_WATCHED;
+			return lens->scope == SCOPE_HOST || (process && process->role == ROLE_WATCHED);
 		}
 	}
 	*origin = (struct lens_origin){

@@ -12,6 +12,7 @@ LENS_EXPORT(enum, lens_notice);
 LENS_EXPORT(struct, lens_arrival);
 LENS_EXPORT(struct, lens_departure);
 LENS_EXPORT(struct, lens_mapping);
+LENS_EXPORT(struct, lens_command_line);
 
 /* Ends a process's owner. Its next event, if it has one, introduces it afresh. */
 LENS_INLINE void retire(struct lens_state *lens, u32 pid, struct lens_process *process)

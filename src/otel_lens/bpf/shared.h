@@ -8,6 +8,7 @@
 #define LENS_HIERARCHIES 16
 #define LENS_VARIABLES 4
 #define LENS_FILES 16
+#define LENS_COMMANDS 2
 #define LENS_BUCKETS 26
 
 enum lens_level { LEVEL_OFF, LEVEL_VERDICTS, LEVEL_TRACED, LEVEL_ALL };
@@ -48,6 +49,7 @@ struct lens_state {
 	u64 slow_ns[LENS_PROBES];
 	u64 variables[LENS_VARIABLES]; /* the first 8 bytes of the environment variables that we read */
 	u64 files[LENS_FILES];	       /* the same of the files whose mapping we want to hear of */
+	u64 commands[LENS_COMMANDS];   /* and of the executables whose command line we want */
 	u32 spent[2][LENS_SHARES];
 	u64 drops[LENS_PROBES][DROP_REASONS];
 	u8 zeros[320];
@@ -123,7 +125,7 @@ struct lens_span {
 };
 
 /* Notices are rare. Each begins with a u32 that says which it is; a probe numbers its own with LENS_SIGNAL. */
-enum lens_notice { NOTICE_ARRIVAL, NOTICE_DEPARTURE, NOTICE_MAPPING };
+enum lens_notice { NOTICE_ARRIVAL, NOTICE_DEPARTURE, NOTICE_MAPPING, NOTICE_COMMAND_LINE };
 
 struct lens_arrival {
 	u32 notice;
@@ -131,7 +133,7 @@ struct lens_arrival {
 	u64 owner;
 	u64 started;
 	u64 cgroups[LENS_HIERARCHIES]; /* up to the first 0 */
-	u64 kernel_thread;
+	u32 kernel_thread, in_watched_cgroup;
 	char executable[128];
 	char variables[LENS_VARIABLES][160];
 };
@@ -146,6 +148,14 @@ struct lens_mapping {
 	u32 notice;
 	u32 pid;
 	u64 file; /* as in `files` */
+};
+
+/* Follows the arrival of one of `commands`. */
+struct lens_command_line {
+	u32 notice;
+	u32 size;
+	u64 owner;
+	u8 text[8192];
 };
 
 #define LENS_RING_BYTES (1 << 19)

@@ -36,7 +36,7 @@ struct fdtable { unsigned int max_fds; struct file **fd; };
 struct files_struct { struct fdtable *fdt; };
 struct pt_regs { u64 unused; };
 struct thread_struct { unsigned long fsbase; struct { unsigned long tp_value; } uw; };
-struct mm_struct { unsigned long start_stack; struct file *exe_file; };
+struct mm_struct { unsigned long start_stack, arg_start, arg_end; struct file *exe_file; };
 struct signal_struct { atomic_t live; };
 struct kernfs_node { const char *name; u64 id; };
 struct cgroup_root { int hierarchy_id; };

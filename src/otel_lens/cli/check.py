@@ -28,8 +28,9 @@ class Finding:
 
 @click.command(cls=Command)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--pid", type=int, metavar="N", help="Also say whether that process's own spans are seen.")
 @loading_options
-def check(as_json: bool, **options: Any) -> None:
+def check(as_json: bool, pid: int | None, **options: Any) -> None:
     """Say what works on this host, and the remedy for what does not. Exits 1 if anything failed."""
     settings = settings_from(options)
     findings = list(_host(settings["loader"]))
@@ -38,6 +39,8 @@ def check(as_json: bool, **options: Any) -> None:
     else:
         findings += [Finding(f"probe {name}", "skipped", "Not tried") for name in settings["probes"]]
     findings += _endpoints()
+    if pid is not None:
+        findings.append(_process(pid))
 
     if as_json:
         checks = [dataclasses.asdict(finding) for finding in findings]
@@ -109,3 +112,14 @@ def _endpoints() -> Iterator[Finding]:
         return
     for description, error in check_endpoints(3):
         yield _failed("endpoint", error) if error else Finding("endpoint", "ok", description)
+
+
+def _process(pid: int) -> Finding:
+    from otel_lens.workload import correlation
+
+    name = f"process {pid}"
+    try:
+        how, lacking = correlation.explain(pid)
+    except LensError as error:
+        return Finding(name, "failed", f"Not correlated. {error.cause}", error.remedy)
+    return Finding(name, "limited" if lacking else "ok", f"Correlated: {how}", lacking)

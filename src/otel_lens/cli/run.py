@@ -71,7 +71,7 @@ def watch_command(command: tuple[str, ...], settings: Settings, out: TextIO, nam
             command[0],
             getattr(error, "strerror", error),
         )
-        agent.finish()
+        agent.close()
         return _NOT_FOUND if getattr(error, "errno", errno.ENOENT) == errno.ENOENT else _NOT_EXECUTABLE
 
     in_background(lambda: _pass_signals_on(pid))

@@ -29,7 +29,9 @@ class Exporter:
         network: bool,
         metric_interval_s: float,
         listener: Callable[[Record], None] | None = None,
+        verdict_spans: bool = True,
     ) -> None:
+        self._verdict_spans = verdict_spans
         self._agent = agent
         self._listener = listener
         self._metrics = Metrics(agent)
@@ -119,7 +121,7 @@ class Exporter:
                     outbox.put(request._replace(precious=precious))
 
     def _send_spans(self, batch: Batch, verdicts: Sequence[Verdict]) -> None:
-        if verdicts:
+        if verdicts and self._verdict_spans:
             spans = [to_span(verdict) for verdict in verdicts]
             self._send("traces", lambda packer: packer.spans(spans), precious=True)
         if batch.intervals:

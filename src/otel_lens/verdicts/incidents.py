@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from otel_lens.model import IncidentState, Level, Owner, Workload
 from otel_lens.model.verdict import SEVERITY
-from otel_lens.verdicts.rule import Finding
+from otel_lens.verdicts.rule import Finding, Rule
 
-CLOSE_NS = 60 * 10**9
 #: For each kind. Further findings share one incident, which tells of the worst of them.
 MOST_INCIDENTS = 100
 
@@ -60,8 +59,8 @@ class News(NamedTuple):
 
 
 class Incidents:
-    def __init__(self, kind: str, hold_s: float) -> None:
-        self._kind, self._hold_ns = kind, hold_s * 1e9
+    def __init__(self, rule: Rule) -> None:
+        self._kind, self._hold_ns, self._close_ns = rule.kind, rule.hold_s * 1e9, rule.close_s * 1e9
         self.followed: dict[Topic, Incident] = {}
 
     def topic(self, finding: Finding, owner: Owner) -> Topic:
@@ -90,7 +89,7 @@ class Incidents:
         for topic in [topic for topic in self.followed if topic not in present]:
             incident = self.followed[topic]
             incident.worse_ns = None
-            if incident.level is None or now_ns - incident.last_ns >= CLOSE_NS:
+            if incident.level is None or now_ns - incident.last_ns >= self._close_ns:
                 del self.followed[topic]
                 if incident.level not in (None, "ok"):
                     yield News(incident, "closed", None)

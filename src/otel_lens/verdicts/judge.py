@@ -30,7 +30,7 @@ class Judge:
         #: Effects come before their causes, so that telling an effect can hasten its cause.
         self._rules = sorted((rule for rule in rules if not rule.each), key=lambda rule: rule.depth)
         self._batch_rules = [rule for rule in rules if rule.each]
-        self._incidents = {rule.kind: Incidents(rule.kind, rule.hold_s) for rule in self._rules}
+        self._incidents = {rule.kind: Incidents(rule) for rule in self._rules}
         self._recent = Recent()
         lifelong = {source for rule in self._rules if rule.whole_life for source in rule.reads}
         passing = {source for rule in rules for source in rule.reads} - lifelong

@@ -66,6 +66,7 @@ class Rule:
     wording: Mapping[str, Wording]
     whole_life: bool
     hold_s: float
+    close_s: float
     explains: tuple[str, ...]
     each: bool
     find: Find
@@ -104,6 +105,7 @@ def rule(
     warning: str | float | None = None,
     whole_life: bool = True,
     hold_s: float = 3,
+    close_s: float = 60,
     explains: tuple[str, ...] = (),
     each: bool = False,
 ) -> Callable[[Find], Find]:
@@ -111,13 +113,26 @@ def rule(
 
     `caution` and `warning` are the default limits on `measure`: numbers, or durations such as "10ms".
     A rule that counts events "within 10 s" sets `whole_life=False`, as a life's count would mean nothing.
+    An incident opens once its condition has held for `hold_s`, and closes after `close_s` without it.
     A fault of the kinds in `explains` is `caused_by` this rule's, if there is one in its workload.
     With `each`, the rule sees the newest batch alone, and each finding is told at once, with no incident.
     """
 
     def declare(find: Find) -> Find:
         RULES[kind] = Rule(
-            kind, probe, reads, measure, caution, warning, wording, whole_life, hold_s, explains, each, find
+            kind,
+            probe,
+            reads,
+            measure,
+            caution,
+            warning,
+            wording,
+            whole_life,
+            hold_s,
+            close_s,
+            explains,
+            each,
+            find,
         )
         return find
 

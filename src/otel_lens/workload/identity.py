@@ -22,15 +22,19 @@ _LAUNCHERS = frozenset(
 )
 
 
-def identify(cgroups: Mapping[str, str], executable: str, service_name: str | None) -> Workload:
+def identify(
+    cgroups: Mapping[str, str], executable: str, service_name: str | None, vm_name: str | None = None
+) -> Workload:
     """`cgroups` is the process's path by hierarchy: "" for v2, else such as "memory" or "name=systemd"."""
-    return _identify(tuple(sorted(cgroups.items())), executable, service_name)
+    return _identify(tuple(sorted(cgroups.items())), executable, service_name, vm_name)
 
 
 @lru_cache(maxsize=2048)
-def _identify(cgroups: tuple[tuple[str, str], ...], executable: str, service_name: str | None) -> Workload:
+def _identify(
+    cgroups: tuple[tuple[str, str], ...], executable: str, service_name: str | None, vm_name: str | None
+) -> Workload:
     names = _most_telling(dict(cgroups))
-    name = (service_name or names.name or executable or "unknown_service")[:_LONGEST_NAME]
+    name = (service_name or vm_name or names.name or executable or "unknown_service")[:_LONGEST_NAME]
     known = {
         resource.SERVICE_NAME: name,
         resource.HOST_NAME: socket.gethostname(),
@@ -39,7 +43,7 @@ def _identify(cgroups: tuple[tuple[str, str], ...], executable: str, service_nam
         resource.POD_UID: names.pod_uid,
         resource.SLURM_JOB_ID: names.slurm_job,
         resource.SYSTEMD_UNIT: names.systemd_unit,
-        resource.VM_NAME: names.vm_name,
+        resource.VM_NAME: vm_name or names.vm_name,
     }
     attributes = {key: value for key, value in known.items() if value}
     instance_id = str(uuid.uuid5(_NAMESPACE, json.dumps(attributes, sort_keys=True)))

@@ -60,6 +60,12 @@ def process_of(pid: int) -> int:
         raise LensError(f"There is no process {pid}", "Give a pid as `ps` shows it here") from None
 
 
+def variable(pid: int, name: str) -> str | None:
+    """A variable of the environment that a process started with."""
+    entries = _read(f"/proc/{pid}/environ").split("\0")
+    return next((entry.partition("=")[2] for entry in entries if entry.startswith(f"{name}=")), None)
+
+
 def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 

@@ -3,6 +3,7 @@
 import functools
 import time
 from collections import OrderedDict
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from otel_lens.bpf import Kernel
@@ -69,6 +70,12 @@ class Owners:
             owner = Owner(workload, pid, was.executable, was.started, was.traceparent)
             self._processes[self._latest[pid]] = _Process(owner, process.cgroups)
 
+    def name_vm(self, identifier: int, name: str) -> None:
+        """The name on a hypervisor's command line. It outranks a service name that the process inherited."""
+        if process := self._processes.get(identifier):
+            workload = identify(self._paths(process.cgroups), process.owner.executable or "", None, name)
+            self._processes[identifier] = process._replace(owner=replace(process.owner, workload=workload))
+
     def forget_departed(self) -> None:
         """Call it after a tick's events have been given their owners."""
         now = time.monotonic()
@@ -108,12 +115,12 @@ class Owners:
 
     def _find_paths(self, cgroups: tuple[int, ...]) -> dict[str, str]:
         return {
-            self._hierarchies[hierarchy]: self._path(identifier)
+            self._hierarchies[hierarchy]: self.cgroup_path(identifier)
             for identifier in cgroups
             if (hierarchy := hierarchy_in(identifier)) is not None and hierarchy in self._hierarchies
         }
 
-    def _path(self, identifier: int) -> str:
+    def cgroup_path(self, identifier: int) -> str:
         names = []
         while (cgroup := self._cgroup_names.get(identifier)) and (identifier := cgroup.parent):
             names.append(decode(cgroup.name))

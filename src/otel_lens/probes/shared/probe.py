@@ -63,6 +63,8 @@ class Probe:
     default: ClassVar[bool] = True
     #: It serves the other probes, so it is tried whichever of them are named.
     always: ClassVar[bool] = False
+    #: The probes whose observations it reads. They are tried with it, and collect before it.
+    needs: ClassVar[tuple[str, ...]] = ()
     #: Its C also compiles under BCC.
     bcc: ClassVar[bool] = False
     settings: ClassVar[tuple[Setting, ...]] = ()
@@ -87,6 +89,9 @@ class Probe:
     def environment(self, variables: dict[str, str]) -> dict[str, str]:
         """The environment for the command that `run` is about to start."""
         return variables
+
+    def finish(self) -> None:
+        """Called once, before the last tick."""
 
     def prepare(self) -> None:
         """Called each tick before events are given their owners."""

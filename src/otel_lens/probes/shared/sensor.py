@@ -61,7 +61,9 @@ class Sensor:
             result = probe.environment(result)
         return result
 
-    def read(self) -> Batch:
+    def read(self, *, last: bool = False) -> Batch:
+        for probe in self.probes if last else ():
+            probe.finish()
         batch = self._tables.drain()
         for probe in self.probes:
             probe.collect(batch)

@@ -1,0 +1,84 @@
+import pytest
+
+from otel_lens import config
+from otel_lens.model import LensError
+from otel_lens.probes import PROBES
+
+FILE = """
+probes = ["tcp"]
+
+[spans]
+level = "verdicts"  # caf\u00e9
+per_second = 7
+
+[verdicts.disk_slow]
+caution = "30ms"
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content="", environment=None, defaults=None, **flags):
+        (file := tmp_path / "lens.toml").write_bytes(
+            content if isinstance(content, bytes) else content.encode()
+        )
+        return config.load(file, environment or {}, flags, defaults or {})
+
+    return load
+
+
+def test_each_layer_overrides_the_one_before(load):
+    assert load()["spans.per_second"] == 100
+    assert load(defaults=config.RUN_DEFAULTS)["spans.per_second"] == 5000
+    settings = load(
+        FILE, {"OTEL_LENS_SPANS_LEVEL": "off", "OTEL_LENS_LOADER": "bcc"}, loader="libbpf", output=None
+    )
+    assert (settings["spans.per_second"], settings["spans.level"], settings["loader"]) == (7, "off", "libbpf")
+    assert settings["verdicts.disk_slow.caution"] == 30_000_000
+
+
+def test_the_file_can_be_named_by_a_variable(tmp_path):
+    (tmp_path / "lens.toml").write_text(FILE)
+    assert config.load(None, {"OTEL_LENS_CONFIG": f"{tmp_path}/lens.toml"}, {}, {})["spans.per_second"] == 7
+
+
+def test_a_file_saved_on_windows_gives_the_same_settings(load):
+    assert load("\ufeff" + FILE.replace("\n", "\r\n\r\n")) == load(FILE)
+
+
+def test_named_probes_must_load_and_default_ones_need_not(load):
+    default = load()["probes"]
+    assert (default["block"], default["tcp"]) == (False, False)
+    assert load(probes="+tcp")["probes"] == {**default, "tcp": True}
+    assert load(probes="tcp")["probes"] == {**{n: False for n, p in PROBES.items() if p.always}, "tcp": True}
+    assert load(probes="all")["probes"] == dict.fromkeys(PROBES, False)
+
+
+def test_the_variables_of_a_kubernetes_service_are_not_settings(load):
+    injected = ("OTEL_LENS_SERVICE_HOST", "OTEL_LENS_SERVICE_PORT_HTTP", "OTEL_LENS_AGENT_PORT_4317_TCP_ADDR")
+    assert load(environment=dict.fromkeys(injected, "1")) == load()
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("[verdicts.net_connect_fail]\ncation = 5", "The nearest is `verdicts.net_connect_fail.caution`"),
+        ("[verdicts.disk_slow]\ncaution = 10", "with its unit"),
+        ("[verdicts.disk_slow]\ncaution = 10ms", "line 2"),
+        ("[spans]\nper_second = -1", "a number from 0"),
+        ("[spans]\nper_second = true", "a number from 0"),
+        ("[spans]\nlevel = ['all']", "one of off, verdicts"),
+        ("spans = 1", "`spans` is no setting"),
+        ("probes = []", "probes from"),
+        ("output = 3", "a file's path"),
+        (FILE.encode("utf-16"), "Save it as UTF-8"),
+        ("x = " + "[" * 5000, "not valid TOML"),
+        ("#" * (config.MOST_BYTES + 1), "over 1 MiB"),
+    ],
+    ids=lambda value: repr(value)[:40],
+)
+def test_mistakes_name_the_file_and_the_remedy(load, content, words):
+    with pytest.raises(LensError) as raised:
+        load(content)
+    assert "lens.toml" in str(raised.value)
+    assert words in str(raised.value)
