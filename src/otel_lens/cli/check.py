@@ -98,9 +98,9 @@ def _probes(settings: Settings) -> Iterator[Finding]:
     with contextlib.closing(sensor):
         for probe in sensor.probes:
             for spot in probe.blind_spots:
-                yield Finding(f"probe {probe.name}", "limited", f"Attached. {spot.cause}", spot.remedy)
+                yield Finding(f"probe {probe.name}", "limited", f"Loaded. {spot.cause}", spot.remedy)
             if not probe.blind_spots:
-                yield Finding(f"probe {probe.name}", "ok", "Attached")
+                yield Finding(f"probe {probe.name}", "ok", "Loaded")
         yield from (_failed(f"probe {name}", error) for name, error in sensor.failures.items())
 
 

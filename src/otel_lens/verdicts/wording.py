@@ -42,7 +42,8 @@ class _Sentence(Formatter):
             *others, last = value or (format_spec or "several workloads",)
             written = f"{', '.join(others)} and {last}" if others else last
         elif format_spec.startswith("#"):
-            written = f"{value:,} {format_spec[1:]}{'' if value == 1 else 's'}"
+            plural = "es" if format_spec.endswith("s") else "s"
+            written = f"{value:,} {format_spec[1:]}{'' if value == 1 else plural}"
         elif format_spec in _FORMATS:
             written = _FORMATS[format_spec](value)
         else:
