@@ -12,7 +12,7 @@ import secrets
 import socket
 import struct
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -130,8 +130,11 @@ class SpanLog:
     def service_name(self) -> str:
         return self._head_and_name()[1].partition(b"\0")[0].decode(errors="replace")
 
-    def drain(self) -> Drained:
-        """The records since the last call, oldest first: at most `MAX_CAPACITY` of them."""
+    def drain(self, sieve: Callable[[memoryview], Iterable[int]] | None = None) -> Drained:
+        """The records since the last call, oldest first: at most `MAX_CAPACITY` of them.
+
+        `sieve` is shown their bytes, and gives the places of those that are worth parsing.
+        """
         dropped: Counter[Reason] = Counter()
         head = self._head_and_name()[0]
         if head < self._next:
@@ -144,7 +147,8 @@ class SpanLog:
         dropped["span_log_lost"] = first - self._next
         dropped["span_log_torn"] = whole - first
         self._next = head
-        records = _parse(memoryview(data)[(whole - first) * RECORD.size :], whole, dropped)
+        intact = memoryview(data)[(whole - first) * RECORD.size :]
+        records = _parse(intact, whole, sieve(intact) if sieve else range(head - whole), dropped)
         return Drained(records, +dropped)
 
     def _copy(self, first: int, count: int) -> bytes:
@@ -157,13 +161,13 @@ class SpanLog:
         os.close(self._fd)
 
 
-def _parse(data: memoryview, number: int, dropped: Counter[Reason]) -> list[Record]:
+def _parse(data: memoryview, first: int, places: Iterable[int], dropped: Counter[Reason]) -> list[Record]:
     records: list[Record] = []
     add, new = records.append, tuple.__new__  # A named tuple's own constructor doubles the cost of a record.
-    for sequence, tag, time, span, parent, trace, start, end in RECORD.iter_unpack(data):
-        number += 1
+    for place in places:
+        sequence, tag, time, span, parent, trace, start, end = RECORD.unpack_from(data, place * RECORD.size)
         kind, tid = tag >> 24 & 15, tag & 0xFFFFFF
-        if sequence != number & 0xFFFFFFFF:
+        if sequence != (first + place + 1) & 0xFFFFFFFF:
             dropped["span_log_torn"] += 1
         elif kind == CURRENT:
             add(new(Current, (time, tid, None if span == _NO_SPAN else span)))

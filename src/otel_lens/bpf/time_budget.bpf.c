@@ -1,0 +1,301 @@
+/* Sums each wait of a thread in a sampled span, classed by what the thread blocked in. */
+#define LENS_PROBE 4
+#include "time_budget.h"
+#include "syscall.h"
+
+LENS_EXPORT(enum, budget_part);
+
+enum { TASK_UNINTERRUPTIBLE = 2, TASK_STOPPED_OR_TRACED = 4 | 8 };
+enum { PF_EXITING = 0x4, PF_MEMALLOC = 0x800 };
+enum { S_IFMT = 0170000, S_IFIFO = 0010000, S_IFDIR = 0040000, S_IFBLK = 0060000, S_IFREG = 0100000, S_IFSOCK = 0140000 };
+enum { AF_UNIX = 1, AF_INET = 2, AF_INET6 = 10 };
+#define POLLED_FILES 4
+/* A call that arm64 lacks gets a number that no call has. */
+#define X86_ONLY(number) SYSCALL(number, 0x10000 + number)
+
+KERNEL_TYPES_BEGIN
+struct task_struct___new { unsigned int __state; };
+struct task_struct___old { long state; };
+struct task_struct___bits { unsigned in_iowait : 1, in_memstall : 1; };
+struct super_block___budget { char s_id[32]; };
+struct inode___budget { unsigned short i_mode; struct super_block___budget *i_sb; };
+struct file___budget { struct inode___budget *f_inode; void *private_data; };
+struct in6_addr___budget { u8 unused; };
+struct sock_common___budget { u32 skc_daddr; u16 skc_dport, skc_family; struct in6_addr___budget skc_v6_daddr; };
+struct socket___budget { void *sk; };
+KERNEL_TYPES_END
+
+enum { FIELD_OFFSET = 0, FIELD_BYTES = 1, FIELD_LEFT_SHIFT = 4, FIELD_RIGHT_SHIFT = 5 };
+#define FIELD(p, field, what) __builtin_preserve_field_info((p)->field, what)
+#define KREAD_BIT(p, field)                                                                                      \
+	({                                                                                                       \
+		u64 word_ = 0;                                                                                   \
+		if (KERNEL_HAS(p, field)) {                                                                      \
+			bpf_probe_read_kernel(&word_, FIELD(p, field, FIELD_BYTES),                              \
+					      (void *)(p) + FIELD(p, field, FIELD_OFFSET));                      \
+			word_ = word_ << FIELD(p, field, FIELD_LEFT_SHIFT) >> FIELD(p, field, FIELD_RIGHT_SHIFT); \
+		}                                                                                                \
+		word_;                                                                                           \
+	})
+
+#define BLAME(key, text) __builtin_memcpy((key)->culprit, (char[16]){text}, 16)
+
+LENS_INLINE u32 task_state(void *task)
+{
+	struct task_struct___new *new = task;
+	struct task_struct___old *old = task;
+
+	return KERNEL_HAS(new, __state) ? KREAD(new, __state) : KREAD(old, state);
+}
+
+LENS_INLINE void blame_peer(struct budget_key *key, struct socket___budget *socket)
+{
+	struct sock_common___budget *sock = KREAD(socket, sk);
+	u16 family = KREAD(sock, skc_family);
+
+	if (family == AF_UNIX)
+		BLAME(key, "a Unix socket");
+	if (family != AF_INET && family != AF_INET6)
+		return;
+	key->port = __builtin_bswap16(KREAD(sock, skc_dport));
+	if (!key->port)
+		return;
+	if (family == AF_INET) {
+		key->culprit[10] = key->culprit[11] = 0xff;
+		bpf_probe_read_kernel(key->culprit + 12, 4, &sock->skc_daddr);
+	} else if (KERNEL_HAS(sock, skc_v6_daddr)) {
+		bpf_probe_read_kernel(key->culprit, 16, &sock->skc_v6_daddr);
+	}
+}
+
+/* Classes the current thread's wait as one for this descriptor, and notes the culprit. */
+LENS_FUNC int class_of_file(u32 fd)
+{
+	u64 task = bpf_get_current_task();
+	struct budget_thread *thread = bpf_map_lookup_elem(MAP(budget_threads), &task);
+	struct file *file = lens_open_file(fd);
+	struct file___budget *opened = (void *)file;
+	struct inode___budget *inode = KREAD(opened, f_inode);
+	u32 type = KREAD(inode, i_mode) & S_IFMT;
+	struct budget_key *key;
+
+	if (!thread)
+		return PART_OTHER;
+	key = &thread->key;
+	BLAME(key, "");
+	if (type == S_IFSOCK) {
+		blame_peer(key, KREAD(opened, private_data));
+		return PART_NETWORK;
+	}
+	if (type == S_IFREG || type == S_IFDIR) {
+		struct super_block___budget *filesystem = KREAD(inode, i_sb);
+
+		bpf_probe_read_kernel_str(key->culprit, sizeof(key->culprit), &filesystem->s_id);
+		return PART_DISK;
+	}
+	if (type == S_IFIFO) {
+		BLAME(key, "a pipe");
+	} else {
+		struct dentry *dentry = KREAD(file, f_path.dentry);
+
+		bpf_probe_read_kernel_str(key->culprit, sizeof(key->culprit), KREAD(dentry, d_name.name));
+	}
+	return type == S_IFBLK ? PART_DISK : PART_OTHER;
+}
+
+LENS_INLINE int class_of_poll(u64 files, u32 count)
+{
+	int part = PART_SLEEP;
+
+	NO_UNROLL
+	for (u32 i = 0; i < POLLED_FILES && i < count && part != PART_NETWORK; i++)
+		part = class_of_file(lens_user_word(files + 8 * i)); /* a pollfd begins with its descriptor */
+	return part;
+}
+
+LENS_INLINE int class_of_wait(struct budget_key *key, u32 state)
+{
+	struct task_struct *task = CURRENT;
+	struct task_struct___bits *bits = (void *)task;
+	u64 *registers = lens_user_registers();
+	s32 call = lens_syscall_number(registers);
+	u64 first = lens_syscall_arg(registers, 0);
+	int part = PART_OTHER;
+
+	if (state & TASK_STOPPED_OR_TRACED) {
+		BLAME(key, "a stop signal");
+		return PART_OTHER;
+	}
+	if (state & TASK_UNINTERRUPTIBLE && (KREAD(task, flags) & PF_MEMALLOC || KREAD_BIT(bits, in_memstall))) {
+		BLAME(key, "reclaim");
+		return PART_MEMORY;
+	}
+	if (call < 0) {
+		BLAME(key, "page faults");
+		return KREAD_BIT(bits, in_iowait) ? PART_DISK : PART_MEMORY;
+	}
+	switch (call) {
+	case SYSCALL(202, 98):	/* futex */
+	case 449:		/* futex_waitv */
+	case 455:		/* futex_wait */
+	case SYSCALL(65, 193):	/* semop */
+	case SYSCALL(220, 192): /* semtimedop */
+		return PART_LOCK;
+	case SYSCALL(72, 25): /* fcntl */
+	case SYSCALL(73, 32): /* flock */
+		BLAME(key, "a file lock");
+		return PART_LOCK;
+	case SYSCALL(35, 101):	/* nanosleep */
+	case SYSCALL(230, 115): /* clock_nanosleep */
+	case SYSCALL(128, 137): /* rt_sigtimedwait */
+	case SYSCALL(130, 133): /* rt_sigsuspend */
+	case X86_ONLY(34):	/* pause */
+		return PART_SLEEP;
+	case X86_ONLY(7):      /* poll */
+	case SYSCALL(271, 73): /* ppoll */
+		return class_of_poll(first, lens_syscall_arg(registers, 1));
+	case X86_ONLY(23):     /* select, whose first argument is one past its highest descriptor */
+	case SYSCALL(270, 72): /* pselect6 */
+		return (u32)first ? class_of_file(first - 1) : PART_SLEEP;
+	case X86_ONLY(232):    /* epoll_wait */
+	case SYSCALL(281, 22): /* epoll_pwait */
+	case 441:	       /* epoll_pwait2 */
+		return PART_NETWORK;
+	case SYSCALL(61, 260): /* wait4 */
+	case SYSCALL(247, 95): /* waitid */
+	case SYSCALL(56, 220): /* clone, as vfork */
+	case X86_ONLY(58):     /* vfork */
+	case 435:	       /* clone3 */
+		BLAME(key, "a child process");
+		return PART_OTHER;
+	case SYSCALL(9, 222):	/* mmap */
+	case SYSCALL(10, 226):	/* mprotect */
+	case SYSCALL(11, 215):	/* munmap */
+	case SYSCALL(12, 214):	/* brk */
+	case SYSCALL(25, 216):	/* mremap */
+	case SYSCALL(28, 233):	/* madvise */
+	case SYSCALL(149, 228): /* mlock */
+		part = PART_MEMORY;
+		break;
+	case SYSCALL(208, 4):	/* io_getevents */
+	case SYSCALL(333, 292): /* io_pgetevents */
+	case SYSCALL(26, 227):	/* msync */
+	case SYSCALL(162, 81):	/* sync */
+		return PART_DISK;
+	case X86_ONLY(2):	/* open */
+	case X86_ONLY(4):	/* stat */
+	case X86_ONLY(6):	/* lstat */
+	case X86_ONLY(82) ... X86_ONLY(89): /* rename to readlink */
+	case SYSCALL(257, 56):	/* openat */
+	case SYSCALL(258, 34):	/* mkdirat */
+	case SYSCALL(262, 79):	/* newfstatat */
+	case SYSCALL(263, 35):	/* unlinkat */
+	case SYSCALL(264, 38):	/* renameat */
+	case SYSCALL(316, 276): /* renameat2 */
+	case SYSCALL(332, 291): /* statx */
+	case 437:		/* openat2 */
+		return PART_DISK;
+	case SYSCALL(0, 63) ... SYSCALL(1, 64):	      /* read, write */
+	case SYSCALL(17, 65) ... SYSCALL(20, 68):     /* pread64, pwrite64, readv, writev */
+	case SYSCALL(295, 69) ... SYSCALL(296, 70):   /* preadv, pwritev */
+	case SYSCALL(326, 285) ... SYSCALL(328, 287): /* copy_file_range, preadv2, pwritev2 */
+	case SYSCALL(42, 202) ... SYSCALL(43, 203):   /* connect, accept */
+	case SYSCALL(44, 206) ... SYSCALL(45, 207):   /* sendto, recvfrom */
+	case SYSCALL(46, 211) ... SYSCALL(47, 212):   /* sendmsg, recvmsg */
+	case SYSCALL(74, 82) ... SYSCALL(75, 83):     /* fsync, fdatasync */
+	case SYSCALL(288, 242):			      /* accept4 */
+	case SYSCALL(299, 243):			      /* recvmmsg */
+	case SYSCALL(307, 269):			      /* sendmmsg */
+	case SYSCALL(40, 71):			      /* sendfile */
+	case SYSCALL(275, 76):			      /* splice */
+	case SYSCALL(16, 29):			      /* ioctl */
+	case SYSCALL(77, 46):			      /* ftruncate */
+	case SYSCALL(217, 61):			      /* getdents64 */
+	case SYSCALL(277, 84):			      /* sync_file_range */
+	case SYSCALL(285, 47):			      /* fallocate */
+	case SYSCALL(306, 267):			      /* syncfs */
+		part = class_of_file(first);
+	}
+	return KREAD_BIT(bits, in_iowait) ? PART_DISK : part;
+}
+
+/* The current thread, which is in a span, leaves its CPU. */
+LENS_FUNC int begin_wait(u32 pid, u64 record, u32 preempted)
+{
+	struct lens_state *lens = lens_state();
+	struct task_struct *task = CURRENT;
+	struct lens_thread_context context;
+	struct budget_thread *thread;
+	struct lens_origin origin;
+	u32 state;
+
+	bpf_probe_read_user(&context, sizeof(context), (void *)record);
+	if (!lens || !(context.flags & 1) || KREAD(task, flags) & PF_EXITING || !lens_owner(lens, pid, &origin))
+		return 0;
+	thread = budget_thread(lens);
+	if (!thread)
+		return 0;
+	if (thread->key.span.span_id != context.span.span_id)
+		thread->gpu_since = 0;
+	thread->key = (struct budget_key){.owner = origin.owner, .span = context.span, .tid = origin.tid};
+	thread->wait = (struct budget_wait){.since = bpf_ktime_get_boot_ns()};
+	state = preempted ? 0 : task_state(task);
+	if (!state)
+		thread->wait.woken = thread->wait.since;
+	else
+		thread->key.part = thread->gpu_since ? PART_GPU_SYNC : class_of_wait(&thread->key, state);
+	return 0;
+}
+
+LENS_INLINE void end_wait(struct lens_state *lens, struct budget_thread *thread)
+{
+	struct budget_wait wait = thread->wait;
+
+	wait.until = bpf_ktime_get_boot_ns();
+	if (wait.woken < wait.since || wait.woken > wait.until)
+		wait.woken = wait.until;
+	thread->wait = wait;
+	if (thread->gpu_since) { /* lens_gpu_leave charges the rest */
+		thread->gpu_queued_ns += wait.until - wait.woken;
+		wait.since = wait.woken;
+	}
+	budget_charge(lens, &thread->key, &wait);
+}
+
+LENS_HOOK(sched_process_exit, 1)
+{
+	u64 task = ctx[0];
+
+	bpf_map_delete_elem(MAP(budget_threads), &task);
+	return 0;
+}
+
+LENS_HOOK(sched_wakeup, 1)
+{
+	u64 task = ctx[0];
+	struct budget_thread *thread = bpf_map_lookup_elem(MAP(budget_threads), &task);
+
+	if (thread && !thread->wait.woken)
+		thread->wait.woken = bpf_ktime_get_boot_ns();
+	return 0;
+}
+
+LENS_HOOK(sched_switch, 3)
+{
+	u64 next = ctx[2], record;
+	struct budget_thread *thread = bpf_map_lookup_elem(MAP(budget_threads), &next);
+	struct lens_state *lens = lens_state();
+	u32 pid;
+
+	if (!lens)
+		return 0;
+	if (thread && thread->wait.since && !thread->wait.until)
+		end_wait(lens, thread);
+	if (!lens->publishing || !bpf_get_current_pid_tgid()) /* the idle task */
+		return 0;
+	pid = lens_pid(lens);
+	record = lens_find_record(pid);
+	if (record)
+		begin_wait(pid, record, (u8)ctx[0]);
+	return 0;
+}

@@ -1,0 +1,159 @@
+"""Splits each application span's duration by what its threads were doing. See docs/time-budget.md."""
+
+import functools
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from otel_lens import context
+from otel_lens.model import Batch, Interval, LensError, Owner, Reading, SpanRef, Value, Workload
+from otel_lens.model.settings import Setting, boolean, duration
+from otel_lens.model.time_budget import SlowSpan
+from otel_lens.probes.shared.probe import Probe
+from otel_lens.probes.time_budget.elsewhere import Elsewhere
+from otel_lens.probes.time_budget.foreign import Foreign
+from otel_lens.probes.time_budget.ledger import Budget, Unfinished
+from otel_lens.probes.time_budget.logs import Logs, alive
+from otel_lens.probes.time_budget.waits import Decoder, Waits
+from otel_lens.semconv import time_budget as names
+
+log = logging.getLogger(__name__)
+
+#: By then the `context` probe has looked at the process, so the kernel can read its spans.
+_AFTER_CONTEXT_S = 0.03
+
+
+class TimeBudget(Probe):
+    name = "time_budget"
+    always = True
+    settings = (
+        Setting("time_budget.enabled", boolean, True, "Whether application spans get a time budget."),
+        Setting("time_budget.threshold", duration, "10ms", "A span longer than this gets a time budget."),
+        Setting("time_budget.slow", duration, "100ms", "A span this long gets a `time_budget` verdict too."),
+    )
+
+    def start(self) -> None:
+        """The hooks fire for the whole host, so they wait for the first publisher."""
+        shared, settings = self.shared, self.shared.settings
+        self._enabled = settings["time_budget.enabled"] and settings["spans.level"] in ("traced", "all")
+        self._attached = self._finishing = False
+        self._decoder = Decoder(self.object.layouts.named("budget_part"))
+        self._logs = Logs(shared, settings["time_budget.threshold"])
+        self._foreign = Foreign(settings["time_budget.threshold"])
+        self._elsewhere = Elsewhere()
+        shared.held.callback(self._logs.close)
+        if self._enabled:
+            shared.discovery.subscribe(b"memfd:OTEL_CTX", self._attach)
+            shared.discovery.subscribe(b"memfd:otel_lens_spans", self._look)
+
+    def environment(self, variables: dict[str, str]) -> dict[str, str]:
+        self._attach()
+        return context.environment(variables, self._logs.handover_name()) if self._attached else variables
+
+    def _attach(self, _pid: int = 0) -> None:
+        if self._attached or not self._enabled:
+            return
+        try:
+            super().start()
+        except LensError as error:
+            self._enabled = False
+            log.warning("The %s probe is off. %s", self.name, error)
+        else:
+            self._attached = True
+            state = self.shared.kernel.maps["budget_state"]
+            state.put(0, state.Value(on=True))
+
+    def _look(self, pid: int) -> None:
+        self._attach()
+        if self._attached:
+            self.shared.discovery.later(_AFTER_CONTEXT_S, self._logs.find, pid)
+
+    def finish(self) -> None:
+        self._finishing = True
+
+    def prepare(self) -> None:
+        self._logs.gather()
+
+    def collect(self, batch: Batch) -> None:
+        if not (self._attached and self.shared.kernel.state.publishing):
+            return
+        cut = self.shared.kernel.state.epoch_began
+        self._logs.read()
+        self._take_waits()
+        processes = self._logs.processes.values()
+        if any(drop.probe == self.name and drop.lossy for drop in batch.drops):
+            for process in processes:
+                process.ledger.whole_since = cut
+        publishers = {owner for process in processes if (owner := self.shared.owners.of_pid(process.pid))}
+        self._elsewhere.note(batch, cut, publishers)
+
+        tracing = {process.pid for process in processes if process.makes_spans}
+        spent: dict[Workload, Counter[str]] = defaultdict(Counter)
+        for owner, budget in self._settle(cut, batch.end_ns - cut):
+            parts = self._send(batch, owner, budget)
+            if budget.outermost:
+                spent[owner.workload].update(parts)
+            if not budget.partial and (summary := self._elsewhere.summary(owner, budget, tracing)):
+                batch.intervals.append(summary)
+        for workload, parts in spent.items():
+            batch.readings += [
+                Reading(names.SPAN_TIME, workload, {names.PART: part}, ns / 1e9) for part, ns in parts.items()
+            ]
+        self._logs.close_finished()
+
+    def _take_waits(self) -> None:
+        kernel, owners = self.shared.kernel, self.shared.owners
+        ledgers = defaultdict(list)
+        for process in self._logs.processes.values():
+            ledgers[process.pid].append(process.ledger)
+        for pid, span_id, waits in self._foreign.release(ledgers):
+            if span := ledgers[pid][-1].spans.get(span_id):
+                span.waited.add(waits)
+        epoch, owner_of = kernel.state.epoch, functools.cache(owners.__getitem__)
+        for key, sums in kernel.maps["budget_sums"].take(lambda key: key.epoch != epoch):
+            owner, ids = owner_of(key.owner), bytes(key.span)
+            for ledger in ledgers.get(owner.pid or 0, ()):
+                if span := ledger.spans.get(ids[16:]):
+                    span.waited.add(self._decoder.summed(key, sums))
+            if owner.pid not in ledgers and not self._foreign.add(
+                owner, SpanRef(ids[:16], ids[16:]), self._decoder.summed(key, sums)
+            ):
+                self.shared.losses.add(self.name, "open_spans_full")
+
+    def _settle(self, cut: int, to_unix: int) -> Iterator[tuple[Owner, Budget]]:
+        processes = [process for process in self._logs.processes.values() if process.ledger.unsettled]
+        if not processes and not self._foreign.spans:
+            return
+        unfinished = self._unfinished(cut)
+        for process in processes:
+            owner = self.shared.owners.of_pid(process.pid)
+            for budget in process.ledger.settle(cut, unfinished):
+                if owner:
+                    yield owner, budget
+                else:
+                    self.shared.losses.add(self.name, "owner_unknown")
+        may_go_on = functools.cache(lambda pid: not self._finishing and (not pid or alive(pid)))
+        yield from self._foreign.settle(cut, to_unix, unfinished, may_go_on)
+
+    def _unfinished(self, cut: int) -> Unfinished:
+        unfinished: dict[bytes, list[Waits]] = defaultdict(list)
+        for _, thread in self.shared.kernel.maps["budget_threads"].items():
+            if thread.wait.since and not 0 < thread.wait.until <= cut:
+                unfinished[bytes(thread.key.span)[16:]].append(self._decoder.latest(thread))
+        return unfinished
+
+    def _send(self, batch: Batch, owner: Owner, budget: Budget) -> Counter[str]:
+        parts: Counter[str] = Counter()
+        for (part, _), ns in budget.causes.items():
+            parts[part] += ns
+        attributes: dict[str, Value] = {key: parts[part] / 1e9 for part, key in names.TIME.items()}
+        attributes[names.PARTIAL] = budget.partial
+        start, end = budget.start_ns, budget.end_ns
+        span = Interval(names.BUDGET_SPAN, owner, start, end, attributes, budget.span, longest_ns=end - start)
+        batch.intervals.append(span)
+        if end - start >= self.shared.settings["time_budget.slow"] and not budget.after_the_fact:
+            batch.facts.append(SlowSpan(span, budget.causes, budget.partial))
+        return +parts
+
+
+PROBE = TimeBudget

@@ -1,0 +1,108 @@
+"""What a container did while one of its spans had its work done elsewhere."""
+
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Hashable
+from typing import NamedTuple
+
+from otel_lens.model import Batch, Interval, Owner, Tally, Value
+from otel_lens.probes.time_budget.ledger import Budget
+from otel_lens.semconv import time_budget as names
+from otel_lens.semconv.resource import CGROUP
+
+_KEPT_TICKS = 120
+_MOST_PROCESSES = 256
+#: The parts in which a span may be waiting for another process.
+_WAITING = ("await", "network", "lock", "other")
+
+
+class _Tick(NamedTuple):
+    start_ns: int
+    end_ns: int
+    #: By container and process, sums by attribute. Times are in nanoseconds.
+    work: dict[Hashable, dict[Owner, Counter[str]]]
+
+
+def _container(owner: Owner) -> Hashable:
+    """A container's processes may go by several service names, and so be several workloads."""
+    return owner.workload.resource.get(CGROUP)
+
+
+def _activity(tally: Tally) -> str:
+    operation = next((value for key, value in tally.attributes.items() if key.endswith(".operation")), None)
+    return f"{tally.signal.partition('.')[0]}.{operation}" if operation else tally.signal
+
+
+def _is_time(key: str) -> bool:
+    return key.endswith("time")
+
+
+def _busy_ns(sums: Counter[str]) -> int:
+    return sum(amount for key, amount in sums.items() if _is_time(key))
+
+
+class Elsewhere:
+    def __init__(self) -> None:
+        self._ticks: deque[_Tick] = deque(maxlen=_KEPT_TICKS)
+        self._cpu_ns: dict[Owner, int | None] = {}
+
+    def note(self, batch: Batch, cut: int, publishers: Collection[Owner]) -> None:
+        """Keeps what the publishers' containers did in this batch, which ended at `cut`."""
+        work: dict[Hashable, dict[Owner, Counter[str]]] = {
+            _container(owner): defaultdict(Counter) for owner in publishers
+        }
+        for tally in batch.tallies:
+            if (processes := work.get(_container(tally.owner))) is None:
+                continue
+            owner, totals, activity = tally.owner, tally.totals, _activity(tally)
+            if owner not in processes and len(processes) >= _MOST_PROCESSES:
+                continue
+            amounts = totals.count, totals.busy_ns, totals.size
+            for key, amount in zip(
+                (names.SHARED_COUNT, names.SHARED_TIME, names.SHARED_SIZE), amounts, strict=True
+            ):
+                processes[owner][key.replace("<activity>", activity)] += amount
+            if owner.pid and len(self._cpu_ns) < _MOST_PROCESSES:
+                self._cpu_ns.setdefault(owner, 0 if owner.started > cut - batch.duration_ns else None)
+        for owner, before in list(self._cpu_ns.items()):
+            if _container(owner) not in work or (now := _cpu_ns(owner)) is None:
+                del self._cpu_ns[owner]
+                continue
+            self._cpu_ns[owner] = now
+            if before is not None and now > before:
+                work[_container(owner)][owner][names.SHARED_CPU] = now - before
+        self._ticks.append(_Tick(batch.end_ns - batch.duration_ns, batch.end_ns, work))
+
+    def summary(self, owner: Owner, budget: Budget, tracing: Collection[int]) -> Interval | None:
+        """`tracing` are the processes that make spans of their own, and so work for no other's."""
+        duration = budget.end_ns - budget.start_ns
+        if 2 * sum(ns for (part, _), ns in budget.causes.items() if part in _WAITING) < duration:
+            return None
+        processes: dict[Owner, Counter[str]] = defaultdict(Counter)
+        window_ns = 0
+        for tick in reversed(self._ticks):
+            if tick.end_ns <= budget.start_ns:
+                break
+            if tick.start_ns < budget.end_ns:
+                window_ns += tick.end_ns - tick.start_ns
+                for worker, sums in tick.work.get(_container(owner), {}).items():
+                    if budget.after_the_fact or (worker.pid not in tracing and worker.pid != owner.pid):
+                        processes[worker].update(sums)
+        total: Counter[str] = sum(processes.values(), Counter())
+        if not window_ns or not (budget.after_the_fact or 10 * _busy_ns(total) >= duration):
+            return None
+        busiest = sorted(processes, key=lambda worker: -_busy_ns(processes[worker]))[:5]
+        attributes: dict[str, Value] = {
+            names.SHARED: True,
+            names.SHARED_WINDOW: window_ns / 1e9,
+            names.SHARED_PROCESSES: tuple(worker.label for worker in busiest),
+            **{key: amount / 1e9 if _is_time(key) else amount for key, amount in total.items()},
+        }
+        return Interval(names.SHARED_SPAN, owner, budget.start_ns, budget.end_ns, attributes, budget.span)
+
+
+def _cpu_ns(owner: Owner) -> int | None:
+    try:
+        return time.clock_gettime_ns(~(owner.pid or 0) << 3 | 2)  # the id that clock_getcpuclockid makes
+    except OSError:
+        return None

@@ -1,0 +1,181 @@
+"""One process's open spans: how long each was current, from its log, and what it waited for, from the kernel.
+
+Each instant of a span belongs to its children if any of them is running, else to its own threads, else to
+`await`. Where several threads run at once, they share the instant.
+"""
+
+import copy
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from otel_lens.model import SpanRef
+from otel_lens.probes.shared.clock import boot_ns
+from otel_lens.probes.time_budget.waits import AWAIT, CPU, MOST_CAUSES, OTHER, Causes, Waited, Waits, scaled
+from otel_lens.workload.span_log import Current, Ended, Record, Started
+
+MOST_OPEN = 16_384
+DEEPEST = 128
+
+_LOCK = ("lock", "")
+
+#: By span id, the waits that the kernel has not summed yet.
+Unfinished = Mapping[bytes, Sequence[Waits]]
+
+
+class Budget(NamedTuple):
+    span: SpanRef
+    start_ns: int
+    end_ns: int
+    causes: Causes
+    partial: bool
+    outermost: bool = True
+    #: It was given its times after its work was done, and was never current.
+    after_the_fact: bool = False
+
+
+class _Span:
+    #: How many threads it is current on, and how many children are running, at the instant `updated`.
+    threads = running = updated = 0
+    #: Time with a child running; else with a thread of its own; and its own threads' time, summed.
+    below_ns = alone_ns = threads_ns = 0
+    ended: Ended | None = None
+
+    def __init__(self, span_id: bytes, started: Started | None, parent: "_Span | None") -> None:
+        self.id, self.started, self.parent = span_id, started, parent
+        self.depth: int = parent.depth + 1 if parent else 0
+        #: The open ones. Once it has ended, copies of them as they were then.
+        self.children: set[_Span] = set()
+        self.waited = Waited()
+        #: The budgets of the children that have ended, without their `await`.
+        self.inherited: Causes = Counter()
+
+    def change(self, now: int, threads: int, running: int) -> None:
+        span: _Span | None = self
+        while span:
+            elapsed, span.updated = max(now - span.updated, 0), now
+            was_active = span.threads or span.running
+            span.threads_ns += elapsed * span.threads
+            if span.running:
+                span.below_ns += elapsed
+            elif span.threads:
+                span.alone_ns += elapsed
+            span.threads += threads
+            span.running += running
+            threads, running = 0, bool(span.threads or span.running) - bool(was_active)
+            span = span.parent if running else None
+
+    def frozen(self, now: int) -> "_Span":
+        self.change(now, 0, 0)
+        frozen = copy.copy(self)
+        frozen.children = {child.frozen(now) for child in self.children}
+        return frozen
+
+    def causes(self, end: int, unfinished: Unfinished) -> Causes:
+        """Of the time in which it or a descendant was current."""
+        own = self.waited.before(end, unfinished.get(self.id, ()))
+        own[CPU] = max(self.threads_ns - own.total(), 0)
+        # A thread that is blocked on a lock while another works for the span is waiting for that work.
+        own[_LOCK] -= min(own[_LOCK], self.threads_ns - self.alone_ns)
+        causes = scaled(own, self.alone_ns)
+        if self.below_ns:
+            below = self.inherited.copy()
+            for child in self.children:
+                below.update(child.causes(end, unfinished))
+            causes.update(scaled(below, self.below_ns))
+        return causes
+
+
+class Ledger:
+    def __init__(self, shortest_ns: int, watched_since: int) -> None:
+        self._shortest_ns = shortest_ns
+        #: Spans that ended before this instant get no budget.
+        self.watched_since = watched_since
+        #: Waits before this instant may be missing.
+        self.whole_since = watched_since
+        #: Those that are open, or have ended and are not settled.
+        self.spans: dict[bytes, _Span] = {}
+        self._current: dict[int, _Span] = {}
+        self._ended: deque[_Span] = deque()
+        #: Spans that were forgotten for lack of room.
+        self.evicted = 0
+
+    @property
+    def unsettled(self) -> bool:
+        return bool(self._ended)
+
+    def read(self, records: Iterable[Record]) -> None:
+        for record in records:
+            if isinstance(record, Current):
+                self._switch(*record)
+            elif isinstance(record, Started):
+                self._start(record)
+            else:
+                self._end(record)
+
+    def forget(self) -> None:
+        """After a gap in the log. Spans that are open get a partial budget."""
+        self.spans = {span.id: span for span in self._ended}
+        self._current.clear()
+
+    def settle(self, cut: int, unfinished: Unfinished) -> Iterator[Budget]:
+        """Budgets of the spans that ended by `cut`, up to which the kernel's sums have been added."""
+        while self._ended and (ended := self._ended[0].ended):
+            if cut < ended.time <= boot_ns():  # a time in the future is false, and must not hold up the rest
+                return
+            span = self._ended.popleft()
+            self.spans.pop(span.id, None)
+            duration = ended.end_unix - ended.start_unix
+            wanted = duration > self._shortest_ns and ended.start_unix and ended.time >= self.watched_since
+            if not (wanted or span.parent):
+                continue
+            causes = +span.causes(ended.time, unfinished)
+            if partial := not span.started or span.started.time < self.whole_since:
+                causes[OTHER] += causes.pop(CPU, 0)
+            if span.parent:
+                for cause, ns in causes.items():
+                    crowded = len(span.parent.inherited) >= MOST_CAUSES and cause not in span.parent.inherited
+                    span.parent.inherited[(cause[0], "") if crowded else cause] += ns
+            if wanted:
+                late = bool(span.started and span.started.explicit_time and not causes)
+                causes[AWAIT if span.started else OTHER] += max(duration - causes.total(), 0)
+                ref, times = SpanRef(ended.trace_id, span.id), (ended.start_unix, ended.end_unix)
+                yield Budget(ref, *times, scaled(causes, duration), partial, not span.parent, late)
+
+    def _switch(self, now: int, tid: int, span_id: bytes | None) -> None:
+        old, new = self._current.pop(tid, None), self.spans.get(span_id or b"")
+        if new and not new.ended:
+            self._current[tid] = new
+            new.change(now, 1, 0)
+        if old and not old.ended:
+            old.change(now, -1, 0)
+
+    def _start(self, started: Started) -> None:
+        if started.span_id in self.spans:
+            return
+        if len(self.spans) - len(self._ended) >= MOST_OPEN:  # an application may never end its spans
+            self.evicted += len(self.spans) - len(self._ended)
+            self.forget()
+        parent = self.spans.get(started.parent_id or b"")
+        if parent and (parent.ended or parent.depth >= DEEPEST):
+            parent = None
+        self.spans[started.span_id] = span = _Span(started.span_id, started, parent)
+        if parent:
+            parent.children.add(span)
+
+    def _end(self, ended: Ended) -> None:
+        span = self.spans.get(ended.span_id) or _Span(ended.span_id, None, None)
+        if span.ended:
+            return
+        now, parent, outliving = ended.time, span.parent, span.children
+        span.change(now, -span.threads, -span.running)
+        span.ended = ended
+        span.children = {child.frozen(now) for child in outliving}
+        self._ended.append(span)
+        for child in outliving:
+            child.parent = parent
+        if parent:
+            parent.children.remove(span)
+            parent.children |= outliving
+            if outliving:
+                parent.change(now, 0, sum(bool(child.threads or child.running) for child in outliving))

@@ -1,0 +1,39 @@
+"""Where the time of each workload's spans went."""
+
+from collections import defaultdict
+
+from otel_lens.model import Totals
+from otel_lens.model.records import Point
+from otel_lens.model.text import seconds
+from otel_lens.report.tables import Row
+from otel_lens.semconv.time_budget import PART, SPAN_TIME
+
+_SHOWN_PARTS = 4
+
+
+class SpanTime(Row):
+    title = "Time in application spans"
+    metrics = (SPAN_TIME,)
+    labels = ("Workload",)
+    figures = ("Time", "Largest parts")
+    place = -1
+
+    def __init__(self) -> None:
+        self._parts: dict[str, float] = defaultdict(float)
+
+    @staticmethod
+    def label(point: Point) -> tuple[str, ...]:
+        return (point.workload.name,)
+
+    def add(self, point: Point) -> None:
+        if not isinstance(point.value, Totals) and point.value > 0:
+            self._parts[str(point.attributes.get(PART, "other"))] += point.value
+
+    def weight(self) -> tuple[float, ...]:
+        return (sum(self._parts.values()),)
+
+    def cells(self) -> tuple[str, ...]:
+        total = sum(self._parts.values())
+        largest = sorted(self._parts.items(), key=lambda item: -item[1])[:_SHOWN_PARTS]
+        shares = (f"{part} {time / total:.0%}" for part, time in largest if time >= total / 100)
+        return seconds(total), ", ".join(shares)

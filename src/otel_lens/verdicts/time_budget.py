@@ -1,0 +1,131 @@
+"""The rule that says why one application span was slow."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+
+from otel_lens.model import Level, Value, Workload
+from otel_lens.model.time_budget import SlowSpan
+from otel_lens.model.verdict import SEVERITY
+from otel_lens.semconv.time_budget import TIME_BUDGET
+from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.window import Window
+
+#: Verdicts in one batch, which is a second.
+MOST_A_WORKLOAD, MOST = 20, 50
+
+_CAUSES = {
+    "runqueue": Wording(
+        "Waiting for a free CPU takes",
+        "Give the service more CPUs or a higher CPU limit, or run fewer busy threads beside it; "
+        "`top -H` shows who has the CPUs.",
+    ),
+    "disk": Wording(
+        "Waiting for the disk ({culprit:files}) takes",
+        "Read or sync less in this span, cache what it reads, or move the data to a faster disk; "
+        "`iostat -x 1` shows how busy the disk is.",
+    ),
+    "network": Wording(
+        "Waiting for {culprit:the network} takes",
+        "Look at why the other end is slow to answer, or make fewer calls to it, or make them at once.",
+    ),
+    "lock": Wording(
+        "Waiting for {culprit:a lock, the GIL or another thread} takes",
+        "See what the other threads are doing, in Python with `py-spy dump --pid {pid}`. Hold locks for "
+        "less time, and move heavy computing to other processes.",
+    ),
+    "sleep": Wording(
+        "Sleeping takes",
+        "Look in this span's code for a sleep, a retry's back-off or a polling loop, and wait for the "
+        "event itself instead.",
+    ),
+    "memory": Wording(
+        "Waiting for memory ({culprit:changes to its mappings}) takes",
+        "Give the service a higher memory limit, or use less; `cat /proc/pressure/memory` shows how short "
+        "the host is.",
+    ),
+    "gpu_copy": Wording(
+        "Copies to or from the GPU take",
+        "Pin the host buffers (pin_memory=True) and copy with non_blocking=True.",
+    ),
+    "gpu_sync": Wording(
+        "Waiting for the GPU takes",
+        "Synchronise less often (`.item()`, `.cpu()`), or make the kernels faster with lower precision or "
+        "larger batches.",
+    ),
+    "await": Wording(
+        "Awaiting, with no thread working for it, takes",
+        "Look at the spans beneath and beside this one for what it awaits. If that answers quickly, another "
+        "task is holding up the event loop: PYTHONASYNCIODEBUG=1 logs which.",
+    ),
+    "other": Wording(
+        "Waiting for {culprit:something other than a disk, socket, lock or timer} takes",
+        "See which calls block with `strace -f -T -p {pid}`, and look at what is at their other end.",
+    ),
+}
+#: The faults that make a cause more than normal.
+_FAULTS = {
+    "runqueue": ("cpu_wait", "cpu_throttled", "thread_oversubscription"),
+    "disk": ("disk_slow", "disk_error", "fsync_slow", "fault_stall"),
+    "network": ("net_connect_slow", "net_retrans", "net_drop", "dns_slow"),
+    "lock": ("lock_wait",),
+    "memory": ("mem_stall", "fault_stall"),
+    "gpu_copy": ("gpu_transfer_bound",),
+    "gpu_sync": ("gpu_stalled", "gpu_throttled"),
+}
+_WHOLE = " {share:percent} of this span ({time:time} of {duration:time})."
+_PARTIAL = " {time:time} of this span, {share:percent} of the {duration:time} that could be seen."
+_FIRST = "Begin with this workload's `{fault}` verdict. "
+
+_WORDING = {
+    part + extent + fault: Wording(wording.summary + ending, first + wording.next_step)
+    for part, wording in _CAUSES.items()
+    for extent, ending in (("", _WHOLE), ("_partial", _PARTIAL))
+    for fault, first in (("", ""), ("_fault", _FIRST))
+    if not fault or part in _FAULTS
+}
+
+
+@rule(TIME_BUDGET, probe="time_budget", reads=(SlowSpan,), wording=_WORDING, whole_life=False, each=True)
+def time_budget(window: Window, _: Limits) -> Iterator[Finding]:
+    """Every workload's every cause has its slowest span told before any has its second."""
+    alike: dict[Hashable, list[tuple[SlowSpan, str]]] = defaultdict(list)
+    for span in sorted(window.facts(SlowSpan), key=lambda span: -span.budget.longest_ns):
+        if part := _largest(span):
+            alike[span.budget.owner.workload, part].append((span, part))
+    turns = [(turn, *one) for spans in alike.values() for turn, one in enumerate(spans[:MOST_A_WORKLOAD])]
+    told: Counter[Workload] = Counter()
+    for _turn, span, part in sorted(turns, key=lambda one: one[0]):
+        if told[span.budget.owner.workload] < MOST_A_WORKLOAD and told.total() < MOST:
+            told[span.budget.owner.workload] += 1
+            yield _finding(window, span, part)
+
+
+def _largest(span: SlowSpan) -> str | None:
+    parts: Counter[str] = Counter()
+    for (part, culprit), ns in span.causes_ns.items():
+        if part != "cpu" and not (span.partial and part == "other" and not culprit):  # it may be computing
+            parts[part] += ns
+    return next((part for part, ns in parts.items() if 2 * ns >= span.budget.longest_ns), None)
+
+
+def _finding(window: Window, span: SlowSpan, part: str) -> Finding:
+    budget = span.budget
+    blamed = Counter({culprit: ns for (cause, culprit), ns in span.causes_ns.items() if cause == part})
+    total = blamed.total()
+    named = [culprit for culprit, ns in blamed.most_common() if culprit and 10 * ns >= total][:5]
+    culprits = tuple(named) if 2 * sum(blamed[culprit] for culprit in named) >= total else ()
+    evidence: dict[str, Value] = {
+        "cause": part,
+        "share": total / budget.longest_ns,
+        "time": total / 1e9,
+        "duration": budget.longest_ns / 1e9,
+        "pid": budget.owner.pid or 0,
+    }
+    level: Level = "ok"
+    for alarm in window.alarms:
+        related = alarm.workload == budget.owner.workload and alarm.kind in _FAULTS.get(part, ())
+        if related and SEVERITY[alarm.level] > SEVERITY[level]:
+            level, evidence["fault"] = alarm.level, alarm.kind
+    case = part + "_partial" * span.partial + "_fault" * (level != "ok")
+    middle = (budget.start_ns + budget.end_ns) // 2
+    return Finding(level, case, culprits, evidence, (), owner=budget.owner, parent=budget.ref, time_ns=middle)

@@ -1,0 +1,248 @@
+"""Spends known times in known ways inside spans. Arguments name scenarios. Each span prints a JSON line."""
+
+import asyncio
+import contextlib
+import contextvars
+import json
+import mmap
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
+
+T = 0.2
+tracer = TracerProvider(resource=Resource({"service.name": "budgeted"})).get_tracer("test")
+told = []
+
+
+def clocks():
+    with open("/proc/thread-self/schedstat") as stat:
+        return time.thread_time(), int(stat.read().split()[1]) / 1e9
+
+
+def tell(name, span, **more):
+    told.append({"name": name, "id": f"{span.context.span_id:016x}", **more})
+    told[-1] |= {"start": span.start_time, "end": span.end_time}
+
+
+@contextlib.contextmanager
+def measured(name, **more):
+    with tracer.start_as_current_span(name) as span:
+        before = clocks()
+        yield span
+        cpu, runqueue = (now - then for now, then in zip(clocks(), before, strict=True))
+    tell(name, span, cpu=cpu, runqueue=runqueue, **more)
+
+
+def burn(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        sum(range(1000))
+
+
+def compute():
+    with measured("compute"):
+        burn(T)
+
+
+def sleep():
+    with measured("sleep"):
+        time.sleep(T)
+
+
+def read():
+    fd, buffer = os.open(os.environ["DISK"], os.O_RDONLY | os.O_DIRECT), mmap.mmap(-1, 4 << 20)
+    with measured("read"):
+        end = time.monotonic() + T
+        while time.monotonic() < end:
+            os.preadv(fd, [buffer], 0)
+
+
+def receive(timeout=None, name="receive"):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname(), timeout) as client,
+        server.accept()[0] as peer,
+    ):
+        threading.Timer(T, peer.send, [b"x"]).start()
+        with measured(name, port=server.getsockname()[1]):
+            client.recv(1)
+
+
+def poll():
+    receive(60, "poll")
+
+
+def lock():
+    held = threading.Lock()
+    held.acquire()
+    threading.Timer(T, held.release).start()
+    with measured("lock"):
+        held.acquire()
+
+
+def gil():
+    rival = threading.Thread(target=burn, args=[2 * T])
+    rival.start()
+    with measured("gil"):
+        burn(T)
+    rival.join()
+
+
+def crowded():
+    cpus = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cpus)])
+    with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as rival:
+        with measured("crowded"):
+            burn(T)
+        rival.kill()
+    os.sched_setaffinity(0, cpus)
+
+
+def child():
+    with measured("child"):
+        subprocess.run(["sleep", str(T)], check=True)
+
+
+def nested():
+    with measured("nested"):
+        burn(T / 2)
+        with measured("inner"):
+            time.sleep(T / 2)
+            for _ in range(40):
+                with tracer.start_as_current_span("brief"):
+                    time.sleep(T / 80)
+
+
+def parallel():
+    def job():
+        with tracer.start_as_current_span("job"):
+            time.sleep(T)
+
+    with ThreadPoolExecutor(4) as pool, measured("parallel"):
+        for future in [pool.submit(contextvars.copy_context().run, job) for _ in range(4)]:
+            future.result()
+
+
+def sharing():
+    with ThreadPoolExecutor(4) as pool, measured("sharing"):
+        for future in [pool.submit(contextvars.copy_context().run, time.sleep, T) for _ in range(4)]:
+            future.result()
+
+
+def awaiting():
+    async def request():
+        with tracer.start_as_current_span("awaiting") as span:
+            began = time.monotonic()
+            time.sleep(T / 4)
+            busy = time.monotonic() - began
+            await asyncio.sleep(T)
+        tell("awaiting", span, busy=busy)
+
+    async def serve():
+        await asyncio.gather(request(), request(), request())
+
+    asyncio.run(serve())
+
+
+def outlived(wait=lambda sock: sock.recv(1)):
+    """Another thread goes on waiting, on a socket, long after the span has ended."""
+    ours, theirs = socket.socketpair()
+    with measured("outlived"):
+        time.sleep(T)
+        thread = threading.Thread(target=contextvars.copy_context().run, args=[wait, ours])
+        thread.start()
+        thread.join(T / 4)
+    time.sleep(2 * T)
+    theirs.send(b"x")
+    thread.join()
+
+
+def outlived_by_child():
+    def wait(sock):
+        with tracer.start_as_current_span("straggler"):
+            sock.recv(1)
+            burn(T)
+
+    outlived(wait)
+
+
+def abandoned():
+    """The span's only thread is still waiting when another ends it, and until our input closes."""
+    inside, spans = threading.Event(), []
+
+    def wait():
+        with tracer.start_as_current_span("abandoned", end_on_exit=False) as span:
+            spans.append(span)
+            inside.set()
+            ours.recv(1)
+
+    ours, theirs = socket.socketpair()
+    threading.Thread(target=wait).start()
+    inside.wait()
+    time.sleep(2 * T)
+    spans[0].end()
+    sys.stdin.read()
+    theirs.send(b"x")
+
+
+def brief():
+    for _ in range(200):
+        with tracer.start_as_current_span("brief") as span:
+            pass
+        tell("brief", span)
+
+
+def unsampled():
+    with TracerProvider(ALWAYS_OFF).get_tracer("test").start_as_current_span("unsampled"):
+        time.sleep(T)
+
+
+def forked():
+    if not (pid := os.fork()):
+        sleep()
+        print(json.dumps(told[-1]), flush=True)
+        os._exit(0)
+    os.waitpid(pid, 0)
+
+
+def on_request():
+    print("{}", flush=True)
+    for _ in sys.stdin:
+        sleep()
+        print(json.dumps(told.pop()), flush=True)
+
+
+def engine():
+    """Another process does the reading, and one span is made only afterwards."""
+    code = """if True:
+        import mmap, os
+        fd, buffer = os.open(os.environ["DISK"], os.O_DIRECT), mmap.mmap(-1, 16 << 20)
+        while os.write(1, b"x") and os.read(0, 1):
+            for _ in range(23):
+                os.preadv(fd, [buffer], 0)
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-S", "-c", code], **pipes) as worker:
+        worker.stdout.read(1)
+        began = time.time_ns()
+        with measured("engine"):
+            worker.stdin.write(b"x")
+            worker.stdout.read(1)
+            threading.Event().wait(0.011)
+    span = tracer.start_span("afterwards", start_time=began)
+    span.end()
+    tell("afterwards", span)
+
+
+for scenario in sys.argv[1:]:
+    globals()[scenario]()
+for line in told:
+    print(json.dumps(line))
