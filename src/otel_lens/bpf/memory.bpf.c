@@ -1,0 +1,231 @@
+/* Time that threads lose to memory: reclaiming it themselves, and asleep in major page faults.
+ *
+ * Nothing here runs in a page fault. A thread's own count of major faults is compared at each switch, and
+ * when it has risen, the sleep before it was that fault's. */
+#define LENS_PROBE 8
+#include "lens.h"
+#include "syscall.h"
+
+#define PF_EXITING 0x4
+#define TASK_UNINTERRUPTIBLE 0x2
+#define SLOT_BITS 12
+
+KERNEL_TYPES_BEGIN
+struct task_struct___memory { unsigned long min_flt, maj_flt; };
+/* Until 2f064a59a11f ("sched: Change task_struct::state"), and after it. */
+struct task_struct___long_state { long state; };
+struct task_struct___int_state { unsigned int __state; };
+KERNEL_TYPES_END
+
+enum memory_signal { SIGNAL_RECLAIM = LENS_SIGNAL(0), SIGNAL_MAJOR_FAULT = LENS_SIGNAL(1) };
+enum memory_cause { CAUSE_MAJOR_FAULT, CAUSE_HOST_RECLAIM, CAUSE_CGROUP_RECLAIM, CAUSE_NODE_RECLAIM };
+
+struct memory_stall {
+	u32 cause;
+};
+
+LENS_EXPORT(enum, memory_signal);
+LENS_EXPORT(enum, memory_cause);
+LENS_EXPORT(struct, memory_stall);
+
+struct reclaim {
+	struct lens_origin origin;
+	u64 start;
+};
+
+#define NO_FAULT (-1ULL)
+
+struct faulter {
+	u64 counted;
+	/* The last sleep, or the sleeps of one fault. */
+	struct lens_origin origin;
+	u64 asleep_since, slept_ns, woke;
+	u64 minor; /* the thread's minor faults then, which tell that fault from the next; or NO_FAULT */
+};
+
+/* Spares most switches a hash lookup. Threads that share a slot only cost each other that. */
+struct fault_slot {
+	u64 settled; /* a thread with nothing to report, and its count */
+	u64 asleep;
+};
+
+LENS_MAP(reclaims, MAP_HASH, u64, struct reclaim, 4096);  /* by task */
+LENS_MAP(faulters, MAP_HASH, u64, struct faulter, 16384); /* by task */
+LENS_MAP(fault_slots, MAP_ARRAY, u32, struct fault_slot, 1 << SLOT_BITS);
+LENS_MAP(faults_since, MAP_ARRAY, u32, u64, 1); /* a thread that is older had faults before we came */
+
+LENS_FUNC int begin_reclaim(void)
+{
+	struct task_struct *task = CURRENT;
+	struct lens_state *lens = lens_state();
+	struct reclaim reclaim;
+
+	if (!lens || KREAD(task, flags) & PF_KTHREAD || !lens_origin(lens, &reclaim.origin))
+		return 0;
+	reclaim.start = bpf_ktime_get_boot_ns();
+	LENS_KEEP(lens, reclaims, &task, &reclaim);
+	return 0;
+}
+
+LENS_FUNC int end_reclaim(u32 cause)
+{
+	u64 task = bpf_get_current_task();
+	struct reclaim *reclaim = bpf_map_lookup_elem(MAP(reclaims), &task);
+	struct lens_state *lens = lens_state();
+	struct lens_event event;
+
+	if (!reclaim || !lens)
+		return 0;
+	lens_begin(&event, SIGNAL_RECLAIM, &reclaim->origin, reclaim->start);
+	LENS_DETAIL(&event, struct memory_stall)->cause = cause;
+	lens_record(lens, &event);
+	bpf_map_delete_elem(MAP(reclaims), &task);
+	return 0;
+}
+
+LENS_HOOK(mm_vmscan_direct_reclaim_end, 1) { return end_reclaim(CAUSE_HOST_RECLAIM); }
+LENS_HOOK(mm_vmscan_direct_reclaim_begin, 2) { return begin_reclaim(); }
+LENS_HOOK(mm_vmscan_memcg_reclaim_end, 1) { return end_reclaim(CAUSE_CGROUP_RECLAIM); }
+LENS_HOOK(mm_vmscan_memcg_reclaim_begin, 2) { return begin_reclaim(); }
+LENS_HOOK(mm_vmscan_node_reclaim_end, 1) { return end_reclaim(CAUSE_NODE_RECLAIM); }
+LENS_HOOK(mm_vmscan_node_reclaim_begin, 3) { return begin_reclaim(); }
+
+LENS_INLINE struct fault_slot *slot_of(u64 task)
+{
+	u32 index = task * 0x9e3779b97f4a7c15ULL >> (64 - SLOT_BITS);
+
+	return bpf_map_lookup_elem(MAP(fault_slots), &index);
+}
+
+LENS_INLINE u64 major_faults(u64 task)
+{
+	return KREAD((struct task_struct___memory *)task, maj_flt);
+}
+
+LENS_INLINE u64 settled(u64 task, u64 faults)
+{
+	return task ^ faults << 40;
+}
+
+/* Begins to follow the current thread, if it is watched. */
+LENS_FUNC int follow(u64 faults)
+{
+	u32 zero = 0;
+	u64 *since = bpf_map_lookup_elem(MAP(faults_since), &zero);
+	struct lens_state *lens = lens_state();
+	struct task_struct *task = CURRENT;
+	struct faulter faulter = {.minor = NO_FAULT};
+
+	if (!lens || !since || KREAD(task, flags) & PF_KTHREAD || !lens_owner(lens, lens_pid(lens), &faulter.origin))
+		return 0;
+	if (KREAD(task, start_boottime) < *since)
+		faulter.counted = faults;
+	LENS_KEEP(lens, faulters, &task, &faulter);
+	return 0;
+}
+
+/* Reports the faults that the current thread has finished since it last left a CPU. */
+LENS_FUNC int report_faults(u64 faults)
+{
+	u64 task = bpf_get_current_task(), fresh;
+	struct faulter *faulter = bpf_map_lookup_elem(MAP(faulters), &task);
+	struct lens_state *lens = lens_state();
+	struct lens_event event;
+
+	if (!faulter || !lens || faults <= faulter->counted)
+		return 0;
+	fresh = faults - faulter->counted;
+	faulter->counted = faults;
+	faulter->minor = NO_FAULT;
+	if (faulter->slept_ns) {
+		lens_begin(&event, SIGNAL_MAJOR_FAULT, &faulter->origin, faulter->woke - faulter->slept_ns);
+		event.end = faulter->woke;
+		lens_record(lens, &event);
+		fresh--;
+	}
+	if (fresh && lens_owner(lens, lens_pid(lens), &faulter->origin)) { /* these did not sleep */
+		lens_begin(&event, SIGNAL_MAJOR_FAULT, &faulter->origin, 0);
+		lens_count(lens, &event.key.series, fresh);
+	}
+	return 0;
+}
+
+LENS_FUNC int leave_cpu(u64 faults, int blocked)
+{
+	u64 task = bpf_get_current_task(), minor = NO_FAULT;
+	struct fault_slot *slot = slot_of(task);
+	struct lens_state *lens = lens_state();
+	struct faulter *faulter;
+
+	if (!slot || !lens || KREAD((struct task_struct *)task, flags) & (PF_KTHREAD | PF_EXITING))
+		return 0;
+	if (lens_syscall_number(lens_user_registers()) < 0)
+		minor = KREAD((struct task_struct___memory *)task, min_flt);
+	else if (!faults) /* few sleeps in a system call are faults: only those of known faulters are timed */
+		return 0;
+	slot->settled = settled(task, faults);
+	if (!bpf_map_lookup_elem(MAP(faulters), &task))
+		follow(faults);
+	faulter = bpf_map_lookup_elem(MAP(faulters), &task);
+	if (!faulter)
+		return 0;
+
+	report_faults(faults);
+	if (minor == NO_FAULT || minor != faulter->minor)
+		faulter->slept_ns = 0;
+	if (blocked && lens_origin(lens, &faulter->origin)) {
+		faulter->minor = minor;
+		faulter->asleep_since = bpf_ktime_get_boot_ns();
+		ADD(slot->asleep, 1);
+	}
+	if (blocked || faulter->slept_ns)
+		slot->settled = 0;
+	return 0;
+}
+
+LENS_INLINE int on_switch(u64 *ctx, u64 state)
+{
+	u64 previous = ctx[1], next = ctx[2], faults = major_faults(previous);
+	bool blocked = !(u8)ctx[0] && state & TASK_UNINTERRUPTIBLE;
+	struct fault_slot *slot = slot_of(next);
+
+	if (slot && slot->asleep) {
+		struct faulter *faulter = bpf_map_lookup_elem(MAP(faulters), &next);
+
+		if (faulter && faulter->asleep_since) {
+			faulter->woke = bpf_ktime_get_boot_ns();
+			faulter->slept_ns += faulter->woke - faulter->asleep_since;
+			faulter->asleep_since = 0;
+			ADD(slot->asleep, -1);
+		}
+	}
+	slot = slot_of(previous);
+	if (blocked || (faults && slot && slot->settled != settled(previous, faults)))
+		leave_cpu(faults, blocked);
+	return 0;
+}
+
+LENS_HOOK(sched_process_exit, 1)
+{
+	u64 task = ctx[0], faults = major_faults(task);
+	struct fault_slot *slot = slot_of(task);
+
+	if (faults && !bpf_map_lookup_elem(MAP(faulters), &task))
+		follow(faults);
+	if (slot && bpf_map_lookup_elem(MAP(faulters), &task)) {
+		report_faults(faults);
+		bpf_map_delete_elem(MAP(faulters), &task);
+		slot->settled = 0;
+	}
+	return 0;
+}
+
+LENS_HOOK(sched_switch, 3)
+{
+	struct task_struct___long_state *old = (void *)ctx[1];
+	struct task_struct___int_state *new = (void *)ctx[1];
+
+	return on_switch(ctx, KERNEL_HAS(new, __state) ? KREAD(new, __state) : KREAD(old, state));
+}
+
+LENS_HOOK(sched_switch, 4) { return on_switch(ctx, ctx[3]); }

@@ -1,0 +1,333 @@
+/* Execs and exits. What ended a process is noted as it happens, and told with its exit. */
+#define LENS_PROBE 9
+#include "lens.h"
+
+#define PF_FORKNOEXEC 0x40
+#define SIGNAL_GROUP_EXIT 0x4
+#define SIGKILL 9
+#define EEXIST 17
+#define SEND_SIG_PRIV 1
+#define TRACE_SIGNAL_IGNORED 1
+/* ILL, TRAP, ABRT, BUS, FPE, SEGV and SYS; then HUP, INT, QUIT, KILL and TERM. */
+#define CRASHES (1U << 4 | 1U << 5 | 1U << 6 | 1U << 7 | 1U << 8 | 1U << 11 | 1U << 31)
+#define ENDINGS (CRASHES | 1U << 1 | 1U << 2 | 1U << 3 | 1U << SIGKILL | 1U << 15)
+
+KERNEL_TYPES_BEGIN
+struct task_struct___process { int exit_code; struct task_struct *real_parent; };
+struct signal_struct___process { int group_exit_code, leader; unsigned int flags; unsigned long maxrss; void *oom_mm; };
+struct kernel_siginfo { int si_code; };
+struct k_sigaction { struct { void *sa_handler; } sa; };
+struct css_set___process { struct cgroup_subsys_state *subsys[1]; };
+struct page_counter { struct { s64 counter; } usage; unsigned long max; };
+struct mem_cgroup { struct cgroup_subsys_state css; struct page_counter memory; };
+KERNEL_TYPES_END
+
+enum cgroup_subsys_id { memory_cgrp_id };
+
+enum process_signal { SIGNAL_EXEC = LENS_SIGNAL(0), SIGNAL_EXIT = LENS_SIGNAL(1) };
+enum process_notice { NOTICE_ARGUMENTS = LENS_SIGNAL(0), NOTICE_EXIT = LENS_SIGNAL(1) };
+
+struct process_status {
+	u32 status; /* as wait() gives it, without the core flag */
+};
+
+/* The last of ENDINGS that was sent to a process. */
+struct process_blow {
+	u16 signal;
+	u16 by_kernel;
+	u32 sender; /* or the task that the kernel interrupted, or whose allocation failed */
+	char sender_name[16];
+	u64 limit_pages; /* of the cgroup that ran out, if one did */
+	char cgroup[128];
+};
+
+struct process_exit {
+	u32 notice;
+	u32 status;
+	struct lens_origin origin;
+	struct lens_parent crashed_in;
+	u64 start, end;
+	u64 peak_pages;
+	u32 parent_pid;
+	u16 out_of_memory;
+	u8 forked; /* and never called exec */
+	u8 session_leader;
+	struct process_blow blow;
+};
+
+struct process_arguments {
+	u32 notice;
+	u32 size;
+	u64 owner;
+	u8 text[1024];
+};
+
+LENS_EXPORT(enum, process_signal);
+LENS_EXPORT(enum, process_notice);
+LENS_EXPORT(struct, process_status);
+LENS_EXPORT(struct, process_exit);
+LENS_EXPORT(struct, process_arguments);
+
+/* Most processes need none. */
+struct life {
+	struct lens_parent born_in, crashed_in;
+	struct process_blow blow;
+};
+
+LENS_MAP(lives, MAP_HASH, u64, struct life, 4096);	  /* by life_of() */
+LENS_MAP(ended, MAP_HASH, u64, u8, 8192);		  /* the same */
+LENS_MAP(last_reclaims, MAP_LRU_HASH, u64, u32, 1024);	  /* by task: whether it was for a cgroup */
+LENS_MAP(send_arguments, MAP_ARRAY, u32, u32, 1);
+
+/* One number for all of a process's threads, through every exec. */
+LENS_INLINE u64 life_of(struct task_struct *task)
+{
+	struct task_struct *leader = KREAD(task, group_leader);
+
+	return (u64)KREAD(task, signal) ^ KREAD(leader, start_boottime);
+}
+
+LENS_INLINE struct life *find_or_add_life(struct lens_state *lens, u64 key)
+{
+	struct life *life = bpf_map_lookup_elem(MAP(lives), &key);
+
+	if (life)
+		return life;
+	if ((int)bpf_map_update_elem(MAP(lives), &key, lens->zeros, MAP_IF_NEW))
+		lens_drop(lens, DROP_PROCESSES_FULL);
+	return bpf_map_lookup_elem(MAP(lives), &key);
+}
+
+LENS_INLINE bool among(u32 signals, u32 signal)
+{
+	return signal < 32 && signals >> signal & 1;
+}
+
+/* A process's first thread is the last to be freed. */
+LENS_HOOK(sched_process_free, 1)
+{
+	struct task_struct *task = (void *)ctx[0];
+	u64 key;
+
+	if (KREAD(task, pid) != KREAD(task, tgid))
+		return 0;
+	key = life_of(task);
+	bpf_map_delete_elem(MAP(ended), &key);
+	bpf_map_delete_elem(MAP(lives), &key);
+	return 0;
+}
+
+LENS_FUNC int tell_exit(u32 status, u64 key)
+{
+	struct task_struct *task = CURRENT, *leader = KREAD(task, group_leader);
+	struct signal_struct___process *signal = (void *)KREAD(task, signal);
+	struct life *life = bpf_map_lookup_elem(MAP(lives), &key);
+	struct lens_state *lens = lens_state();
+	struct process_exit *exit;
+	struct lens_origin origin;
+
+	if (!lens || !lens_owner(lens, lens_pid(lens), &origin))
+		return 0;
+	exit = bpf_ringbuf_reserve(MAP(notices), sizeof(*exit), 0);
+	if (!exit) {
+		lens_drop(lens, DROP_RING_FULL);
+		return 0;
+	}
+	bpf_probe_read_kernel(exit, sizeof(*exit), NULL); /* a failed read zeroes */
+	exit->notice = NOTICE_EXIT;
+	exit->status = status;
+	exit->origin = origin;
+	exit->start = KREAD(leader, start_boottime);
+	exit->end = bpf_ktime_get_boot_ns();
+	exit->peak_pages = KREAD(signal, maxrss);
+	exit->parent_pid = lens_pid_of(lens, KREAD((struct task_struct___process *)leader, real_parent));
+	exit->forked = KREAD(leader, flags) & PF_FORKNOEXEC;
+	exit->session_leader = KREAD(signal, leader);
+	if (life) {
+		exit->origin.parent = life->born_in;
+		exit->crashed_in = life->crashed_in;
+		bpf_probe_read_kernel(&exit->blow, sizeof(exit->blow), &life->blow);
+		/* The mark alone is also given to a process that is dying anyway. */
+		if (life->blow.signal == SIGKILL && life->blow.by_kernel && KREAD(signal, oom_mm))
+			exit->out_of_memory = true;
+	}
+	bpf_ringbuf_submit(exit, lens_ring_flags());
+	return 0;
+}
+
+LENS_FUNC int count_exit(u32 status)
+{
+	struct task_struct *task = CURRENT, *leader = KREAD(task, group_leader);
+	struct lens_state *lens = lens_state();
+	struct lens_origin origin;
+	struct lens_event event;
+
+	if (!lens || !lens_owner(lens, lens_pid(lens), &origin))
+		return 0;
+	lens_begin(&event, SIGNAL_EXIT, &origin, KREAD(leader, start_boottime));
+	LENS_DETAIL(&event, struct process_status)->status = status;
+	lens_add_to_totals(lens, &event);
+	return 1;
+}
+
+LENS_HOOK(sched_process_exit, 1)
+{
+	struct task_struct *task = (void *)ctx[0];
+	struct signal_struct *threads = KREAD(task, signal);
+	struct signal_struct___process *signal = (void *)threads;
+	struct task_struct___process *leader;
+	u8 once = true;
+	u32 status;
+	u64 key;
+
+	if (KREAD(threads, live.counter) || KREAD(task, flags) & PF_KTHREAD)
+		return 0;
+	key = life_of(task);
+	if ((int)bpf_map_update_elem(MAP(ended), &key, &once, MAP_IF_NEW) == -EEXIST) /* threads exit together */
+		return 0;
+	leader = (void *)KREAD(task, group_leader);
+	status = KREAD(signal, flags) & SIGNAL_GROUP_EXIT ? KREAD(signal, group_exit_code) : KREAD(leader, exit_code);
+	status &= 0xff7f;
+	if (count_exit(status))
+		tell_exit(status, key);
+	return 0;
+}
+
+LENS_HOOK(sched_process_exec, 3)
+{
+	u32 zero = 0, *wanted = bpf_map_lookup_elem(MAP(send_arguments), &zero);
+	struct lens_series series = {.signal = SIGNAL_EXEC};
+	struct lens_state *lens = lens_state();
+	struct process_arguments *arguments;
+	struct lens_origin origin;
+
+	if (!lens || !wanted || !lens_owner(lens, lens_pid(lens), &origin))
+		return 0;
+	series.owner = origin.owner;
+	lens_count(lens, &series, 1);
+	if (!*wanted)
+		return 0;
+	arguments = bpf_ringbuf_reserve(MAP(notices), sizeof(*arguments), 0);
+	if (!arguments) {
+		lens_drop(lens, DROP_RING_FULL);
+		return 0;
+	}
+	arguments->notice = NOTICE_ARGUMENTS;
+	arguments->owner = origin.owner;
+	arguments->size = lens_read_arguments(arguments->text, sizeof(arguments->text));
+	bpf_ringbuf_submit(arguments, lens_ring_flags());
+	return 0;
+}
+
+/* A child belongs to the span in which it was started, or to its parent's. */
+LENS_HOOK(sched_process_fork, 2)
+{
+	struct task_struct *child = (void *)ctx[1];
+	struct lens_state *lens = lens_state();
+	struct lens_origin origin = {};
+	struct life *life;
+	u64 key;
+
+	if (!lens || !lens->publishing || KREAD(child, group_leader) != child)
+		return 0;
+	key = life_of((void *)ctx[0]);
+	life = bpf_map_lookup_elem(MAP(lives), &key);
+	if (life)
+		origin.parent = life->born_in;
+	lens_read_parent(lens_pid(lens), &origin);
+	life = origin.parent.span_id ? find_or_add_life(lens, life_of(child)) : NULL;
+	if (life)
+		life->born_in = origin.parent;
+	return 0;
+}
+
+/* The last moment at which a dying process can surely say who it is: at its exit its memory may be gone. */
+LENS_HOOK(signal_deliver, 3)
+{
+	struct k_sigaction *action = (void *)ctx[2];
+	struct lens_state *lens = lens_state();
+	struct lens_origin origin;
+	struct life *life;
+
+	if (!lens || KREAD(action, sa.sa_handler) || !lens_origin(lens, &origin))
+		return 0;
+	life = among(CRASHES, ctx[0]) && origin.parent.span_id ? find_or_add_life(lens, life_of(CURRENT)) : NULL;
+	if (life)
+		life->crashed_in = origin.parent;
+	return 0;
+}
+
+/* Notes which of a task's memory cgroups is nearest to its limit. */
+LENS_FUNC int note_full_cgroup(u64 address, u64 key)
+{
+	struct life *life = bpf_map_lookup_elem(MAP(lives), &key);
+	struct css_set___process *set = (void *)KREAD((struct task_struct *)address, cgroups);
+	struct mem_cgroup *memory, *fullest = NULL;
+	s64 least = 1ULL << 62;
+	struct kernfs_node *node;
+	struct cgroup *cgroup;
+
+	if (!life || !__builtin_preserve_enum_value(*(enum cgroup_subsys_id *)memory_cgrp_id, 0))
+		return 0;
+	bpf_probe_read_kernel(&memory, sizeof(memory),
+			      (void **)&set->subsys + __builtin_preserve_enum_value(*(enum cgroup_subsys_id *)memory_cgrp_id, 1));
+	NO_UNROLL
+	for (int depth = 0; depth < 12 && memory; depth++) {
+		s64 room = KREAD(memory, memory.max) - KREAD(memory, memory.usage.counter);
+
+		if (room < least) {
+			least = room;
+			fullest = memory;
+		}
+		memory = (void *)KREAD(memory, css.parent); /* `css` is its first member */
+	}
+	cgroup = KREAD(fullest, css.cgroup);
+	node = KREAD(cgroup, kn);
+	life->blow.limit_pages = KREAD(fullest, memory.max);
+	bpf_probe_read_kernel_str(life->blow.cgroup, sizeof(life->blow.cgroup), KREAD(node, name));
+	return 0;
+}
+
+/* Runs in the sender's context. The OOM killer runs in that of the thread whose reclaim has just failed. */
+LENS_HOOK(signal_generate, 5)
+{
+	struct kernel_siginfo *info = (void *)ctx[1];
+	struct task_struct *task = CURRENT, *leader;
+	struct lens_state *lens = lens_state();
+	u32 signal = ctx[0], *for_cgroup;
+	struct life *life;
+	u64 key;
+
+	if (!lens || !among(ENDINGS, signal) || (int)ctx[4] == TRACE_SIGNAL_IGNORED)
+		return 0;
+	if (ctx[1] > SEND_SIG_PRIV && KREAD(info, si_code) > 0) /* a fault, which some runtimes cause all the time */
+		return 0;
+	key = life_of((void *)ctx[2]);
+	life = find_or_add_life(lens, key);
+	if (!life || life->blow.signal == SIGKILL)
+		return 0;
+	leader = KREAD(task, group_leader);
+	life->blow.signal = signal;
+	life->blow.by_kernel = ctx[1] == SEND_SIG_PRIV;
+	life->blow.sender = lens_pid(lens);
+	bpf_probe_read_kernel_str(life->blow.sender_name, sizeof(life->blow.sender_name), &leader->comm);
+	for_cgroup = bpf_map_lookup_elem(MAP(last_reclaims), &task);
+	if (signal == SIGKILL && life->blow.by_kernel && for_cgroup && *for_cgroup)
+		note_full_cgroup(ctx[2], key);
+	return 0;
+}
+
+LENS_INLINE int note_reclaim(u32 for_cgroup)
+{
+	u64 task = bpf_get_current_task();
+	u32 *noted = bpf_map_lookup_elem(MAP(last_reclaims), &task);
+
+	if (noted)
+		*noted = for_cgroup;
+	else if (for_cgroup)
+		bpf_map_update_elem(MAP(last_reclaims), &task, &for_cgroup, MAP_REPLACE);
+	return 0;
+}
+
+LENS_HOOK(mm_vmscan_direct_reclaim_end, 1) { return note_reclaim(false); }
+LENS_HOOK(mm_vmscan_memcg_reclaim_end, 1) { return note_reclaim(true); }

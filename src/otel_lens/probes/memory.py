@@ -1,0 +1,43 @@
+"""Time stalled in reclaim and in major page faults."""
+
+from typing import Any, ClassVar
+
+from otel_lens.model import Attributes
+from otel_lens.probes.shared.clock import boot_ns
+from otel_lens.probes.shared.probe import Probe, Signal, slow
+from otel_lens.semconv import memory
+
+
+def _reclaim(kind: str) -> tuple[str, ...]:
+    return f"mm_vmscan_{kind}_reclaim_begin", f"mm_vmscan_{kind}_reclaim_end"
+
+
+class Memory(Probe):
+    name = "memory"
+    default = False
+    settings = (slow("memory", "100ms", "A stall"),)
+    optional_hooks: ClassVar = {
+        "stalls while the host is short of memory are not seen": _reclaim("direct"),
+        "stalls at a cgroup's memory limit are not seen": _reclaim("memcg"),
+        "stalls while one NUMA node is short of memory are not seen": _reclaim("node"),
+    }
+
+    def start(self) -> None:
+        since = self.shared.kernel.maps["faults_since"]
+        since.put(0, since.Value(boot_ns()))
+        super().start()
+        self._causes = self.object.layouts.named("memory_cause")
+
+    def signals(self) -> tuple[Signal, ...]:
+        return (
+            Signal(memory.RECLAIM, "SIGNAL_RECLAIM", "memory_stall", self._describe),
+            Signal(memory.MAJOR_FAULT, "SIGNAL_MAJOR_FAULT", "memory_stall", self._describe),
+        )
+
+    def _describe(self, stall: Any) -> tuple[str, Attributes]:
+        return memory.STALL_SPAN, {
+            memory.CAUSE: self._causes(stall.cause).name.removeprefix("CAUSE_").lower()
+        }
+
+
+PROBE = Memory

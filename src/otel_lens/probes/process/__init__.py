@@ -1,0 +1,108 @@
+"""Execs and exits, and what ended a process."""
+
+import signal
+from collections import OrderedDict
+from typing import Any, ClassVar
+
+from otel_lens.model import Attributes, Batch, Owner, Reading, Tally
+from otel_lens.model.process import CRASH_SIGNALS, signal_name
+from otel_lens.model.settings import Setting, boolean
+from otel_lens.model.text import decode
+from otel_lens.model.vm import is_qemu
+from otel_lens.probes.process.exits import Ended, Exits, status_attributes
+from otel_lens.probes.process.spans import spans
+from otel_lens.probes.shared.clock import boot_to_unix_ns
+from otel_lens.probes.shared.probe import Probe, Signal
+from otel_lens.semconv import process
+
+_MOST_ARGUMENT_LISTS = 4096
+#: As statuses: those that may be a crash or the OOM killer's work.
+_FATAL = {number for number in range(32) if signal_name(number) in CRASH_SIGNALS} | {signal.SIGKILL}
+
+
+def _describe(detail: Any) -> tuple[str, Attributes]:
+    return process.LIFE_SPAN, status_attributes(detail.status)
+
+
+class Process(Probe):
+    name = "process"
+    default = False
+    settings = (
+        Setting(
+            "process.arguments",
+            boolean,
+            False,
+            "Whether spans and verdicts carry command-line arguments, which may hold secrets.",
+        ),
+    )
+    optional_hooks: ClassVar = {
+        "OOM kills and the senders of signals are not seen": ("signal_generate",),
+        "a crash is not placed in its span": ("signal_deliver",),
+        "every OOM kill is put down to the host": (
+            "mm_vmscan_direct_reclaim_end",
+            "mm_vmscan_memcg_reclaim_end",
+        ),
+    }
+
+    def start(self) -> None:
+        wanted = self.shared.kernel.maps["send_arguments"]
+        wanted.put(0, wanted.Value(self.shared.settings["process.arguments"]))
+        super().start()
+        self._exits = Exits()
+        self._ended: list[Any] = []
+        self._arguments: OrderedDict[tuple[int | None, int], tuple[str, ...]] = OrderedDict()
+        named, notices = self.object.layouts.named, self.shared.notices
+        notices.subscribe(named("process_notice").NOTICE_EXIT, named("process_exit"), self._ended.append)
+        notices.subscribe(named("process_notice").NOTICE_ARGUMENTS, named("process_arguments"), self._keep)
+
+    def signals(self) -> tuple[Signal, ...]:
+        return (
+            Signal(process.EXEC, "SIGNAL_EXEC", "process_status", lambda _: (process.LIFE_SPAN, {})),
+            Signal(process.EXIT, "SIGNAL_EXIT", "process_status", _describe),
+        )
+
+    def collect(self, batch: Batch) -> None:
+        batch.tallies = _by_workload(batch.tallies)
+        if not self._ended:
+            return
+        level, offset, wanted = self.shared.settings["spans.level"], boot_to_unix_ns(), []
+        for notice in self._ended:
+            owner = self.shared.owners[notice.origin.owner]
+            arguments = self._arguments.pop((owner.pid, owner.started), ())
+            ended = Ended(notice, owner, arguments)
+            if notice.status in _FATAL or is_qemu(owner):
+                self._report(batch, ended, offset)
+            if level == "all" or (level == "traced" and ended.parent):
+                wanted.append(ended)
+        self._ended.clear()
+        batch.intervals += spans(wanted, offset)
+
+    def _report(self, batch: Batch, ended: Ended, offset: int) -> None:
+        fact = self._exits.explain(ended, offset)
+        batch.facts.append(fact)
+        if fact.oom:
+            scope = {process.OOM_SCOPE: fact.oom.scope}
+            batch.readings.append(Reading(process.OOM_KILLS, fact.owner.workload, scope, 1))
+
+    def _keep(self, notice: Any) -> None:
+        owner, text = self.shared.owners[notice.owner], bytes(notice.text)[: notice.size]
+        self._arguments[owner.pid, owner.started] = tuple(map(decode, text.removesuffix(b"\0").split(b"\0")))
+        if len(self._arguments) > _MOST_ARGUMENT_LISTS:
+            self._arguments.popitem(last=False)
+
+
+def _by_workload(tallies: list[Tally]) -> list[Tally]:
+    """Merges ours, so that a thousand short processes cost the rules and the exporter no more than one."""
+    merged: dict[object, Tally] = {}
+    others = []
+    for tally in tallies:
+        if tally.signal not in (process.EXEC, process.EXIT):
+            others.append(tally)
+        elif kept := merged.get(key := (tally.signal, tally.owner.workload, *tally.attributes.values())):
+            kept.totals.add(tally.totals)
+        else:
+            merged[key] = Tally(tally.signal, Owner(tally.owner.workload), tally.attributes, tally.totals)
+    return [*others, *merged.values()]
+
+
+PROBE = Process

@@ -1,0 +1,91 @@
+"""From the kernel's note of an exit to what ended the process."""
+
+import mmap
+import os
+from collections import OrderedDict, deque
+from typing import Any, NamedTuple
+
+from otel_lens.model import Attributes, Owner, SpanRef
+from otel_lens.model.process import CRASH_SIGNALS, LOOP_S, Exit, OutOfMemory, Sender, signal_name
+from otel_lens.model.text import decode
+from otel_lens.semconv import process
+from otel_lens.semconv.resource import POD_UID
+
+_PID_INVISIBLE = 1 << 31
+_MOST_PROGRAMS = 256
+_MOST_CRASHES = 1000
+
+
+class Ended(NamedTuple):
+    notice: Any
+    owner: Owner
+    arguments: tuple[str, ...]
+
+    @property
+    def parent(self) -> SpanRef | None:
+        return _span(self.notice.origin.parent) or self.owner.traceparent
+
+    @property
+    def code(self) -> int:
+        status: int = self.notice.status
+        return status >> 8 or (status and 128 + status)
+
+
+def visible(pid: int) -> int | None:
+    return None if pid & _PID_INVISIBLE else pid
+
+
+def _span(parent: Any) -> SpanRef | None:
+    return SpanRef(bytes(parent)[:16], bytes(parent)[16:]) if parent.span_id else None
+
+
+def status_attributes(status: int) -> Attributes:
+    if not status & 0x7F:
+        return {process.OUTCOME: "failure" if status else "success"}
+    name = signal_name(status)
+    return {process.OUTCOME: "crash" if name in CRASH_SIGNALS else "signal", process.SIGNAL: name}
+
+
+class Exits:
+    def __init__(self) -> None:
+        #: When each program crashed.
+        self._crashes: OrderedDict[tuple[str, str | None], deque[int]] = OrderedDict()
+
+    def explain(self, ended: Ended, offset: int) -> Exit:
+        notice, owner, blow = ended.notice, ended.owner, ended.notice.blow
+        fatal = notice.status & 0x7F
+        name = signal_name(fatal or blow.signal) if fatal or blow.signal else None
+        sender = Sender(decode(blow.sender_name), visible(blow.sender))
+        was_sent = blow.signal and fatal in (0, blow.signal) and not blow.by_kernel
+        oom = None
+        if notice.out_of_memory:
+            cgroup = decode(blow.cgroup) if blow.limit_pages else None
+            oom = OutOfMemory(sender, cgroup, blow.limit_pages * mmap.PAGESIZE)
+        return Exit(
+            owner,
+            notice.end + offset,
+            notice.end - notice.start,
+            ended.code,
+            name,
+            voluntary=not fatal,
+            sender=sender if was_sent and sender.pid != owner.pid else None,
+            oom=oom,
+            peak_size=notice.peak_pages * mmap.PAGESIZE,
+            crashes=self._count_crash(owner, notice.end) if fatal and name in CRASH_SIGNALS else 0,
+            span=_span(notice.crashed_in) or ended.parent,
+            arguments=ended.arguments,
+            launched=notice.parent_pid == os.getpid(),
+            forked=bool(notice.forked),
+            session_leader=bool(notice.session_leader),
+        )
+
+    def _count_crash(self, owner: Owner, now: int) -> int:
+        # Kubernetes restarts a container under a new id, in the same pod.
+        program = owner.workload.resource.get(POD_UID) or owner.workload.name, owner.executable
+        times = self._crashes[program] = self._crashes.pop(program, deque(maxlen=_MOST_CRASHES))
+        times.append(now)
+        while now - times[0] > LOOP_S * 10**9:
+            times.popleft()
+        if len(self._crashes) > _MOST_PROGRAMS:
+            self._crashes.popitem(last=False)
+        return len(times)

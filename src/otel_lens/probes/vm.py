@@ -1,0 +1,144 @@
+"""QEMU processes by name. It has no C: the core tells of their command lines, `process` of their ends."""
+
+import re
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from otel_lens.model import Batch, Owner, Reading
+from otel_lens.model.process import Exit
+from otel_lens.model.text import decode, printable
+from otel_lens.model.vm import QEMU, VmEnd
+from otel_lens.probes.shared.probe import Probe, Shared
+from otel_lens.semconv import block, cpu, memory, vm
+from otel_lens.semconv.resource import VM_NAME
+
+LONGEST_NAME = 64
+#: In use at once. A name is in use until its series have expired.
+MOST_NAMES = 500
+_NAME_KEPT_S = 600
+_LAST_MINUTE_NS = 60 * 10**9
+_STALLS = {
+    cpu.WAIT: "cpu_wait",
+    memory.RECLAIM: "reclaim",
+    memory.MAJOR_FAULT: "major_faults",
+    block.REQUEST: "disk",
+}
+_QUESTIONS = {"-h", "-help", "-version", "help", "?"}
+
+
+def guest_name(arguments: list[str]) -> str:
+    """From `-name NAME` or `-name guest=NAME,debug-threads=on`. A comma is written twice; the last wins."""
+    name = ""
+    for value in _values(arguments, "-name"):
+        for place, option in enumerate(re.findall(r"(?:,,|[^,])+", value)):
+            if option.startswith("guest=") or (place == 0 and "=" not in option):
+                name = option.removeprefix("guest=").replace(",,", ",")
+    return printable(name[:LONGEST_NAME])[:LONGEST_NAME]
+
+
+def _values(arguments: list[str], *options: str) -> list[str]:
+    return [value for option, value in pairwise(arguments) if option in options]
+
+
+def _runs_a_machine(arguments: list[str], named: bool) -> bool:
+    """libvirt, for one, starts nameless QEMUs only to ask what they can do."""
+    empty = any(value.partition(",")[0] == "none" for value in _values(arguments, "-machine", "-M"))
+    return named or not (empty or _QUESTIONS.intersection(arguments))
+
+
+@dataclass(slots=True)
+class _Machine:
+    owner: Owner
+    daemonizes: bool
+    #: Each tick's stalls, by the probe's own clock.
+    stalls: deque[tuple[int, Counter[str]]] = field(default_factory=deque)
+
+
+class Vm(Probe):
+    name = "vm"
+    default = False
+    needs = ("cpu", "process")
+
+    def __init__(self, shared: Shared) -> None:
+        self.shared, self.blind_spots = shared, []
+        self._machines: dict[tuple[int | None, int], _Machine] = {}
+        #: When each name was last in use.
+        self._names: dict[str, float] = {}
+        self._now_ns = 0
+        for slot, executable in enumerate(QEMU):
+            shared.kernel.state.commands[slot] = int.from_bytes(executable.encode(), "little")
+        named = shared.kernel.core.layouts.named
+        shared.notices.subscribe(
+            named("lens_notice").NOTICE_COMMAND_LINE, named("lens_command_line"), self._arrive
+        )
+
+    def collect(self, batch: Batch) -> None:
+        self._now_ns += batch.duration_ns
+        if not self._machines:
+            return
+        self._note_stalls(batch)
+        up = {}
+        for ended in [fact for fact in batch.facts if isinstance(fact, Exit)]:
+            machine = self._machines.pop(_key(ended.owner), None)
+            # To become a daemon, QEMU forks, starts a session and forks again.
+            if machine and ended.forked == machine.daemonizes and not (ended.forked and ended.session_leader):
+                batch.facts.append(VmEnd(ended, sum((lost for _, lost in machine.stalls), Counter())))
+                up[ended.owner.workload] = 0
+        up |= {machine.owner.workload: 1 for machine in self._machines.values()}
+        batch.readings += [Reading(vm.UP, workload, {}, value) for workload, value in up.items()]
+        in_use = self._names.keys() & {workload.name for workload in up}
+        self._names |= dict.fromkeys(in_use, time.monotonic())
+        self._forget_vanished()
+
+    def _arrive(self, notice: Any) -> None:
+        words = bytes(notice.text)[: notice.size].split(b"\0")[1:]
+        arguments = [decode(word[1:] if word.startswith(b"--") else word) for word in words]
+        name = guest_name(arguments)
+        if name and self._admit(name):
+            self.shared.owners.name_vm(notice.owner, name)
+        owner = self.shared.owners[notice.owner]
+        if _runs_a_machine(arguments, bool(name) or VM_NAME in owner.workload.resource):
+            machine = self._machines.setdefault(_key(owner), _Machine(owner, "-daemonize" in arguments))
+            machine.owner = owner  # it may have moved to another cgroup
+
+    def _admit(self, name: str) -> bool:
+        now = time.monotonic()
+        if name not in self._names:
+            self._names = {known: used for known, used in self._names.items() if now - used < _NAME_KEPT_S}
+            if len(self._names) >= MOST_NAMES:
+                self.shared.losses.add(self.name, "names_full")
+                return False
+        self._names[name] = now
+        return True
+
+    def _note_stalls(self, batch: Batch) -> None:
+        for tally in batch.tallies:
+            if tally.signal in _STALLS and (machine := self._machines.get(_key(tally.owner))):
+                stalls = machine.stalls
+                if not stalls or stalls[-1][0] != self._now_ns:
+                    stalls.append((self._now_ns, Counter()))
+                stalls[-1][1][_STALLS[tally.signal]] += tally.totals.busy_ns
+        for machine in self._machines.values():
+            while machine.stalls and self._now_ns - machine.stalls[0][0] >= _LAST_MINUTE_NS:
+                machine.stalls.popleft()
+
+    def _forget_vanished(self) -> None:
+        """Those whose exit was lost, or which became another program."""
+        for key in [key for key in self._machines if key[0]]:
+            current = self.shared.owners.of_pid(key[0] or 0)
+            if (
+                not current
+                or _key(current) != key
+                or current.executable != self._machines[key].owner.executable
+            ):
+                del self._machines[key]
+
+
+def _key(owner: Owner) -> tuple[int | None, int]:
+    return owner.pid, owner.started
+
+
+PROBE = Vm

@@ -1,0 +1,90 @@
+"""Rules on time lost to memory."""
+
+from collections.abc import Iterator
+
+from otel_lens.model import Level, Tally, Value
+from otel_lens.semconv.block import DISK_SLOW
+from otel_lens.semconv.memory import CAUSE, FAULT_STALL, MAJOR_FAULT, MEM_STALL, RECLAIM
+from otel_lens.semconv.resource import CGROUP
+from otel_lens.verdicts.measures import by_process, by_workload, count, culprits, grouped
+from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.window import Window
+
+
+def _lost_ns(*tallies: Tally) -> int:
+    return sum(tally.totals.busy_ns for tally in tallies)
+
+
+def _stalled(window: Window, signal: str, limits: Limits) -> Iterator[tuple[Level, list[Tally]]]:
+    """Each workload apart: what a hundred healthy ones lose together says nothing of any."""
+    for own in grouped(window.tallies(signal), lambda tally: tally.owner.workload).values():
+        if level := limits.level(_lost_ns(*own) / window.seconds):
+            yield level, own
+
+
+def _finding(level: Level, case: str, tallies: list[Tally], window: Window, **more: Value) -> Finding:
+    named, lost = culprits(tallies, by_process, by_workload, weight=_lost_ns), _lost_ns(*tallies) / 1e9
+    evidence = {"stalled": lost, "stalled_per_second": lost / window.seconds, **more}
+    return Finding(level, case, named.names, evidence, tallies)
+
+
+_LOST = "The threads of {culprit} lose {stalled_per_second:time} a second "
+_RECLAIM = {
+    "cgroup_reclaim": Wording(
+        _LOST + "freeing memory, because their cgroup is at its memory limit.",
+        "Raise the limit (the memory limit in Kubernetes, `--memory` in Docker, `--mem` in Slurm, else "
+        "`memory.max` and `memory.high` of {cgroup} or a parent), or use less. Cached files count too.",
+    ),
+    "host_reclaim": Wording(
+        _LOST + "freeing memory, because the host has too little left.",
+        "See who holds it with `free -h` and `ps -eo rss,pid,comm --sort=-rss | head`. Move or limit them, "
+        "or add memory.",
+    ),
+    "node_reclaim": Wording(
+        _LOST + "freeing memory on their own NUMA node instead of taking it from another.",
+        "Compare the nodes with `numastat -m`. Unless local memory matters more than these stalls, set "
+        "`sysctl vm.zone_reclaim_mode=0`.",
+    ),
+}
+
+
+@rule(
+    MEM_STALL,
+    probe="memory",
+    reads=(RECLAIM,),
+    measure="A workload's time in reclaim each second",
+    caution="10ms",
+    warning="100ms",
+    wording=_RECLAIM,
+    explains=(DISK_SLOW, FAULT_STALL),
+)
+def mem_stall(window: Window, limits: Limits) -> Iterator[Finding]:
+    for level, own in _stalled(window, RECLAIM, limits):
+        causes = grouped(own, lambda tally: str(tally.attributes[CAUSE]))
+        cause = max(causes, key=lambda cause: _lost_ns(*causes[cause]))
+        cgroup = own[0].owner.workload.resource.get(CGROUP, "/")
+        yield _finding(level, cause, own, window, stalls=count(own), cause=cause, cgroup=cgroup)
+
+
+_FAULTS = {
+    "major_faults": Wording(
+        _LOST + "waiting for memory to be read from disk or swap, in {faults:#major page fault}.",
+        "Run `vmstat 1`: if `si` is not 0, memory was swapped out, so add some or raise the limit. Otherwise "
+        "mapped files or libraries are being read: that passes once they are cached, if they fit; reading "
+        "them through beforehand, or a faster disk, shortens it.",
+    ),
+}
+
+
+@rule(
+    FAULT_STALL,
+    probe="memory",
+    reads=(MAJOR_FAULT,),
+    measure="A workload's time in major page faults each second",
+    caution="100ms",
+    warning="1s",
+    wording=_FAULTS,
+)
+def fault_stall(window: Window, limits: Limits) -> Iterator[Finding]:
+    for level, own in _stalled(window, MAJOR_FAULT, limits):
+        yield _finding(level, "major_faults", own, window, faults=count(own))

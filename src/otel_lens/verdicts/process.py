@@ -1,0 +1,161 @@
+"""Rules on how processes end."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from otel_lens.model import Level, Value
+from otel_lens.model.process import LOOP_S, Exit
+from otel_lens.semconv.process import CRASH, CRASH_LOOP, OOM_KILL
+from otel_lens.semconv.vm import VM_DOWN
+from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.window import Window
+
+
+def _program(ended: Exit) -> str:
+    return ended.owner.executable or ""
+
+
+def _manner(ended: Exit) -> str:
+    """A program that keeps dying in one way is one incident, which never hides the end of `run`'s command."""
+    return f"{_program(ended)} {ended.signal} {ended.launched}"
+
+
+def _alike(
+    window: Window, wanted: Callable[[Exit], object], subject: Callable[[Exit], str]
+) -> list[list[Exit]]:
+    """The wanted exits, oldest first, by workload and subject."""
+    groups: dict[object, list[Exit]] = {}
+    for ended in filter(wanted, window.facts(Exit)):
+        groups.setdefault((ended.owner.workload, subject(ended)), []).append(ended)
+    return list(groups.values())
+
+
+def _finding(level: Level, case: str, ended: Exit, *others: str, **evidence: Value) -> Finding:
+    owner = ended.owner
+    evidence |= {
+        "victim": owner.label,
+        "executable": owner.executable or owner.workload.name,
+        "signal": ended.signal or "",
+        "lifetime": ended.lifetime_ns / 1e9,
+    }
+    if ended.arguments:
+        evidence["arguments"] = ended.arguments
+    return Finding(
+        level,
+        case,
+        tuple(dict.fromkeys((owner.label, *others))),
+        evidence,
+        (),
+        subject=_manner(ended),
+        at_once=True,
+        owner=owner,
+        parent=ended.span,
+        time_ns=ended.time_ns,
+    )
+
+
+_CRASHED = "The process {victim} crashed after {lifetime:time}: "
+_DEBUG = (
+    "Get the stack with `coredumpctl debug {executable:shell}`, or run it again under `gdb --args`; for "
+    "Python, set PYTHONFAULTHANDLER=1."
+)
+_CRASHES = {
+    "bad_address": Wording(_CRASHED + "it used memory that it must not ({signal}).", _DEBUG),
+    "bus_error": Wording(
+        _CRASHED + "it used mapped memory that has nothing behind it ({signal}).",
+        "See whether shared memory is full with `df -h /dev/shm` where it runs (`--shm-size` in Docker), and "
+        "whether a file that it maps was cut short or replaced in place.",
+    ),
+    "bad_instruction": Wording(
+        _CRASHED + "it ran an instruction that this CPU lacks, or a trap ({signal}).",
+        "Compare the CPU that it was built for with the flags in `lscpu`. " + _DEBUG,
+    ),
+    "aborted": Wording(
+        _CRASHED + "it aborted itself ({signal}).",
+        "Read the last lines of its stderr, which usually name the failed check or the exception. " + _DEBUG,
+    ),
+    "forbidden_call": Wording(
+        _CRASHED + "it made a system call that its seccomp filter forbids ({signal}).",
+        "Find the call with `journalctl _AUDIT_TYPE=1326` or `strace -f`, and allow it in the profile.",
+    ),
+    "sent": Wording(
+        _CRASHED + "{sender} sent it {signal}.",
+        "Read the log of {sender}: a watchdog does this to a process that has stopped answering.",
+    ),
+    "other": Wording(_CRASHED + "it got {signal}.", _DEBUG),
+}
+_CRASH_CASES = {
+    "SIGSEGV": "bad_address",
+    "SIGBUS": "bus_error",
+    "SIGILL": "bad_instruction",
+    "SIGABRT": "aborted",
+    "SIGSYS": "forbidden_call",
+}
+
+
+@rule(CRASH, probe="process", reads=(Exit,), wording=_CRASHES, whole_life=False, explains=(VM_DOWN,))
+def crash(window: Window, _: Limits) -> Iterator[Finding]:
+    for first, *_others in _alike(window, lambda ended: ended.crashes, _manner):
+        if first.sender:
+            yield _finding("warning", "sent", first, first.sender.label, sender=first.sender.label)
+        else:
+            yield _finding("warning", _CRASH_CASES.get(first.signal or "", "other"), first)
+
+
+_LOOPS = {
+    "loop": Wording(
+        "The program {executable} has crashed {crashes:,} times within {period:time}, last as {victim}, with "
+        "{signal} after {lifetime:time}.",
+        "Restarting does not cure it, so look at what changed: its version, settings or input. " + _DEBUG,
+    ),
+}
+
+
+@rule(
+    CRASH_LOOP,
+    probe="process",
+    reads=(Exit,),
+    measure=f"One program's crashes within {LOOP_S} s",
+    warning=3,
+    wording=_LOOPS,
+    whole_life=False,
+)
+def crash_loop(window: Window, limits: Limits) -> Iterator[Finding]:
+    for *_, last in _alike(window, lambda ended: ended.crashes, _program):
+        if level := limits.level(last.crashes):
+            finding = _finding(level, "loop", last, crashes=last.crashes, period=float(LOOP_S))
+            yield replace(finding, subject=_program(last))
+
+
+_KILLED = "The kernel killed {victim} because "
+_TRIGGER = " when {trigger} asked for more."
+_OOM = {
+    "cgroup": Wording(
+        _KILLED + "cgroup {cgroup} was at its memory limit of {limit:size}" + _TRIGGER,
+        "Raise the limit (the memory limit in Kubernetes, `--memory` in Docker, `--mem` in Slurm, else the "
+        "cgroup's `memory.max`), or use less: smaller batches, fewer workers. Files in /dev/shm count too.",
+    ),
+    "host": Wording(
+        _KILLED + "the host had no memory left" + _TRIGGER,
+        "`journalctl -k -g 'oom|Out of memory'` has the kill, with who held the memory. Give those workloads "
+        "memory limits, move some away, or add memory.",
+    ),
+}
+
+
+@rule(OOM_KILL, probe="process", reads=(Exit,), wording=_OOM, whole_life=False, explains=(VM_DOWN,))
+def oom_kill(window: Window, _: Limits) -> Iterator[Finding]:
+    for victims in _alike(window, lambda ended: ended.oom, _manner):
+        first = max(victims, key=lambda ended: ended.peak_size)
+        oom = first.oom
+        assert oom
+        itself = oom.trigger.pid is not None and oom.trigger.pid == first.owner.pid
+        trigger = first.owner.label if itself else oom.trigger.label
+        evidence: dict[str, Value] = {
+            "scope": oom.scope,
+            "peak_size": first.peak_size,
+            "victims": len(victims),
+        }
+        if oom.cgroup is not None:
+            evidence |= {"cgroup": oom.cgroup, "limit": oom.limit}
+        yield _finding("warning", oom.scope, first, trigger, trigger=trigger, **evidence)
