@@ -2,10 +2,34 @@
 
 import os
 import shutil
+import subprocess
 import textwrap
 from pathlib import Path
 
-from lab import compile, watching
+from lab import cache, compile, watching
+
+#: Each real library's conda-forge package, and its file there.
+REAL = {
+    "libcuda-575": ("cuda-compat-impl=575.57.08", "libcuda.so.575.57.08"),
+    "libcuda-595": ("cuda-compat-impl=595.45.04", "libcuda.so.595.45.04"),
+    "libnccl": ("nccl=2.32.3.1", "libnccl.so.2.32.3"),
+}
+
+
+def real(name):
+    """The cache's copy of one of NVIDIA's libraries. They load without a GPU, and their calls then fail."""
+    package, file = REAL[name]
+
+    def fill(folder):
+        root = folder / "conda"
+        options = ["--yes", "--quiet", "--no-deps", "--override-channels", "--channel", "conda-forge"]
+        subprocess.run(
+            ["micromamba", "create", *options, "-r", root, "-p", root / "env", package], check=True
+        )
+        shutil.copy(next((root / "env").rglob(file)), folder)
+        shutil.rmtree(root)
+
+    return cache.folder(package.replace("=", "-"), fill) / file
 
 
 def stand_ins(folder):

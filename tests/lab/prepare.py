@@ -7,12 +7,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from lab import backends, guests
+from lab import backends, cuda, guests
 
 for kernel in guests.KERNELS:
     print(guests.image(kernel), flush=True)
 for program in backends.PROGRAMS:
     print(backends.binary(program), flush=True)
+for library in cuda.REAL:
+    print(cuda.real(library), flush=True)
 
 # Leaves the tests' bytecode, with pytest's rewritten assertions, for the guests to read.
 subprocess.run(

@@ -6,10 +6,12 @@ import logging
 import mmap
 import os
 import platform
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import BinaryIO
 
 from otel_lens.model import LensError
@@ -55,7 +57,8 @@ class Library:
     file: BinaryIO
     version: tuple[int, int, int]
     offsets: Offsets = field(default_factory=dict)
-    links: list[contextlib.ExitStack] = field(default_factory=list)
+    #: By program.
+    links: dict[str, contextlib.ExitStack] = field(default_factory=dict)
     #: The devices and inodes that lists of mappings show for it: on overlayfs, one for each container.
     aliases: set[tuple[int, int]] = field(default_factory=set)
     users: dict[int, mappings.Mapping] = field(default_factory=dict)
@@ -75,6 +78,7 @@ class Libraries:
     def __init__(self, probe: Probe, name: bytes, plan: Callable[[BinaryIO], Offsets]) -> None:
         self._probe, self._shared, self._name, self._plan = probe, probe.shared, name, plan
         self._lock, self._closed = threading.Lock(), False
+        self._off: set[str] = set()
         #: Replaced, never changed, so that any thread may read it. Skipped files are here, without links.
         self.known: tuple[Library, ...] = ()
         self._shared.discovery.subscribe(name, self._look_twice)
@@ -84,14 +88,35 @@ class Libraries:
         """The processes that loaded an attached copy. One that has exited may stay for a second."""
         return {pid for library in self.known if library.links for pid in list(library.users)}
 
-    def pin(self, paths: Iterable[str]) -> None:
-        """Attaches, until the agent ends, to the first of these files that exists and is usable."""
-        for path in filter(os.path.isfile, paths):
+    def notice(self, pid: int) -> None:
+        """Counts a process among the users, although it only inherited its mapping."""
+        self._shared.discovery.later(0, self._look, pid)
+
+    def pin(self, soname: str, variables: Mapping[str, str]) -> None:
+        """Attaches, until the agent ends, to the copy that the loader would find in that environment."""
+        for path in filter(os.path.isfile, _search(soname, variables)):
             with contextlib.suppress(OSError):
                 for library in self._adopt(open(path, "rb", buffering=0), path):  # noqa: SIM115
                     if library.links:
                         library.pinned = True
                         return
+
+    def switch(self, program: str, on: bool) -> None:
+        """Attaches or detaches one program, in the libraries to come as well. Any thread may call it."""
+        with self._lock:
+            (self._off.discard if on else self._off.add)(program)
+            for library in self.known:
+                if not on and program in library.links:
+                    library.links.pop(program).close()
+                elif on and library.links and _version(library.file) == library.version:
+                    self._attach(library)
+
+    def _attach(self, library: Library) -> None:
+        for program, places in library.offsets.items():
+            if program not in library.links and program not in self._off:
+                library.links[program] = self._shared.kernel.attach_uprobes(
+                    self._probe.object, library.file, {program: places}
+                )
 
     def _look_twice(self, pid: int) -> None:
         if not self._look(pid):
@@ -135,9 +160,7 @@ class Libraries:
             library = Library(file, version)
             try:
                 library.offsets = self._plan(file)
-                for program, places in library.offsets.items():
-                    attached = self._shared.kernel.attach_uprobes(self._probe.object, file, {program: places})
-                    library.links.append(attached)
+                self._attach(library)
             except LensError as error:
                 _detach(library)
                 self._skip(printable(path), error)
@@ -171,7 +194,9 @@ class Libraries:
         found: dict[int, mappings.Mapping] = {}
         for pid in pids:
             with contextlib.suppress(ReadError):
-                found |= {pid: one for alias, one in self._mapped(pid).items() if alias in library.aliases}
+                for alias, mapping in self._mapped(pid).items():
+                    if alias in library.aliases:
+                        found[pid] = mapping
         return found
 
     def _watched(self) -> set[int]:
@@ -202,10 +227,19 @@ class Libraries:
             self._release(library)
 
 
+def _search(soname: str, variables: Mapping[str, str]) -> list[str]:
+    folders = filter(None, variables.get("LD_LIBRARY_PATH", "").split(":"))
+    paths = [os.path.join(folder, soname) for folder in folders]
+    with contextlib.suppress(OSError):
+        pattern = rb"(?<=\0)/[^\0]*/%s(?=\0)" % re.escape(soname.encode())
+        paths += map(os.fsdecode, re.findall(pattern, Path("/etc/ld.so.cache").read_bytes()))
+    return [*paths, f"/usr/lib/{platform.machine()}-linux-gnu/{soname}", f"/usr/lib64/{soname}"]
+
+
 def _detach(library: Library) -> None:
     """Closing a link waits for the kernel's grace periods, which links closed at once share."""
-    closers = [threading.Thread(target=link.close) for link in library.links]
-    library.links = []
+    closers = [threading.Thread(target=link.close) for link in library.links.values()]
+    library.links = {}
     for closer in closers:
         closer.start()
     for closer in closers:
@@ -224,8 +258,8 @@ def _version(file: BinaryIO) -> tuple[int, int, int]:
 def _shares_inode(file: BinaryIO, library: Library) -> bool:
     """The kernel does not say which inode lies beneath a file, but it writes breakpoints into every private
     mapping of that inode. A snapshot or a copied-up file looks the same to `stat`, and gets none."""
-    at = next((places[0] for places in library.offsets.values() if places), None)
-    if at is None or not library.links:
+    at = next((places[0] for name, places in library.offsets.items() if name in library.links and places), 0)
+    if not at:
         return True
     with (
         mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as mapped,

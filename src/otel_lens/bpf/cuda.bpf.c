@@ -1,0 +1,298 @@
+/* Calls into the CUDA driver. Launches are timed only while the agent has `launch_returned` attached. */
+#define LENS_PROBE 5
+#include "cuda_functions.h"
+#include "time_budget.h"
+
+enum cuda_signal {
+	SIGNAL_LAUNCH = LENS_SIGNAL(OPERATION_LAUNCH),
+	SIGNAL_MEMCPY,
+	SIGNAL_SYNC,
+	SIGNAL_ALLOC,
+	SIGNAL_PIN,
+	SIGNAL_CPU,
+	NOTICE_NAME,
+	NOTICE_LAUNCHING,
+};
+
+struct cuda_detail {
+	u16 function, operation, direction, estimated;
+};
+
+struct cuda_note {
+	u64 kernel, stream;
+};
+
+struct cuda_name {
+	u32 notice, unused;
+	u64 owner, handle;
+	u64 same_as; /* if there is no name */
+	char name[1024];
+};
+
+struct cuda_launching {
+	u32 notice;
+};
+
+struct cuda_state {
+	u32 burst;    /* its number, or 0 while launches are not timed */
+	u32 reported; /* whether the agent knows that this burst has had a launch */
+	u64 usual_ns; /* of anyone's quick launches */
+	u64 names_lost;
+};
+
+/* A thread's timed launches in its last burst. */
+struct cuda_launcher {
+	u64 burst, count, busy_ns;
+	u64 last; /* when its latest launch ended */
+};
+
+LENS_EXPORT(enum, cuda_signal);
+LENS_EXPORT(enum, cuda_function);
+LENS_EXPORT(enum, cuda_operation);
+LENS_EXPORT(enum, cuda_end);
+LENS_EXPORT(struct, cuda_detail);
+LENS_EXPORT(struct, cuda_note);
+LENS_EXPORT(struct, cuda_name);
+LENS_EXPORT(struct, cuda_launching);
+
+LENS_MAP(cuda_state, MAP_ARRAY, u32, struct cuda_state, 1);
+LENS_MAP(cuda_launchers, MAP_HASH, u64, struct cuda_launcher, 4096); /* by task */
+
+#define QUICK_NS 100000
+/* A launch that takes longer is loading its module, which says nothing of the next. */
+#define LOADING_NS 50000000
+
+#ifdef LENS_BCC
+#define task_struct___cuda task_struct
+#else
+KERNEL_TYPES_BEGIN
+struct sched_entity___cuda { u64 sum_exec_runtime; };
+struct task_struct___cuda { struct sched_entity___cuda se; };
+KERNEL_TYPES_END
+#endif
+
+/* It moves only at ticks and switches, so it is right over many calls and not for one. */
+LENS_INLINE u64 cpu_ns(void)
+{
+	struct task_struct___cuda *task = (void *)bpf_get_current_task();
+
+	return KREAD(task, se.sum_exec_runtime);
+}
+
+LENS_INLINE struct cuda_state *cuda(void)
+{
+	u32 zero = 0;
+
+	return bpf_map_lookup_elem(MAP(cuda_state), &zero);
+}
+
+LENS_INLINE struct cuda_launcher *launcher(struct lens_state *lens)
+{
+	u64 task = bpf_get_current_task();
+	struct cuda_launcher *found = bpf_map_lookup_elem(MAP(cuda_launchers), &task);
+
+	if (found)
+		return found;
+	bpf_map_update_elem(MAP(cuda_launchers), &task, lens->zeros, MAP_IF_NEW);
+	return bpf_map_lookup_elem(MAP(cuda_launchers), &task);
+}
+
+LENS_FUNC int enter_budget(u32 pid, u32 tid)
+{
+#ifndef LENS_BCC
+	struct lens_process *process = bpf_map_lookup_elem(MAP(processes), &pid);
+	struct lens_state *lens = lens_state();
+	struct lens_origin origin = {.tid = tid};
+
+	if (lens && lens->publishing && process && process->owner) {
+		origin.owner = process->owner;
+		lens_read_parent(pid, &origin);
+		lens_gpu_enter(&origin);
+	}
+#endif
+	return 0;
+}
+
+#define ENTRY(name, kind, ...)                                                                                   \
+	LENS_UPROBE(name)                                                                                        \
+	{                                                                                                        \
+		struct gpu_call call = {                                                                         \
+			.function = FUNCTION_##name, .operation = OPERATION_##kind, .cpu_ns = cpu_ns(), __VA_ARGS__}; \
+                                                                                                                 \
+		if (gpu_call_open(ctx, &call) && OPERATION_##kind <= OPERATION_SYNC)                             \
+			enter_budget(call.pid, call.tid);                                                        \
+		return 0;                                                                                        \
+	}
+CUDA_CALLS(ENTRY)
+
+/* As long as the thread's timed launches, but never back past its last one. */
+LENS_INLINE u64 estimate(struct lens_state *lens, struct cuda_state *state, u64 now)
+{
+	struct cuda_launcher *thread = launcher(lens);
+	u64 ns = state->usual_ns;
+
+	if (!thread)
+		return ns;
+	if (thread->count)
+		ns = thread->busy_ns / thread->count;
+	if (ns > now - thread->last)
+		ns = now - thread->last;
+	thread->last = now;
+	return ns;
+}
+
+LENS_FUNC int learn(u64 start, u64 end)
+{
+	struct lens_state *lens = lens_state();
+	struct cuda_state *state = cuda();
+	struct cuda_launcher *thread;
+	u64 ns = end - start;
+
+	if (!lens || !state || !(thread = launcher(lens)))
+		return 0;
+	if (ns < QUICK_NS)
+		state->usual_ns = state->usual_ns ? (7 * state->usual_ns + ns) / 8 : ns;
+	if (thread->last && ns < LOADING_NS) { /* a thread's first launch sets it up */
+		if (state->burst && state->burst != thread->burst)
+			*thread = (struct cuda_launcher){.burst = state->burst};
+		thread->count++;
+		thread->busy_ns += ns;
+	}
+	thread->last = end;
+	return 0;
+}
+
+LENS_FUNC int count_launch(u64 function, u64 kernel, u64 stream)
+{
+	struct lens_state *lens = lens_state();
+	struct cuda_state *state = cuda();
+	struct lens_origin origin;
+	struct lens_event event;
+
+	if (!lens || !state || !lens_origin(lens, &origin))
+		return 0;
+	lens_begin(&event, SIGNAL_LAUNCH, &origin, 0);
+	event.start = event.end - estimate(lens, state, event.end);
+	*LENS_DETAIL(&event, struct cuda_detail) = (struct cuda_detail){.function = function, .estimated = true};
+	*LENS_NOTE(&event, struct cuda_note) = (struct cuda_note){kernel, stream};
+	lens_record(lens, &event);
+	return 0;
+}
+
+LENS_INLINE int launch(u64 *ctx, u16 function, u64 kernel, u64 stream)
+{
+	struct gpu_call call = {.function = function, .handle = kernel, .stream = stream};
+	struct cuda_launching notice = {NOTICE_LAUNCHING};
+	struct cuda_state *state = cuda();
+
+	if (!state || !state->burst)
+		return count_launch(function, kernel, stream);
+	call.cpu_ns = cpu_ns();
+	if (gpu_call_open(ctx, &call) && !state->reported)
+		state->reported = !bpf_ringbuf_output(MAP(notices), &notice, sizeof(notice), RING_AND_WAKE);
+	return 0;
+}
+
+#define LAUNCH(name, kernel, stream) \
+	LENS_UPROBE(name) { return launch(ctx, FUNCTION_##name, kernel, stream); }
+CUDA_LAUNCHES(LAUNCH)
+
+/* A copy leaves its host pages resident, and the CPU can never read the GPU's addresses. */
+LENS_FUNC u64 end_at(u64 address)
+{
+	u8 byte;
+
+	return bpf_probe_read_user(&byte, 1, (void *)address) ? FROM_DEVICE : FROM_HOST;
+}
+
+/* Thousands may come at once, and must leave room for other notices. */
+LENS_FUNC int report_name(u64 owner, u64 handle, u64 name, u64 same_as)
+{
+	struct cuda_state *state = cuda();
+	struct cuda_name *notice = NULL;
+
+	if (bpf_ringbuf_query(MAP(notices), 0) < LENS_RING_BYTES * 3 / 4)
+		notice = bpf_ringbuf_reserve(MAP(notices), sizeof(*notice), 0);
+	if (!notice) {
+		if (state)
+			ADD(state->names_lost, 1);
+		return 0;
+	}
+	notice->notice = NOTICE_NAME;
+	notice->owner = owner;
+	notice->handle = handle;
+	notice->same_as = same_as;
+	bpf_probe_read_user_str(notice->name, sizeof(notice->name), (void *)name);
+	bpf_ringbuf_submit(notice, lens_ring_flags());
+	return 0;
+}
+
+LENS_FUNC int count_cpu(u64 owner, u64 ns)
+{
+	struct lens_series series = {.owner = owner, .signal = SIGNAL_CPU};
+	struct lens_state *lens = lens_state();
+	struct lens_totals *sums = lens && ns ? lens_totals(lens, &series, lens_epoch(lens)) : NULL;
+
+	if (sums)
+		ADD(sums->busy_ns, ns);
+	return 0;
+}
+
+LENS_INLINE int finish(u64 stack, s16 result, bool timed, bool launches)
+{
+	struct lens_state *lens = lens_state();
+	struct lens_origin origin;
+	struct lens_event event;
+	struct gpu_call call;
+	u64 ns;
+
+	if (!lens || !gpu_call_close(stack, &call) || !lens_origin(lens, &origin))
+		return 0;
+	if (!launches && call.operation == OPERATION_NAME)
+		return timed && !result ? report_name(origin.owner, lens_user_word(call.to), call.from, call.handle) : 0;
+	lens_begin(&event, LENS_SIGNAL(call.operation), &origin, call.start);
+	event.key.series.error = result;
+	event.size = result && call.operation == OPERATION_MEMCPY ? 0 : call.size;
+	if (launches) {
+		learn(event.start, event.end);
+	} else if (call.operation <= OPERATION_SYNC) {
+		ns = lens_duration(&event);
+		event.queue_ns = ns > event.size ? ns - event.size : 0; /* 1 GB/s is a byte a nanosecond */
+		lens_gpu_leave(event.size);
+	}
+	if (!launches && call.operation == OPERATION_MEMCPY && timed && !result) {
+		if (!(call.direction & (FROM_HOST | FROM_DEVICE)))
+			call.direction |= end_at(call.from);
+		if (!(call.direction & (TO_HOST | TO_DEVICE)))
+			call.direction |= end_at(call.to) << 2;
+	}
+	*LENS_DETAIL(&event, struct cuda_detail) = (struct cuda_detail){call.function, call.operation, call.direction, !timed};
+	*LENS_NOTE(&event, struct cuda_note) = (struct cuda_note){call.handle, call.stream};
+	lens_record(lens, &event);
+	return count_cpu(origin.owner, cpu_ns() - call.cpu_ns);
+}
+
+LENS_URETPROBE(call_returned)
+{
+	return finish(STACK_POINTER, FUNCTION_RESULT, true, false);
+}
+
+LENS_URETPROBE(launch_returned)
+{
+	return finish(STACK_POINTER, FUNCTION_RESULT, true, true);
+}
+
+/* Where return probes are unsafe, this follows each entry's program. */
+LENS_UPROBE(call_entered)
+{
+	return finish(CALLER_STACK, 0, false, false);
+}
+
+LENS_HOOK(sched_process_exit, 1)
+{
+	u64 task = bpf_get_current_task();
+
+	gpu_call_forget();
+	bpf_map_delete_elem(MAP(cuda_launchers), &task);
+	return 0;
+}

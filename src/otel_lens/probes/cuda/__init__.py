@@ -1,0 +1,141 @@
+"""Calls into the CUDA driver: launches, copies, syncs and allocations."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from otel_lens.model import Attributes, Batch, Owner, Tally, Totals, Value
+from otel_lens.model.cuda import DriverUser
+from otel_lens.model.settings import Setting, boolean
+from otel_lens.model.text import decode
+from otel_lens.probes.cuda import driver
+from otel_lens.probes.cuda.bursts import LAUNCH_RETURNED, Bursts
+from otel_lens.probes.cuda.kernel_names import KernelNames
+from otel_lens.probes.shared.gpu_calls import GpuLibraryProbe, everywhere
+from otel_lens.probes.shared.libraries import Offsets
+from otel_lens.probes.shared.probe import Signal, slow
+from otel_lens.semconv import common, cuda
+from otel_lens.workload import identify, procfs
+
+_STREAMS = {0: "default", 1: "legacy", 2: "per_thread"}
+_NO_STREAM = 2**64 - 1
+
+
+class Cuda(GpuLibraryProbe):
+    name = "cuda"
+    default = False
+    soname = "libcuda.so.1"
+    bcc = True
+    settings = (
+        slow("cuda", "1s", "A call"),
+        Setting("cuda.time_launches", boolean, False, "Time every launch, and see its errors, at more cost."),
+    )
+
+    def start(self) -> None:
+        named = self.object.layouts.named
+        self._functions = [function.name.removeprefix("FUNCTION_") for function in named("cuda_function")]
+        self._operations = [kind.name.removeprefix("OPERATION_").lower() for kind in named("cuda_operation")]
+        ends = named("cuda_end")
+        self._directions = {
+            ends.FROM_HOST | ends.TO_DEVICE: cuda.HOST_TO_DEVICE,
+            ends.FROM_DEVICE | ends.TO_HOST: cuda.DEVICE_TO_HOST,
+            ends.FROM_DEVICE | ends.TO_DEVICE: cuda.DEVICE_TO_DEVICE,
+            ends.FROM_HOST | ends.TO_HOST: cuda.HOST_TO_HOST,
+        }
+        self._state = self.shared.kernel.maps["cuda_state"].mapped()
+        self._names_lost = 0
+        #: The users that were running before the agent, and have had no event to introduce them.
+        self._silent: dict[int, Owner] = {}
+        super().start()
+        self._kernels = KernelNames(self.shared.owners)
+        self.bursts = Bursts(self, self._state, always=self.shared.settings["cuda.time_launches"])
+        notices, numbers = self.shared.notices, named("cuda_signal")
+        if self.shared.settings["spans.level"] in ("traced", "all"):
+            notices.subscribe(numbers.NOTICE_NAME, named("cuda_name"), self._kernels.learn)
+        notices.subscribe(numbers.NOTICE_LAUNCHING, named("cuda_launching"), self.bursts.begin)
+
+    def signals(self) -> tuple[Signal, ...]:
+        calls = (
+            Signal(
+                cuda.CALL,
+                f"SIGNAL_{operation.upper()}",
+                "cuda_detail",
+                self._describe,
+                driver.error_name,
+                size=None if operation in (cuda.LAUNCH, cuda.SYNC) else common.SIZE,
+                queue_time=cuda.WAIT_TIME if operation in (cuda.MEMCPY, cuda.SYNC) else None,
+                note=("cuda_note", self._note),
+            )
+            for operation in cuda.SPANS
+        )
+        return *calls, Signal(cuda.CPU_IN_CALLS, "SIGNAL_CPU", "cuda_detail", lambda _: ("", {}))
+
+    def entries(self, file: BinaryIO) -> Offsets:
+        return driver.entries(file, self._functions)
+
+    def returns(self, entries: Offsets) -> Offsets:
+        launches = {name: places for name, places in entries.items() if "Launch" in name}
+        others = {name: places for name, places in entries.items() if name not in launches}
+        self.bursts.allow()
+        return {"call_returned": everywhere(others), LAUNCH_RETURNED: everywhere(launches)}
+
+    def names_of(self, call: Any) -> tuple[str, str]:
+        return re.sub(r"_v\d$", "", self._functions[call.function]), self._operations[call.operation]
+
+    def owner_of(self, pid: int) -> Owner | None:
+        return super().owner_of(pid) or self._silent.get(pid)
+
+    def prepare(self) -> None:
+        self._kernels.demangle_new()
+
+    def collect(self, batch: Batch) -> None:
+        if not self.libraries.known:
+            return
+        super().collect(batch)
+        users = self.libraries.users()
+        for pid in users:
+            if owner := self.owner_of(pid):
+                batch.facts.append(DriverUser(owner))
+            else:
+                self.shared.discovery.later(0, self._identify, pid)
+        for pid in set(self._silent) - users:
+            del self._silent[pid]
+        for tally in [tally for tally in batch.tallies if tally.signal == cuda.CALL]:
+            if tally.owner.pid and tally.owner.pid not in users:
+                self.libraries.notice(tally.owner.pid)
+            if tally.attributes.get(cuda.ESTIMATED):  # a launch never sleeps
+                spun = Totals(busy_ns=tally.totals.busy_ns)
+                batch.tallies.append(Tally(cuda.CPU_IN_CALLS, tally.owner, {}, spun))
+        before, self._names_lost = self._names_lost, self._state.names_lost
+        self.shared.losses.add(self.name, "kernel_names", self._names_lost - before)
+
+    def _identify(self, pid: int) -> None:
+        with contextlib.suppress(OSError):
+            path = os.readlink(b"/proc/%d/exe" % pid).removesuffix(b" (deleted)")
+            executable = decode(os.path.basename(path))
+            variables = Path(f"/proc/{pid}/environ").read_bytes()
+            service = decode((b"\0" + variables).partition(b"\0OTEL_SERVICE_NAME=")[2])
+            workload = identify(procfs.cgroups_of(pid), executable, service or None)
+            self._silent[pid] = Owner(workload, pid, executable)
+
+    def _describe(self, detail: Any) -> tuple[str, Attributes]:
+        function, operation = self.names_of(detail)
+        attributes: dict[str, Value] = {cuda.OPERATION: operation, cuda.FUNCTION: function}
+        if operation == cuda.MEMCPY:
+            attributes[cuda.DIRECTION] = self._directions.get(detail.direction, "unknown")
+        if detail.estimated:
+            attributes[cuda.ESTIMATED] = True
+        return cuda.SPANS[operation], attributes
+
+    def _note(self, owner: Owner, note: Any) -> Attributes:
+        attributes = {}
+        if note.stream != _NO_STREAM:
+            attributes[cuda.STREAM] = _STREAMS.get(note.stream) or hex(note.stream)
+        if name := self._kernels.get(owner, note.kernel):
+            attributes[cuda.KERNEL_NAME] = name
+        return attributes
+
+
+PROBE = Cuda

@@ -1,0 +1,71 @@
+"""The names of the kernels that processes have looked up."""
+
+import subprocess
+import sys
+from collections import OrderedDict
+from typing import Any
+
+from otel_lens.model import Owner
+from otel_lens.model.text import decode
+from otel_lens.probes.shared.owners import Owners
+
+MOST_KERNELS = 4096
+LONGEST_NAME = 512
+
+#: A short name can stand for gigabytes of template arguments, so a child with limits demangles them.
+_DEMANGLER = f"""
+import ctypes, resource, signal, sys
+demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+demangle.restype = ctypes.c_char_p
+resource.setrlimit(resource.RLIMIT_DATA, (64 << 20, 64 << 20))
+signal.setitimer(signal.ITIMER_PROF, 0.25)
+for name in sys.stdin.buffer.read().split(b"\\0"):
+    sys.stdout.buffer.write((demangle(name, None, None, None) or name)[:{LONGEST_NAME}] + b"\\0")
+    sys.stdout.flush()
+"""
+
+_Key = tuple[int | None, int, int]
+
+
+class KernelNames:
+    def __init__(self, owners: Owners) -> None:
+        self._owners = owners
+        #: The least recently used is first. A name is bytes until it has been demangled.
+        self._names: OrderedDict[_Key, str | bytes] = OrderedDict()
+        self._new = False
+
+    def learn(self, notice: Any) -> None:
+        owner = self._owners[notice.owner]
+        key = owner.pid, owner.started, notice.handle
+        self._names.pop(key, None)
+        if name := notice.name or self._names.get((owner.pid, owner.started, notice.same_as)):
+            self._names[key], self._new = name, True
+            if len(self._names) > MOST_KERNELS:
+                self._names.popitem(last=False)
+
+    def demangle_new(self) -> None:
+        if self._new:
+            self._new = False
+            raw = {key: name for key, name in self._names.items() if isinstance(name, bytes)}
+            plain = _demangled([name for name in dict.fromkeys(raw.values()) if name.startswith(b"_Z")])
+            for key, name in raw.items():
+                self._names[key] = sys.intern(decode(plain.get(name, name)[:LONGEST_NAME]))
+
+    def get(self, owner: Owner, handle: int) -> str | None:
+        key = owner.pid, owner.started, handle
+        if not isinstance(name := self._names.get(key), str):
+            return None
+        self._names.move_to_end(key)
+        return name
+
+
+def _demangled(names: list[bytes]) -> dict[bytes, bytes]:
+    """Those that the child got to: none without libstdc++."""
+    if not names:
+        return {}
+    command = [sys.executable, "-I", "-S", "-c", _DEMANGLER]
+    try:
+        output = subprocess.run(command, input=b"\0".join(names), capture_output=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return {}
+    return dict(zip(names, output.split(b"\0")[:-1], strict=False))

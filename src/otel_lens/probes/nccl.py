@@ -1,0 +1,100 @@
+"""Calls into NCCL, and the order in which this host's ranks enter each collective."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from otel_lens.model import Attributes, Batch, Owner, Value
+from otel_lens.model.cuda import Collective, RankEntry
+from otel_lens.probes.shared import libraries
+from otel_lens.probes.shared.gpu_calls import GpuLibraryProbe
+from otel_lens.probes.shared.libraries import Offsets
+from otel_lens.probes.shared.probe import Signal, slow
+from otel_lens.semconv import common, nccl
+
+_ENDINGS = ("ncclCommDestroy", "ncclCommAbort")
+_ERRORS = (
+    "UnhandledCudaError",
+    "SystemError",
+    "InternalError",
+    "InvalidArgument",
+    "InvalidUsage",
+    "RemoteError",
+)
+_SPELLINGS = {"ncclBcast": "broadcast", "ncclAlltoAll": "all_to_all"}
+
+
+def _error_name(code: int) -> str:
+    return f"nccl{_ERRORS[code - 1]}" if 0 < code <= len(_ERRORS) else "_OTHER"
+
+
+class Nccl(GpuLibraryProbe):
+    name = "nccl"
+    default = False
+    soname = "libnccl.so.2"
+    settings = (slow("nccl", "1s", "A call"),)
+
+    def start(self) -> None:
+        functions = self.object.layouts.named("nccl_function")
+        self._functions = [function.name.removeprefix("FUNCTION_") for function in functions]
+        #: By communicator, the number of the first collective that has not been reported.
+        self._reported: dict[int, int] = {}
+        super().start()
+
+    def signals(self) -> tuple[Signal, ...]:
+        return (Signal(nccl.CALL, "SIGNAL_CALL", "nccl_detail", self._describe, _error_name, common.SIZE),)
+
+    def entries(self, file: BinaryIO) -> Offsets:
+        places = defaultdict(list)
+        found = libraries.functions(file, (*self._functions, *_ENDINGS))
+        for offset, name in {offset: name for name, offset in found.items()}.items():
+            places["communicator_ended" if name in _ENDINGS else name].append(offset)
+        return places
+
+    def returns(self, entries: Offsets) -> Offsets:
+        return super().returns({name: entries[name] for name in entries if name in self._functions})
+
+    def names_of(self, call: Any) -> tuple[str, str]:
+        function = self._functions[call.function]
+        if function.startswith("ncclCommInit"):
+            return function, "comm_init"
+        return function, _SPELLINGS.get(function) or "_".join(re.findall("[A-Z][a-z]+", function)).lower()
+
+    def collect(self, batch: Batch) -> None:
+        super().collect(batch)
+        if not any(tally.signal == nccl.CALL for tally in batch.tallies):
+            return
+        communicators = self.shared.kernel.maps["communicators"]
+        communicators.take(lambda handle: not os.path.exists(f"/proc/{handle.pid}"))
+        groups = defaultdict(list)
+        for handle, communicator in communicators.items():
+            if owner := self.owner_of(handle.pid):
+                groups[communicator.group].append((owner, communicator))
+        self._reported = {group: self._reported.get(group, 0) for group in groups}
+        for group, ranks in groups.items():
+            if len(ranks) > 1:
+                batch.facts += self._collectives(group, ranks)
+
+    def _collectives(self, group: int, ranks: list[tuple[Owner, Any]]) -> Iterator[Collective]:
+        counts, kept = [one.collectives for _, one in ranks], len(ranks[0][1].entered)
+        # The oldest slot may be in the middle of being reused.
+        for number in range(max(self._reported[group], max(counts) - kept + 1), min(counts)):
+            entries = [(one.entered[number % kept], one.rank, owner) for owner, one in ranks]
+            entries.sort(key=lambda entry: entry[0])
+            began = entries[0][0]
+            yield Collective(
+                group, began, tuple(RankEntry(who, rank, at - began) for at, rank, who in entries)
+            )
+            self._reported[group] = number + 1
+
+    def _describe(self, detail: Any) -> tuple[str, Attributes]:
+        operation = self.names_of(detail)[1]
+        attributes: dict[str, Value] = {nccl.OPERATION: operation}
+        if detail.rank >= 0:
+            attributes[nccl.RANK] = detail.rank
+        return f"nccl {operation}", attributes
+
+
+PROBE = Nccl

@@ -1,0 +1,74 @@
+"""What the probes on GPU libraries have in common. `bpf/gpu_call.h` is the other half."""
+
+from collections.abc import Iterator
+from typing import Any, BinaryIO, ClassVar
+
+from otel_lens.bpf.libbpf import libc
+from otel_lens.model import Batch, Owner
+from otel_lens.model.cuda import OpenCall
+from otel_lens.probes.shared import uprobe_support
+from otel_lens.probes.shared.clock import boot_ns
+from otel_lens.probes.shared.libraries import Libraries, Offsets
+from otel_lens.probes.shared.probe import Probe
+
+
+class GpuLibraryProbe(Probe):
+    soname: ClassVar[str]
+
+    def start(self) -> None:
+        """Most hosts never map the library, so the programs wait for it, unless they must load or BCC has
+        to compile them."""
+        uprobe_support.require_uprobes()
+        self._loaded = False
+        self._number = self.object.layouts.named("lens_probe").PROBE_NUMBER
+        if self.shared.settings["probes"][self.name] or self.shared.settings["loader"] == "bcc":
+            self._load()
+        self.libraries = Libraries(self, self.soname.encode().partition(b".so")[0] + b".so", self._plan)
+
+    def entries(self, file: BinaryIO) -> Offsets:
+        """Where each entry's program goes. Raises ReadError for a file that must not be probed."""
+        raise NotImplementedError
+
+    def returns(self, entries: Offsets) -> Offsets:
+        return {"call_returned": everywhere(entries)}
+
+    def names_of(self, call: Any) -> tuple[str, str]:
+        """An open call's function and operation."""
+        raise NotImplementedError
+
+    def environment(self, variables: dict[str, str]) -> dict[str, str]:
+        self.libraries.pin(self.soname, variables)
+        return variables
+
+    def collect(self, batch: Batch) -> None:
+        if self.libraries.known:
+            for call in self.open_calls():
+                if owner := self.owner_of(call.pid):
+                    age = max(boot_ns() - call.start, 0)
+                    batch.facts.append(OpenCall(owner, call.tid, *self.names_of(call), age, call.size))
+
+    def owner_of(self, pid: int) -> Owner | None:
+        return self.shared.owners.of_pid(pid)
+
+    def open_calls(self) -> Iterator[Any]:
+        calls = self.shared.kernel.maps["gpu_calls"].items()
+        return (call for key, call in calls if key % 32 == self._number)
+
+    def _load(self) -> None:
+        if not self._loaded:
+            super().start()
+            self._loaded = True
+            if hasattr(libc, "malloc_trim"):
+                libc.malloc_trim(0)  # loading leaves megabytes of the kernel's BTF on the heap
+
+    def _plan(self, file: BinaryIO) -> Offsets:
+        """What ends a call is attached first, so no call is left open. At one place the last runs first."""
+        entries = self.entries(file)
+        self._load()
+        if uprobe_support.returns_are_safe():
+            return {**self.returns(entries), **entries}
+        return {"call_entered": everywhere(entries), **entries}
+
+
+def everywhere(entries: Offsets) -> list[int]:
+    return [place for places in entries.values() for place in places]
