@@ -26,7 +26,7 @@ def wait(part, since, woken, until):
 
 def settled(ledger, cut=LATER):
     return {
-        budget.span.span_id: ({part: ns for (part, _), ns in (+budget.causes).items()}, budget.partial)
+        budget.span.span_id: ({part: ns for (part, _), ns in budget.causes.items() if ns}, budget.partial)
         for budget in ledger.settle(cut, {})
     }
 
@@ -80,5 +80,5 @@ def test_any_log_gives_parts_that_add_up(seed):
             budgets += ledger.settle(now, {})
     assert budgets
     for budget in budgets:
-        assert budget.causes.total() == budget.end_ns - budget.start_ns
+        assert sum(budget.causes.values()) == budget.end_ns - budget.start_ns
         assert min(budget.causes.values()) >= 0

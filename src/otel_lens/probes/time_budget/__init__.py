@@ -2,11 +2,11 @@
 
 import functools
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 from otel_lens import context
-from otel_lens.model import Batch, Interval, LensError, Owner, Reading, SpanRef, Value, Workload
+from otel_lens.model import Batch, Interval, LensError, Owner, Reading, SpanRef
 from otel_lens.model.settings import Setting, boolean, duration
 from otel_lens.model.time_budget import SlowSpan
 from otel_lens.probes.shared.probe import Probe
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 #: By then the `context` probe has looked at the process, so the kernel can read its spans.
 _AFTER_CONTEXT_S = 0.03
+_NO_TIME = dict.fromkeys(names.TIME.values(), 0.0)
 
 
 class TimeBudget(Probe):
@@ -57,6 +58,7 @@ class TimeBudget(Probe):
             super().start()
         except LensError as error:
             self._enabled = False
+            self.blind_spots.append(error)
             log.warning("The %s probe is off. %s", self.name, error)
         else:
             self._attached = True
@@ -88,18 +90,15 @@ class TimeBudget(Probe):
         self._elsewhere.note(batch, cut, publishers)
 
         tracing = {process.pid for process in processes if process.makes_spans}
-        spent: dict[Workload, Counter[str]] = defaultdict(Counter)
-        for owner, budget in self._settle(cut, batch.end_ns - cut):
-            parts = self._send(batch, owner, budget)
-            if budget.outermost:
-                spent[owner.workload].update(parts)
-            if not budget.partial and (summary := self._elsewhere.summary(owner, budget, tracing)):
-                batch.intervals.append(summary)
-        for workload, parts in spent.items():
-            batch.readings += [
-                Reading(names.SPAN_TIME, workload, {names.PART: part}, ns / 1e9) for part, ns in parts.items()
-            ]
+        for owner, budgets in self._settle(cut, batch.end_ns - cut):
+            self._send(batch, owner, budgets)
+            batch.intervals += self._elsewhere.summaries(owner, budgets, tracing)
         self._logs.close_finished()
+
+    def withdraw(self, batch: Batch, dropped: list[Interval]) -> None:
+        """A verdict must not hang from a budget that is not sent."""
+        gone = {span.span_id for span in dropped if span.name == names.BUDGET_SPAN}
+        batch.facts = [f for f in batch.facts if not (isinstance(f, SlowSpan) and f.budget.span_id in gone)]
 
     def _take_waits(self) -> None:
         kernel, owners = self.shared.kernel, self.shared.owners
@@ -120,20 +119,19 @@ class TimeBudget(Probe):
             ):
                 self.shared.losses.add(self.name, "open_spans_full")
 
-    def _settle(self, cut: int, to_unix: int) -> Iterator[tuple[Owner, Budget]]:
+    def _settle(self, cut: int, to_unix: int) -> Iterator[tuple[Owner, list[Budget]]]:
         processes = [process for process in self._logs.processes.values() if process.ledger.unsettled]
         if not processes and not self._foreign.spans:
             return
         unfinished = self._unfinished(cut)
         for process in processes:
-            owner = self.shared.owners.of_pid(process.pid)
-            for budget in process.ledger.settle(cut, unfinished):
-                if owner:
-                    yield owner, budget
-                else:
-                    self.shared.losses.add(self.name, "owner_unknown")
+            budgets = list(process.ledger.settle(cut, unfinished))
+            if owner := self.shared.owners.of_pid(process.pid):
+                yield owner, budgets
+            else:
+                self.shared.losses.add(self.name, "owner_unknown", len(budgets))
         may_go_on = functools.cache(lambda pid: not self._finishing and (not pid or alive(pid)))
-        yield from self._foreign.settle(cut, to_unix, unfinished, may_go_on)
+        yield from self._foreign.settle(cut, to_unix, unfinished, may_go_on).items()
 
     def _unfinished(self, cut: int) -> Unfinished:
         unfinished: dict[bytes, list[Waits]] = defaultdict(list)
@@ -142,18 +140,24 @@ class TimeBudget(Probe):
                 unfinished[bytes(thread.key.span)[16:]].append(self._decoder.latest(thread))
         return unfinished
 
-    def _send(self, batch: Batch, owner: Owner, budget: Budget) -> Counter[str]:
-        parts: Counter[str] = Counter()
-        for (part, _), ns in budget.causes.items():
-            parts[part] += ns
-        attributes: dict[str, Value] = {key: parts[part] / 1e9 for part, key in names.TIME.items()}
-        attributes[names.PARTIAL] = budget.partial
-        start, end = budget.start_ns, budget.end_ns
-        span = Interval(names.BUDGET_SPAN, owner, start, end, attributes, budget.span, longest_ns=end - start)
-        batch.intervals.append(span)
-        if end - start >= self.shared.settings["time_budget.slow"] and not budget.after_the_fact:
-            batch.facts.append(SlowSpan(span, budget.causes, budget.partial))
-        return +parts
+    def _send(self, batch: Batch, owner: Owner, budgets: list[Budget]) -> None:
+        slow_ns = self.shared.settings["time_budget.slow"]
+        spent: dict[str, int] = defaultdict(int)
+        for parent, start, end, causes, partial, outermost, after_the_fact in budgets:
+            seconds = _NO_TIME.copy()
+            for (part, _), ns in causes.items():
+                seconds[names.TIME[part]] += ns / 1e9
+                spent[part] += ns * outermost
+            attributes = {**seconds, names.PARTIAL: partial}
+            span = Interval(names.BUDGET_SPAN, owner, start, end, attributes, parent, longest_ns=end - start)
+            batch.intervals.append(span)
+            if end - start >= slow_ns and not after_the_fact:
+                batch.facts.append(SlowSpan(span, causes, partial))
+        batch.readings += [
+            Reading(names.SPAN_TIME, owner.workload, {names.PART: part}, ns / 1e9)
+            for part, ns in spent.items()
+            if ns
+        ]
 
 
 PROBE = TimeBudget

@@ -1,11 +1,13 @@
 """What a container did while one of its spans had its work done elsewhere."""
 
+import functools
 import time
+from bisect import bisect
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 from typing import NamedTuple
 
-from otel_lens.model import Batch, Interval, Owner, Tally, Value
+from otel_lens.model import Attributes, Batch, Interval, Owner, Tally
 from otel_lens.probes.time_budget.ledger import Budget
 from otel_lens.semconv import time_budget as names
 from otel_lens.semconv.resource import CGROUP
@@ -17,7 +19,7 @@ _WAITING = ("await", "network", "lock", "other")
 
 
 class _Tick(NamedTuple):
-    start_ns: int
+    duration_ns: int
     end_ns: int
     #: By container and process, sums by attribute. Times are in nanoseconds.
     work: dict[Hashable, dict[Owner, Counter[str]]]
@@ -71,34 +73,44 @@ class Elsewhere:
             self._cpu_ns[owner] = now
             if before is not None and now > before:
                 work[_container(owner)][owner][names.SHARED_CPU] = now - before
-        self._ticks.append(_Tick(batch.end_ns - batch.duration_ns, batch.end_ns, work))
+        self._ticks.append(_Tick(batch.duration_ns, batch.end_ns, work))
 
-    def summary(self, owner: Owner, budget: Budget, tracing: Collection[int]) -> Interval | None:
+    def summaries(self, owner: Owner, budgets: list[Budget], tracing: Collection[int]) -> Iterator[Interval]:
         """`tracing` are the processes that make spans of their own, and so work for no other's."""
-        duration = budget.end_ns - budget.start_ns
-        if 2 * sum(ns for (part, _), ns in budget.causes.items() if part in _WAITING) < duration:
-            return None
-        processes: dict[Owner, Counter[str]] = defaultdict(Counter)
-        window_ns = 0
-        for tick in reversed(self._ticks):
-            if tick.end_ns <= budget.start_ns:
-                break
-            if tick.start_ns < budget.end_ns:
-                window_ns += tick.end_ns - tick.start_ns
-                for worker, sums in tick.work.get(_container(owner), {}).items():
-                    if budget.after_the_fact or (worker.pid not in tracing and worker.pid != owner.pid):
-                        processes[worker].update(sums)
-        total: Counter[str] = sum(processes.values(), Counter())
-        if not window_ns or not (budget.after_the_fact or 10 * _busy_ns(total) >= duration):
-            return None
-        busiest = sorted(processes, key=lambda worker: -_busy_ns(processes[worker]))[:5]
-        attributes: dict[str, Value] = {
-            names.SHARED: True,
-            names.SHARED_WINDOW: window_ns / 1e9,
-            names.SHARED_PROCESSES: tuple(worker.label for worker in busiest),
-            **{key: amount / 1e9 if _is_time(key) else amount for key, amount in total.items()},
-        }
-        return Interval(names.SHARED_SPAN, owner, budget.start_ns, budget.end_ns, attributes, budget.span)
+
+        @functools.cache
+        def summary(first: int, last: int, everyone: bool) -> tuple[int, Attributes]:
+            ticks = list(self._ticks)[first : last + 1]
+            return _summed(ticks, _container(owner), () if everyone else tracing)
+
+        ends = [tick.end_ns for tick in self._ticks]
+        for budget in budgets:
+            start, end, late = budget.start_ns, budget.end_ns, budget.after_the_fact
+            busy_ns, attributes = summary(bisect(ends, start), bisect(ends, end), late)
+            if late or (10 * busy_ns >= end - start and not budget.partial and _mostly_waits(budget)):
+                yield Interval(names.SHARED_SPAN, owner, start, end, attributes, budget.span)
+
+
+def _mostly_waits(budget: Budget) -> bool:
+    waited = sum(ns for (part, _), ns in budget.causes.items() if part in _WAITING)
+    return 2 * waited >= budget.end_ns - budget.start_ns
+
+
+def _summed(ticks: list[_Tick], container: Hashable, but: Collection[int]) -> tuple[int, Attributes]:
+    """The time for which the container's processes were busy, and a summary's attributes."""
+    processes: dict[Owner, Counter[str]] = defaultdict(Counter)
+    for tick in ticks:
+        for worker, sums in tick.work.get(container, {}).items():
+            if worker.pid not in but:
+                processes[worker].update(sums)
+    total: Counter[str] = sum(processes.values(), Counter())
+    busiest = sorted(processes, key=lambda worker: -_busy_ns(processes[worker]))[:5]
+    return _busy_ns(total), {
+        names.SHARED: True,
+        names.SHARED_WINDOW: sum(tick.duration_ns for tick in ticks) / 1e9,
+        names.SHARED_PROCESSES: tuple(worker.label for worker in busiest),
+        **{key: amount / 1e9 if _is_time(key) else amount for key, amount in total.items()},
+    }
 
 
 def _cpu_ns(owner: Owner) -> int | None:

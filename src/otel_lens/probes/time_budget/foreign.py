@@ -31,8 +31,9 @@ class Foreign:
 
     def settle(
         self, cut: int, to_unix: int, unfinished: Unfinished, may_go_on: Callable[[int | None], bool]
-    ) -> Iterator[tuple[Owner, Budget]]:
+    ) -> dict[Owner, list[Budget]]:
         """A budget runs from its span's first wait to the end of its last."""
+        budgets: dict[Owner, list[Budget]] = {}
         for (owner, span), waited in list(self.spans.items()):
             end = max(waits.until for waits in waited.values())
             if (cut - end < _QUIET_NS or span.span_id in unfinished) and may_go_on(owner.pid):
@@ -41,5 +42,7 @@ class Foreign:
             start = min(waits.first for waits in waited.values())
             if end - start > self._shortest_ns:
                 causes = waited.before(NEVER)
-                causes[OTHER] += max(end - start - causes.total(), 0)
-                yield owner, Budget(span, start + to_unix, end + to_unix, scaled(causes, end - start), True)
+                causes[OTHER] += max(end - start - sum(causes.values()), 0)
+                budget = Budget(span, start + to_unix, end + to_unix, scaled(causes, end - start), True)
+                budgets.setdefault(owner, []).append(budget)
+        return budgets

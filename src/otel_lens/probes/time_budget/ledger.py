@@ -5,13 +5,13 @@ Each instant of a span belongs to its children if any of them is running, else t
 """
 
 import copy
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from otel_lens.model import SpanRef
 from otel_lens.probes.shared.clock import boot_ns
-from otel_lens.probes.time_budget.waits import AWAIT, CPU, MOST_CAUSES, OTHER, Causes, Waited, Waits, scaled
+from otel_lens.probes.time_budget.waits import AWAIT, CPU, OTHER, Causes, Waited, Waits, merge, scaled
 from otel_lens.workload.span_log import Current, Ended, Record, Started
 
 MOST_OPEN = 16_384
@@ -48,7 +48,7 @@ class _Span:
         self.children: set[_Span] = set()
         self.waited = Waited()
         #: The budgets of the children that have ended, without their `await`.
-        self.inherited: Causes = Counter()
+        self.inherited: Causes = defaultdict(int)
 
     def change(self, now: int, threads: int, running: int) -> None:
         span: _Span | None = self
@@ -74,15 +74,16 @@ class _Span:
     def causes(self, end: int, unfinished: Unfinished) -> Causes:
         """Of the time in which it or a descendant was current."""
         own = self.waited.before(end, unfinished.get(self.id, ()))
-        own[CPU] = max(self.threads_ns - own.total(), 0)
+        own[CPU] = max(self.threads_ns - sum(own.values()), 0)
         # A thread that is blocked on a lock while another works for the span is waiting for that work.
-        own[_LOCK] -= min(own[_LOCK], self.threads_ns - self.alone_ns)
+        if _LOCK in own:
+            own[_LOCK] -= min(own[_LOCK], self.threads_ns - self.alone_ns)
         causes = scaled(own, self.alone_ns)
         if self.below_ns:
             below = self.inherited.copy()
             for child in self.children:
-                below.update(child.causes(end, unfinished))
-            causes.update(scaled(below, self.below_ns))
+                merge(below, child.causes(end, unfinished))
+            merge(causes, scaled(below, self.below_ns))
         return causes
 
 
@@ -129,16 +130,14 @@ class Ledger:
             wanted = duration > self._shortest_ns and ended.start_unix and ended.time >= self.watched_since
             if not (wanted or span.parent):
                 continue
-            causes = +span.causes(ended.time, unfinished)
+            causes = span.causes(ended.time, unfinished)
             if partial := not span.started or span.started.time < self.whole_since:
                 causes[OTHER] += causes.pop(CPU, 0)
             if span.parent:
-                for cause, ns in causes.items():
-                    crowded = len(span.parent.inherited) >= MOST_CAUSES and cause not in span.parent.inherited
-                    span.parent.inherited[(cause[0], "") if crowded else cause] += ns
+                merge(span.parent.inherited, causes)
             if wanted:
-                late = bool(span.started and span.started.explicit_time and not causes)
-                causes[AWAIT if span.started else OTHER] += max(duration - causes.total(), 0)
+                late = bool(span.started and span.started.explicit_time and not any(causes.values()))
+                causes[AWAIT if span.started else OTHER] += max(duration - sum(causes.values()), 0)
                 ref, times = SpanRef(ended.trace_id, span.id), (ended.start_unix, ended.end_unix)
                 yield Budget(ref, *times, scaled(causes, duration), partial, not span.parent, late)
 
@@ -168,14 +167,16 @@ class Ledger:
         if span.ended:
             return
         now, parent, outliving = ended.time, span.parent, span.children
-        span.change(now, -span.threads, -span.running)
+        if span.threads or span.running:
+            span.change(now, -span.threads, -span.running)
         span.ended = ended
-        span.children = {child.frozen(now) for child in outliving}
         self._ended.append(span)
-        for child in outliving:
-            child.parent = parent
         if parent:
             parent.children.remove(span)
-            parent.children |= outliving
-            if outliving:
+        if outliving:
+            span.children = {child.frozen(now) for child in outliving}
+            for child in outliving:
+                child.parent = parent
+            if parent:
+                parent.children |= outliving
                 parent.change(now, 0, sum(bool(child.threads or child.running) for child in outliving))

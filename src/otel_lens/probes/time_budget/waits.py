@@ -2,7 +2,7 @@
 
 import functools
 import ipaddress
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ NEVER = 2**63
 #: Past this many in one span, threads and culprits are no longer told apart.
 MOST_CAUSES = 128
 
-Causes = Counter[Cause]
+#: Nanoseconds. A `Counter` would double the cost of a span.
+Causes = defaultdict[Cause, int]
 
 
 class Waits(NamedTuple):
@@ -56,8 +57,8 @@ class Waited(dict[tuple[int, Cause], Waits]):
 
     def before(self, end: int, unfinished: Iterable[Waits] = ()) -> Causes:
         """`unfinished` was read after the sums, so a wait that has just finished may be in both."""
-        causes: Causes = Counter()
-        new = (one for one in unfinished if not (old := self.get(one[:2])) or old.since < one.since)
+        causes: Causes = defaultdict(int)
+        new = [one for one in unfinished if not (old := self.get(one[:2])) or old.since < one.since]
         for waits in (*self.values(), *new):
             blocked, queued = waits.before(end)
             causes[waits.cause] += blocked
@@ -65,15 +66,20 @@ class Waited(dict[tuple[int, Cause], Waits]):
         return causes
 
 
+def merge(into: Causes, causes: Causes) -> None:
+    for cause, ns in causes.items():
+        into[cause if len(into) < MOST_CAUSES or cause in into else (cause[0], "")] += ns
+
+
 def scaled(causes: Causes, total: int) -> Causes:
     """In the same proportions, and adding up to exactly `total`."""
-    had = causes.total()
+    had = sum(causes.values())
     if had == total:
         return causes
     if not had:
-        return Counter({OTHER: total})
-    result = Counter({cause: ns * total // had for cause, ns in causes.items()})
-    result[max(causes, key=causes.__getitem__)] += total - result.total()
+        return defaultdict(int, {OTHER: total})
+    result = defaultdict(int, {cause: ns * total // had for cause, ns in causes.items()})
+    result[max(causes, key=causes.__getitem__)] += total - sum(result.values())
     return result
 
 
