@@ -14,7 +14,7 @@ apt-install = if command -v dpkg >/dev/null && ! dpkg -s $(1) >/dev/null 2>&1; t
 
 C_SOURCES := $(shell find src -name '*.[ch]')
 
-.PHONY: demo test lint docs tools
+.PHONY: demo test lint docs tools gpu-pack gpu-check
 
 demo: .venv/.product
 	@$(call apt-install,$(DEMO_PACKAGES))
@@ -28,6 +28,15 @@ lint: tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+# The check on a real GPU. Only packing needs a network; GPU_PYTHON is the version that will run the check.
+GPU_PYTHON ?= 3.12
+gpu-pack: | $(BIN)/pip
+	@$(call apt-install,$(DEMO_PACKAGES))
+	$(BIN)/python tests/real_gpu/pack.py $(GPU_PYTHON)
+
+gpu-check:
+	PYTHON=$(PYTHON) tests/real_gpu/check.sh
 
 # Rewrites the generated pages.
 docs: .venv/.tools
