@@ -1,4 +1,4 @@
-/* Run-queue wait and CPU time. The scheduler keeps both for each thread, so one hook is enough: as a thread
+/* Run-queue wait and CPU time. The scheduler keeps both for each thread, so wake-ups need no hook: as a thread
  * leaves its CPU, what its clocks have gained is the wait before this turn, and the turn. */
 #define LENS_PROBE 7
 #include "lens.h"
@@ -17,7 +17,6 @@
 #define URGENT_RUN_NS (200 * MS)
 #define BRIEF_TURN_NS 50000
 #define SPAN_NS MS
-#define EXAMPLE_NS (10 * MS)
 #define EXAMPLES 2
 
 enum cpu_signal { SIGNAL_WAIT = LENS_SIGNAL(0) };
@@ -310,8 +309,8 @@ LENS_INLINE void add_wait(struct lens_state *lens, struct cpu_control *control, 
 	}
 	if (usage->sums.waited >= URGENT_WAIT_NS)
 		control->urgent = true;
-	/* Outside an application's span, a few examples are enough. */
-	if (!as_span && ns >= EXAMPLE_NS && usage->examples < EXAMPLES &&
+	/* Outside an application's span, a few examples from a process that waits much are enough. */
+	if (!as_span && ns >= SPAN_NS && usage->sums.waited >= URGENT_WAIT_NS && usage->examples < EXAMPLES &&
 	    (thread->origin.traced || lens->level == LEVEL_ALL || ns > lens->slow_ns[LENS_PROBE])) {
 		ADD(usage->examples, 1);
 		as_span = true;
@@ -360,7 +359,10 @@ LENS_INLINE void account(struct lens_state *lens, struct thread *thread, u64 beg
 	}
 	*last = now;
 	if (state == TASK_DEAD) {
-		control->urgent = true;
+		u64 ids = bpf_get_current_pid_tgid();
+
+		if (ids >> 32 == (u32)ids)
+			control->urgent = true;
 		bpf_map_delete_elem(MAP(cpu_threads), &(u64){bpf_get_current_task()});
 	} else if (lens->publishing && lens->level >= LEVEL_TRACED) {
 		note_parent();
@@ -384,4 +386,15 @@ LENS_HOOK(sched_switch, 3)
 		account(lens, thread, began, ctx[0]);
 	}
 	return PASSES(began, now, TURN_BITS) ? note_turn(owner) : 0;
+}
+
+/* A short process may first leave its CPU as it dies, when its executable and environment are gone. */
+LENS_HOOK(sched_process_exec, 3)
+{
+	struct lens_state *lens = lens_state();
+	struct lens_origin origin;
+
+	if (lens)
+		lens_owner(lens, lens_pid(lens), &origin);
+	return 0;
 }

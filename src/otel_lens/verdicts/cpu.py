@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from otel_lens.model import Owner, Tally, Totals, Workload
 from otel_lens.model.cpu import CpuHeld, CpuThrottled, CpuUse
@@ -56,6 +56,15 @@ class _Queued:
     run_ns: int = 0
     held: list[CpuHeld] = field(default_factory=list)
 
+    @property
+    def owner(self) -> Owner:
+        """The process with nearly all of the wait, else the workload."""
+        by_owner: Counter[Owner] = Counter()
+        for tally in self.waits:
+            by_owner[tally.owner] += tally.totals.busy_ns
+        [(owner, wait_ns)] = by_owner.most_common(1)
+        return owner if wait_ns >= 0.9 * self.wait_ns else Owner(owner.workload)
+
 
 def _queued(window: Window, wanted: Callable[[Owner], bool], least_ns: float) -> dict[Workload, _Queued]:
     """The workloads that waited that long. On a healthy host, one sum shows that there are none."""
@@ -105,8 +114,8 @@ def long_waits(window: Window, limits: Limits, wanted: Callable[[Owner], bool]) 
             "own_share": own_ns / held_ns,
             "holder_share": named.share,
         }
-        case = "own" if own else "neighbour"
-        findings.append(Finding("ok" if own else level, case, named.names, evidence, queued.waits))
+        finding = Finding(level, "neighbour", named.names, evidence, queued.waits, owner=queued.owner)
+        findings.append(replace(finding, level="ok", case="own") if own else finding)
     return findings
 
 
@@ -118,6 +127,7 @@ def long_waits(window: Window, limits: Limits, wanted: Callable[[Owner], bool]) 
     caution="1ms",
     warning="10ms",
     wording={**WAIT_WORDING, "pool": _POOL},
+    whole_life=False,
 )
 def cpu_wait(window: Window, limits: Limits) -> Iterator[Finding]:
     for finding in long_waits(window, limits, lambda owner: not is_vm(owner)):
@@ -125,7 +135,7 @@ def cpu_wait(window: Window, limits: Limits) -> Iterator[Finding]:
         if crowd and crowd.ready_per_cpu >= CROWDED:
             level = limits.level(total(finding.tallies).percentile(99)) or "caution"
             evidence = {**finding.evidence, "variable": crowd.pools[-1].variable}
-            yield Finding(level, "pool", finding.culprit, evidence, finding.tallies)
+            yield replace(finding, level=level, case="pool", evidence=evidence)
         else:
             yield finding
 
@@ -133,7 +143,7 @@ def cpu_wait(window: Window, limits: Limits) -> Iterator[Finding]:
 _THROTTLED = {
     "quota": Wording(
         "The threads of {affected} spent {throttled_share:percent} of their time held back by the CPU quota "
-        "of cgroup {cgroup}, which allows {quota:g} of the host's CPUs.",
+        "of cgroup {culprit}, which allows {quota:g} of the host's CPUs.",
         "Raise the quota (the CPU limit in Kubernetes, `--cpus` in Docker, `CPUQuota=` in systemd, else the "
         "cgroup's `cpu.max`), or run fewer threads. Moving other work away will not help.",
     ),
@@ -148,6 +158,7 @@ _THROTTLED = {
     caution=20,
     warning=50,
     wording=_THROTTLED,
+    whole_life=False,
 )
 def cpu_throttled(window: Window, limits: Limits) -> Iterator[Finding]:
     by_cgroup: defaultdict[Workload, Counter[str]] = defaultdict(Counter)
@@ -155,11 +166,11 @@ def cpu_throttled(window: Window, limits: Limits) -> Iterator[Finding]:
     for held in window.facts(CpuThrottled):
         by_cgroup[held.owner.workload][held.cgroup] += held.wait_ns
         quotas[held.cgroup] = held.quota
-    least_ns = max(_LEAST_WAIT_NS, _LEAST_WAIT_A_SECOND_NS * window.seconds) / 2
+    least_ns = _LEAST_WAIT_NS // 2
     for workload, queued in (_queued(window, lambda _: True, least_ns) if quotas else {}).items():
         throttled_ns = min(by_cgroup[workload].total(), queued.wait_ns)
         share = throttled_ns / (queued.wait_ns + queued.run_ns)
         if throttled_ns >= least_ns and (level := limits.level(100 * share)):
             [(cgroup, _)] = by_cgroup[workload].most_common(1)
             evidence = {"throttled": throttled_ns / 1e9, "throttled_share": share, "quota": quotas[cgroup]}
-            yield Finding(level, "quota", (cgroup,), {**evidence, "cgroup": cgroup}, queued.waits)
+            yield Finding(level, "quota", (cgroup,), evidence, queued.waits, owner=queued.owner)

@@ -64,8 +64,8 @@ def crowds(window: Window) -> dict[Workload, Crowd]:
         quotas = {held.cgroup: held.quota for held in window.facts(CpuThrottled) if held.owner in owners}
         cpus = min(sum(quotas.values()) or allowed, allowed)
         ready = (wait_ns + run_ns) / 1e9 / window.seconds
-        # A small quota holds back one thread too, so a part of a CPU counts as a whole one.
         if wait_ns >= _LEAST_WAIT_NS:
+            # A small quota holds back one thread too, so a part of a CPU counts as a whole one.
             found[workload] = Crowd(
                 pools, waits, uses, cpus, cpus < allowed, wait_ns, run_ns, ready / max(cpus, 1)
             )

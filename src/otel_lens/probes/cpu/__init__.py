@@ -15,9 +15,9 @@ from otel_lens.semconv import cpu
 from otel_lens.workload import identify, procfs
 
 _SCHEDSTAT = Path("/proc/self/schedstat")
-#: How long a whole host's sums may stay in the kernel while no process is busy, waits or ends.
+#: How long sums may stay in the kernel while no process is busy, waits or ends.
 _QUIET_NS = 9_500_000_000
-#: A process that ran and waited for less is added to its workload, when a whole host is watched.
+#: A process that ran and waited for less is only added to its workload.
 _SLIGHT_NS = 20_000_000
 _PID_INVISIBLE = 1 << 31
 
@@ -43,7 +43,6 @@ def _stranger(pid: int, name: str, kernel_thread: bool) -> Owner:
 
 class Cpu(Probe):
     name = "cpu"
-    default = False
     settings = (slow("cpu", "100ms", "A wait"),)
 
     def start(self) -> None:
@@ -56,7 +55,6 @@ class Cpu(Probe):
         self._control.attached = self._taken_ns = boot_ns()
         self._control.round = 1
         self._reasons = self.object.layouts.named("cpu_reason")
-        self._host = self.shared.kernel.core.layouts.named("lens_scope").SCOPE_HOST
         self._pools = Pools(self.shared.discovery)
         super().start()
 
@@ -68,8 +66,7 @@ class Cpu(Probe):
 
     def collect(self, batch: Batch) -> None:
         kernel, control, now = self.shared.kernel, self._control, boot_ns()
-        host_wide = kernel.state.scope == self._host
-        if host_wide and not control.urgent and now - self._taken_ns < _QUIET_NS:
+        if not control.urgent and now - self._taken_ns < _QUIET_NS:
             return
         ended, self._taken_ns = control.round, now
         control.urgent = False
@@ -80,8 +77,8 @@ class Cpu(Probe):
         sums: dict[Owner, _Sums] = {}
         for key, usage in kernel.maps["cpu_usage"].take(lambda key: key.round == ended):
             owner = self.shared.owners[key.owner]
-            if host_wide and usage.sums.waited + usage.sums.ran < _SLIGHT_NS:
-                owner = Owner(owner.workload)
+            if usage.sums.waited + usage.sums.ran < _SLIGHT_NS:
+                owner = Owner(owner.workload, executable=owner.executable)
             elif pool := self._pools.of(owner, usage, batch.duration_ns):
                 batch.facts.append(pool)
             if owner not in sums:

@@ -1,0 +1,69 @@
+"""Programs that crowd a CPU, and a judge of what the `cpu` probe sees of them."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+
+from lab import compile
+from lab.watching import Seen
+
+from otel_lens.model import Owner, Workload
+from otel_lens.verdicts import Judge
+
+CPUS = sorted(os.sched_getaffinity(0))
+
+
+def load(work, threads=1, seconds=0, *, name="app", flags=()):
+    return [compile.program(name, "cpu_load.c", *flags), work, str(threads), str(seconds)]
+
+
+def pinned(command, cpus=1):
+    """On the last CPUs, and ahead of whatever else the machine runs. It gets a session of its own, since
+    a kernel with autogroups weighs sessions first."""
+    ahead = 'echo -10 2>/dev/null >/proc/self/autogroup; exec nice -n -10 "$@"'
+    return ["setsid", "sh", "-c", ahead, "sh", "taskset", "-c", ",".join(map(str, CPUS[-cpus:])), *command]
+
+
+@contextlib.contextmanager
+def running(command, start=subprocess.Popen, **options):
+    """Ends the process afterwards, and its children too if it is pinned. `watch.start` has it watched."""
+    ended, alive = os.pipe()
+    with open(ended) as all_gone, start(command, pass_fds=[alive], **options) as process:
+        os.close(alive)
+        try:
+            yield process
+        finally:
+            process.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            all_gone.read()
+
+
+def judged(watch, enough):
+    """Ticks until `enough(seen)`. The verdicts are in `seen.verdicts`, and by kind in `seen.alarms`."""
+    judge = Judge(watch.settings, Owner(Workload("agent", "agent", {})), whole_life=True)
+    seen, deadline = Seen(0, 0), time.monotonic() + 60
+    seen.verdicts, seen.alarms = [], {}
+
+    def hear(verdicts):
+        seen.verdicts += verdicts
+        seen.alarms |= {verdict.kind: verdict for verdict in verdicts if verdict.level != "ok"}
+
+    while not enough(seen):
+        assert time.monotonic() < deadline, seen.verdicts
+        time.sleep(0.5)
+        batch = watch.read()
+        seen.add(batch)
+        hear(judge.observe(batch))
+    hear(judge.finish())
+    return seen
+
+
+def facts(seen, kind):
+    return [fact for fact in seen.facts if isinstance(fact, kind)]
+
+
+def waited(seconds):
+    return lambda seen: seen.total("cpu.wait").busy_ns >= seconds * 1e9 and seen.duration_ns >= 1.5e9

@@ -1,0 +1,78 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from lab import compile, lens
+from lab.cpu import facts, judged, load, pinned, running, waited
+
+from otel_lens.model.cpu import ThreadPool
+
+PROBES = ["cpu"]
+KIND = "thread_oversubscription"
+POOL = str(compile.PROGRAMS / "cpu_pool.py")
+#: PyPI's pool spins in user space, and Debian's in sched_yield.
+BUILDS = {"pypi": sys.executable, "debian": "/usr/bin/python3"}
+UNSET = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+
+
+def openmp(work, threads):
+    return load(work, threads, name="openmp", flags=("-fopenmp",))
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_numpy_workers_are_told_what_to_set_and_that_ends_it(watch, build):
+    def observe(enough, **variables):
+        command = pinned([BUILDS[build], POOL, "4", "0"], cpus=2)
+        with running(command, watch.start, stdin=subprocess.PIPE, env=UNSET | variables):
+            return judged(watch, enough)
+
+    verdict = observe(waited(20)).alarms[KIND]
+    assert "4 processes × 2 threads share 2 CPUs (by affinity): OpenBLAS" in verdict.summary
+    assert verdict.next_step.startswith("Set OPENBLAS_NUM_THREADS=1 ")
+
+    seen = observe(waited(5), **{verdict.evidence["variable"]: str(verdict.evidence["value"])})
+    assert KIND not in seen.alarms and not facts(seen, ThreadPool)
+
+
+def test_one_run_tells_the_cause_first_and_the_wait_as_its_effect(tmp_path):
+    command = pinned(load("spin", 6, 3.5, name="openmp", flags=("-fopenmp",)))
+    recording = lens.run(tmp_path, command, "--probes", "cpu")
+    cause, effect = ([v for v in recording.alarms() if v["kind"] == kind][-1] for kind in (KIND, "cpu_wait"))
+    assert "1 process × 6 threads share 1 CPU" in cause["summary"] and cause["culprit"][0] == "OpenMP"
+    assert effect["caused_by"] == KIND
+    assert recording.result.stderr.index(KIND) < recording.result.stderr.index("cpu_wait")
+
+
+def test_high_system_time_is_traced_to_its_call(watch):
+    with running(pinned(openmp("yield", 4)), watch.start):
+        verdict = judged(watch, waited(6)).alarms[KIND]
+    assert verdict.evidence["system_share"] > 0.2
+    assert verdict.evidence["system_calls"][0].startswith("sched_yield") and "sched_yield" in verdict.summary
+
+
+@pytest.mark.parametrize(
+    ("file", "library", "variable"),
+    [("libtorch_cpu.so", "PyTorch", "OMP_NUM_THREADS"), ("libmkl_gnu_thread.so.2", "MKL", "MKL_NUM_THREADS")],
+)
+def test_an_openmp_pool_is_named_for_the_library_that_uses_it(watch, file, library, variable):
+    stand_in = {**os.environ, "LD_PRELOAD": str(compile.library(file, "cpu_load.c"))}
+    with running(pinned(openmp("spin", 4)), watch.start, env=stand_in):
+        pool = facts(judged(watch, lambda seen: facts(seen, ThreadPool)), ThreadPool)[0]
+    assert (pool.library, pool.variable, len(pool.affinity)) == (library, variable, 1)
+
+
+def test_plain_busy_processes_are_not_oversubscription(watch):
+    command = ["sh", "-c", 'for n in 1 2 3 4 5 6; do "$@" & done; wait', "sh", *load("spin")]
+    with running(pinned(command), watch.start):
+        assert KIND not in judged(watch, waited(8)).alarms
+
+
+def test_a_loaded_library_is_not_blamed_for_the_applications_own_threads(watch):
+    with running(pinned(load("spin", 6)), watch.start, env={**os.environ, "LD_PRELOAD": "libgomp.so.1"}):
+        assert not facts(judged(watch, waited(8)), ThreadPool)
+
+
+def test_a_pool_that_fits_is_healthy_even_beside_a_hog(watch):
+    with running(pinned(load("spin", 2, name="hog"), 2)), running(pinned(openmp("spin", 2), 2), watch.start):
+        assert KIND not in judged(watch, waited(2.5)).alarms

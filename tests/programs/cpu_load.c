@@ -1,0 +1,58 @@
+/* cpu_load WORK THREADS SECONDS: keeps threads busy, with 0 seconds until it is killed. WORK is
+ *   spin    compute
+ *   nap     compute a little between short sleeps
+ *   zeros   read /dev/zero
+ *   yield   call sched_yield
+ * Built with -fopenmp, its threads are OpenMP's. */
+#include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+static const char *kind;
+static double end;
+
+static double now(void)
+{
+	struct timespec time;
+
+	clock_gettime(CLOCK_MONOTONIC, &time);
+	return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+static void *work(void *unused)
+{
+	static char buffer[1 << 22];
+	int zeros = open("/dev/zero", O_RDONLY);
+
+	while (!end || now() < end) {
+		if (!strcmp(kind, "zeros") && read(zeros, buffer, sizeof(buffer)) < 0)
+			abort();
+		if (!strcmp(kind, "nap"))
+			usleep(2000);
+		for (int i = 0; i < 1000 && !strcmp(kind, "yield"); i++)
+			sched_yield();
+		for (volatile int i = 0; i < 10000; i++)
+			;
+	}
+	return unused;
+}
+
+int main(int count, char **arguments)
+{
+	int threads = atoi(arguments[2]);
+
+	kind = arguments[1];
+	end = atof(arguments[3]) ? now() + atof(arguments[3]) : 0;
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads)
+#else
+	for (pthread_t thread; --threads;)
+		pthread_create(&thread, NULL, work, NULL);
+#endif
+	work(NULL);
+	return 0;
+}
