@@ -53,7 +53,7 @@ class _Span:
     def change(self, now: int, threads: int, running: int) -> None:
         span: _Span | None = self
         while span:
-            elapsed, span.updated = max(now - span.updated, 0), now
+            elapsed, span.updated = now - span.updated if now > span.updated else 0, now
             was_active = span.threads or span.running
             span.threads_ns += elapsed * span.threads
             if span.running:
