@@ -155,7 +155,8 @@ LENS_FUNC int tell_exit(u32 status, u64 key)
 	return 0;
 }
 
-LENS_FUNC int count_exit(u32 status)
+/* Returns whether this exit is news: a process's last threads can all find that none is left. */
+LENS_FUNC int count_exit(u32 status, u64 key)
 {
 	struct task_struct *task = CURRENT, *leader = KREAD(task, group_leader);
 	struct lens_state *lens = lens_state();
@@ -163,6 +164,8 @@ LENS_FUNC int count_exit(u32 status)
 	struct lens_event event;
 
 	if (!lens || !lens_owner(lens, lens_pid(lens), &origin))
+		return 0;
+	if ((int)bpf_map_update_elem(MAP(ended), &key, lens->zeros, MAP_IF_NEW) == -EEXIST)
 		return 0;
 	lens_begin(&event, SIGNAL_EXIT, &origin, KREAD(leader, start_boottime));
 	LENS_DETAIL(&event, struct process_status)->status = status;
@@ -176,19 +179,16 @@ LENS_HOOK(sched_process_exit, 1)
 	struct signal_struct *threads = KREAD(task, signal);
 	struct signal_struct___process *signal = (void *)threads;
 	struct task_struct___process *leader;
-	u8 once = true;
 	u32 status;
 	u64 key;
 
 	if (KREAD(threads, live.counter) || KREAD(task, flags) & PF_KTHREAD)
 		return 0;
 	key = life_of(task);
-	if ((int)bpf_map_update_elem(MAP(ended), &key, &once, MAP_IF_NEW) == -EEXIST) /* threads exit together */
-		return 0;
 	leader = (void *)KREAD(task, group_leader);
 	status = KREAD(signal, flags) & SIGNAL_GROUP_EXIT ? KREAD(signal, group_exit_code) : KREAD(leader, exit_code);
 	status &= 0xff7f;
-	if (count_exit(status))
+	if (count_exit(status, key))
 		tell_exit(status, key);
 	return 0;
 }

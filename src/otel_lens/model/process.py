@@ -53,8 +53,6 @@ class Exit:
     code: int
     #: The signal that ended it, else the last that asked it to end.
     signal: str | None = None
-    #: Whether it exited by itself, even if after that signal.
-    voluntary: bool = True
     #: Of that signal, unless it was the kernel or the process itself.
     sender: Sender | None = None
     oom: OutOfMemory | None = None

@@ -67,7 +67,6 @@ class Exits:
             notice.end - notice.start,
             ended.code,
             name,
-            voluntary=not fatal,
             sender=sender if was_sent and sender.pid != owner.pid else None,
             oom=oom,
             peak_size=notice.peak_pages * mmap.PAGESIZE,

@@ -1,0 +1,58 @@
+import pytest
+from verdicts.batches import APP, NEIGHBOUR, Watch, process, requests, steady, totals
+
+from otel_lens.model import Tally
+from otel_lens.semconv.memory import CAUSE, MAJOR_FAULT, RECLAIM
+
+
+def reclaims(ms, owner=APP, cause="cgroup_reclaim"):
+    return Tally(RECLAIM, owner, {CAUSE: cause}, totals(100, ms / 100))
+
+
+def faults(ms, owner=APP):
+    return Tally(MAJOR_FAULT, owner, {CAUSE: "major_fault"}, totals(100, ms / 100))
+
+
+@pytest.mark.parametrize(
+    ("seen", "told"),
+    [
+        (reclaims(9), []),
+        (reclaims(11), [("mem_stall", "caution")]),
+        (reclaims(110), [("mem_stall", "warning")]),
+        (faults(90), []),
+        (faults(110), [("fault_stall", "caution")]),
+        (faults(1100), [("fault_stall", "warning")]),
+    ],
+)
+def test_levels_follow_the_time_lost_each_second(seen, told):
+    assert [(verdict.kind, verdict.level) for verdict in steady(seen)] == told
+
+
+@pytest.mark.parametrize(
+    ("cause", "advice"),
+    [("cgroup_reclaim", "memory.max"), ("host_reclaim", "free -h"), ("node_reclaim", "zone_reclaim_mode")],
+)
+def test_the_advice_fits_what_ran_short(cause, advice):
+    (verdict,) = steady(reclaims(40, cause=cause), reclaims(10, cause="host_reclaim"))
+    assert advice in verdict.next_step and "50 ms a second" in verdict.summary
+
+
+def test_the_processes_that_stall_most_are_named():
+    (verdict,) = steady(faults(300), faults(200, process("app", 9)), faults(1, process("app", 10)))
+    assert verdict.culprit == ("app (pid 7)", "app (pid 9)")
+
+
+def test_many_healthy_workloads_do_not_add_up_to_a_stall():
+    assert not steady(*(reclaims(5, process(f"app{number}")) for number in range(50)))
+
+
+def test_reclaim_explains_its_own_workloads_faults_and_slow_disk():
+    first, *others = Watch().tick(
+        reclaims(50), faults(500), requests(20, 50), faults(500, NEIGHBOUR), times=10
+    )
+    assert (first.kind, first.caused_by) == ("mem_stall", None)
+    assert {(verdict.kind, verdict.owner, verdict.caused_by) for verdict in others} == {
+        ("fault_stall", APP, "mem_stall"),
+        ("disk_slow", APP, "mem_stall"),
+        ("fault_stall", NEIGHBOUR, None),
+    }
