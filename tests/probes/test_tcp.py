@@ -155,7 +155,7 @@ def test_an_unwatched_process_is_not_counted(watch):
     ("host", "shown"), [("192.0.2.1",) * 2, ("2001:db8::1",) * 2, ("::ffff:192.0.2.1", "192.0.2.1")]
 )
 def test_a_connect_with_no_route_is_seen_by_the_function_hook(watch, host, shown):
-    assert watch.probe("tcp").blind_spots == []
+    assert not any("no route" in spot.cause for spot in watch.probe("tcp").blind_spots)
     sh("ip addr add fd00::1/128 dev lo")
     seen = watch(connects(host, 7000, 5))
     assert seen.total(CONNECT, peer(shown, 7000, "ENETUNREACH")).count == seen.total(CONNECT).count == 5

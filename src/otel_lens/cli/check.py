@@ -96,6 +96,7 @@ def _probes(settings: Settings) -> Iterator[Finding]:
         yield _failed("probes", error)
         return
     with contextlib.closing(sensor):
+        sensor.environment({})  # some probes attach only when there is something to watch
         for probe in sensor.probes:
             for spot in probe.blind_spots:
                 yield Finding(f"probe {probe.name}", "limited", f"Loaded. {spot.cause}", spot.remedy)

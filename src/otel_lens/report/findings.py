@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from otel_lens.model import Level, Verdict
 from otel_lens.model.verdict import SEVERITY
+from otel_lens.semconv.time_budget import TIME_BUDGET
 
 KEPT_OF_A_LEVEL = 1000
 
@@ -19,8 +20,10 @@ class Finding:
     closed_ns: int | None = None
 
 
-def _weight(verdict: Verdict) -> tuple[bool, int, int]:
-    return verdict.incident_state != "closed", SEVERITY[verdict.level], verdict.time_ns
+def _weight(verdict: Verdict) -> tuple[bool, int, float, int]:
+    duration = verdict.evidence.get("duration")
+    slowness = duration if verdict.kind == TIME_BUDGET and isinstance(duration, float) else 0
+    return verdict.incident_state != "closed", SEVERITY[verdict.level], slowness, verdict.time_ns
 
 
 class Findings:
@@ -31,7 +34,10 @@ class Findings:
         self.passed_over = 0
 
     def add(self, verdict: Verdict) -> None:
-        key = verdict.incident_id or (verdict.kind, verdict.owner.workload, verdict.case, verdict.culprit)
+        culprit = (
+            () if verdict.kind == TIME_BUDGET else verdict.culprit
+        )  # the slowest span stands for its cause
+        key = verdict.incident_id or (verdict.kind, verdict.owner.workload, verdict.case, culprit)
         finding = self._kept.get(key)
         if not finding:
             if self._kept_by_level[verdict.level] >= KEPT_OF_A_LEVEL:

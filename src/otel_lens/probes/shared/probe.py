@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from otel_lens.bpf import Kernel
-from otel_lens.model import Attributes, Batch, LensError, Owner
+from otel_lens.model import Attributes, Batch, Interval, LensError, Owner
 from otel_lens.model.settings import Setting, Settings, duration
 from otel_lens.probes.shared.discovery import Discovery
 from otel_lens.probes.shared.losses import Losses
@@ -98,3 +98,6 @@ class Probe:
 
     def collect(self, batch: Batch) -> None:
         """Adds what the shared tables do not hold. The batch has their tallies and intervals already."""
+
+    def withdraw(self, batch: Batch, dropped: list[Interval]) -> None:
+        """Takes out of the batch what depends on the spans that the budget dropped."""

@@ -71,6 +71,8 @@ class Sensor:
 
         batch.intervals, dropped = self._budget.choose(batch.intervals, batch.duration_ns / 1e9)
         self.shared.kernel.state.allowance = self._budget.allowance(self._tables.hungry)
+        for probe in self.probes if dropped else ():
+            probe.withdraw(batch, dropped)
         for interval in dropped:
             events = int(str(interval.attributes.get(COUNT, 1)))
             self.shared.losses.add((interval.signal or "agent").partition(".")[0], "span_budget", events)

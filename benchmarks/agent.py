@@ -1,0 +1,108 @@
+"""What the agent costs: time to ready, idle CPU and memory, and CPU as the event rate grows tenfold.
+
+    sudo .venv/bin/python benchmarks/agent.py [--seconds 20] [--probes default]
+
+It watches one workload of its own, in its own network namespace, and exports over HTTP to loopback.
+"""
+
+import argparse
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from lab import disks, lens, netns
+from lab.receiver import Receiver
+from lab.watching import python
+
+from otel_lens.workload import procfs
+
+#: Each line of input is a rate and a length: so many direct reads, and as many connects, a second.
+WORKLOAD = """
+    import mmap, os, socket, struct, sys, time
+    disk, block = os.open(sys.argv[1], os.O_RDONLY | os.O_DIRECT), mmap.mmap(-1, 4096)
+    server = socket.create_server(("127.0.0.1", 7000))
+    for line in sys.stdin:
+        (rate, seconds), start = map(int, line.split()), time.monotonic()
+        for step in range(100 * seconds):
+            for _ in range(rate // 100):
+                os.preadv(disk, [block], 0)
+                with socket.socket() as client:
+                    client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                    client.connect(("127.0.0.1", 7000))
+                    server.accept()[0].close()
+            time.sleep(max(0, start + (step + 1) / 100 - time.monotonic()))
+        print(2 * rate * seconds / (time.monotonic() - start), flush=True)
+"""
+
+
+def cpu_seconds(pid):
+    tasks = (task for one in procfs.with_descendants([pid]) for task in Path(f"/proc/{one}/task").iterdir())
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+
+
+def megabytes(pid, field):
+    rollups = (Path(f"/proc/{one}/smaps_rollup").read_text() for one in procfs.with_descendants([pid]))
+    return sum(int(text.partition(f"\n{field}:")[2].split()[0]) for text in rollups) * 1024 / 1e6
+
+
+def map_megabytes(pid):
+    """Kernel memory, which no process's PSS includes."""
+    notes = [note.read_text() for note in Path(f"/proc/{pid}/fdinfo").iterdir()]
+    maps = {text.partition("map_id:")[2].split()[0]: text for text in notes if "map_id:" in text}
+    return sum(int(text.partition("memlock:")[2].split()[0]) for text in maps.values()) / 1e6
+
+
+@contextlib.contextmanager
+def agent(*options, env):
+    started = time.monotonic()
+    command = [lens.COMMAND, "agent", *options]
+    with subprocess.Popen(command, env={**os.environ, **env}, stderr=subprocess.PIPE, text=True) as daemon:
+        try:
+            assert any("ready" in line for line in daemon.stderr)
+            yield daemon.pid, time.monotonic() - started
+        finally:
+            daemon.terminate()
+
+
+def main(seconds, probes):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        netns.entered(),
+        disks.loop() as disk,
+        Receiver() as backend,
+        subprocess.Popen(python(WORKLOAD, disk.path), **pipes) as workload,
+    ):
+        options, starts = (f"--pid={workload.pid}", f"--probes={probes}"), []
+        for _ in range(9):
+            with agent(*options, env=backend.env) as (_, ready):
+                starts.append(ready)
+        print(f"Ready in {statistics.median(starts):.2f} s (median of 9; at most {max(starts):.2f} s)")
+
+        print("Level   Events a second  Share of a core  PSS, MB  RSS, MB  Kernel maps, MB")
+        for level, rates in (("traced", (0, 500, 5000)), ("all", (500, 5000))):
+            with agent(*options, env={**backend.env, "OTEL_LENS_SPANS_LEVEL": level}) as (pid, _):
+                time.sleep(2)
+                for rate in rates:
+                    before, start = cpu_seconds(pid), time.monotonic()
+                    print(rate, seconds, file=workload.stdin, flush=True)
+                    events = float(workload.stdout.readline())
+                    share = (cpu_seconds(pid) - before) / (time.monotonic() - start)
+                    memory = megabytes(pid, "Pss"), megabytes(pid, "Rss"), map_megabytes(pid)
+                    print(
+                        f"{level:7} {events:15,.0f} {share:16.3%} {{:8.1f}} {{:8.1f}} {{:16.1f}}".format(
+                            *memory
+                        )
+                    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, default=20)
+    parser.add_argument("--probes", default="default")
+    main(**vars(parser.parse_args()))

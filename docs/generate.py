@@ -1,0 +1,93 @@
+"""Writes the pages that list what the code declares. `make docs` runs it; a test keeps them current."""
+
+import json
+from pathlib import Path
+
+from otel_lens import config, semconv
+from otel_lens.semconv import resource
+
+NOTE = "<!-- Written by docs/generate.py: run `make docs`. -->"
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(cell.replace('|', '&#124;') for cell in line)} |\n" for line in lines)
+
+
+def code(*names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def attributes(keys):
+    declared = (semconv.ATTRIBUTES[key] for key in sorted(keys))
+    return table(["Attribute", "Type", "Meaning"], ([code(one.key), one.type, one.doc] for one in declared))
+
+
+def telemetry():
+    of_resource = {
+        key for key in vars(resource).values() if isinstance(key, str) and key in semconv.ATTRIBUTES
+    }
+    spans = ([code(name), one.doc, code(*one.attributes)] for name, one in sorted(semconv.SPANS.items()))
+    metrics = (
+        [code(name), one.instrument, code(one.unit), one.doc, code(*one.by)]
+        for name, one in sorted(semconv.METRICS.items())
+    )
+    kinds = ([code(name), one.doc] for name, one in sorted(semconv.VERDICT_KINDS.items()))
+    return f"""# Telemetry reference
+
+{NOTE}
+
+Durations are seconds and sizes bytes. Names do not change between releases.
+
+## Resource
+
+{attributes(of_resource)}
+## Spans
+
+A process's span also has `process.pid` and `process.executable.name`, and an event's `lens.thread.tid`.
+
+{table(["Span", "Meaning", "Attributes"], spans)}
+## Metrics
+
+Histograms have explicit 1-2-5 bounds from 1 µs to 100 s, and exemplars that lead to a span.
+
+{table(["Metric", "Kind", "Unit", "Meaning", "By"], metrics)}
+## Verdict kinds
+
+{table(["Kind", "Meaning"], kinds)}
+## Attributes
+
+{attributes(semconv.ATTRIBUTES.keys() - of_resource)}"""
+
+
+def settings():
+    rows = ([code(key), code(json.dumps(one.default)), one.doc] for key, one in config.SETTINGS.items())
+    return f"""# Settings
+
+{NOTE}
+
+Each layer overrides the one before: the defaults, a TOML file (`--config FILE` or `OTEL_LENS_CONFIG`;
+UTF-8, up to 1 MiB), `OTEL_LENS_*` variables, flags. An unknown key or a bad value stops otel-lens at once.
+[Export](export.md) follows the standard `OTEL_*` variables instead.
+
+```toml
+probes = ["block", "tcp"]
+
+[spans]
+level = "all"        # or OTEL_LENS_SPANS_LEVEL=all
+
+[verdicts.net_connect_fail]
+caution = 20         # or OTEL_LENS_VERDICTS_NET_CONNECT_FAIL_CAUTION=20
+
+[verdicts.disk_slow]
+caution = "30ms"     # durations take ns, us, ms, s, m or h
+```
+
+{table(["Key", "Default", "Meaning"], rows)}"""
+
+
+PAGES = {"telemetry.md": telemetry, "settings.md": settings}
+
+if __name__ == "__main__":
+    for name, page in PAGES.items():
+        Path(__file__).with_name(name).write_text(page())

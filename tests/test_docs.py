@@ -1,0 +1,35 @@
+import re
+import runpy
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from otel_lens import config
+from otel_lens.probes import PROBES
+
+CHECKOUT = Path(__file__).parents[1]
+DOCS = CHECKOUT / "docs"
+GENERATED = runpy.run_path(DOCS / "generate.py")["PAGES"]
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_a_generated_page_is_current(name):
+    assert (DOCS / name).read_text() == GENERATED[name](), "Run `make docs`"
+
+
+def test_every_probe_has_a_page_in_the_readme():
+    readme = (CHECKOUT / "README.md").read_text()
+    assert [
+        n for n, probe in PROBES.items() if not probe.always and f"docs/probes/{n}.md" not in readme
+    ] == []
+
+
+def test_links_lead_somewhere_and_example_settings_load(tmp_path):
+    for name in subprocess.check_output(["git", "ls-files", "*.md"], cwd=CHECKOUT, text=True).split():
+        page = CHECKOUT / name
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{name} links to {target}"
+        for example in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL):
+            (tmp_path / "example.toml").write_text(example)
+            config.load(tmp_path / "example.toml", {}, {}, {})
