@@ -7,7 +7,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from lab import compile, disks, lens, publishers
+from lab import compile, cuda, disks, lens, publishers
 from lab.watching import Watcher
 
 from otel_lens import context
@@ -128,6 +128,22 @@ def test_waits_that_straddle_ticks_are_whole(watch):
     assert accurate(measure, "sleep").parts["sleep"] > 0.1
 
 
+@pytest.mark.parametrize("scenario", ["gpu", "gpu_blocking"])
+def test_cuda_calls_are_neither_computing_nor_counted_twice(tmp_path, scenario):
+    def is_right(budget):
+        parts, margin = budget.parts, 0.05 * budget.duration
+        calls = [parts["gpu_copy"], parts["gpu_sync"]]  # 0.2 s each, less the time without a CPU
+        return (
+            abs(parts["cpu"] - 0.1) < margin
+            and abs(sum(calls) + parts["runqueue"] + 0.1 - budget.duration) < margin
+            and all(max(0.2 - parts["runqueue"] - margin, 0) < time < 0.2 + margin for time in calls)
+        )
+
+    env = cuda.stand_ins(tmp_path)
+    with contextlib.closing(Watcher({"probes": ["cuda"]})) as watch:
+        undisturbed(lambda: budgets(watch, scenario, name="gpu", **env)[0], is_right)
+
+
 def test_short_and_unsampled_spans_get_none(watch):
     seen = watch([*APP, "brief", "unsampled"], env=watch.sensor.environment(os.environ))
     told = [json.loads(line) for line in seen.output.splitlines()]
@@ -180,9 +196,10 @@ def test_another_publisher_gets_a_partial_budget_once_its_span_is_quiet(watch):
     assert sum(budget.attributes[key] for key in TIME.values()) == pytest.approx(budget.longest_ns / 1e9)
 
 
-def test_the_agent_finds_a_running_process_and_hooks_nothing_before():
+@pytest.mark.parametrize("scenario", ["on_request", "on_request_in_worker"])
+def test_the_agent_finds_a_new_process_and_hooks_nothing_before(scenario):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = ["sh", "-c", 'read go; exec "$@"', "sh", *APP, "on_request"]
+    command = ["sh", "-c", 'read go; exec "$@"', "sh", *APP, scenario]
     with (
         subprocess.Popen(command, env=context.environment(os.environ), **pipes) as process,
         contextlib.closing(Watcher({"probes": PROBES}, Targets(pids=(process.pid,)))) as watch,
@@ -207,6 +224,13 @@ def test_the_agent_finds_a_running_process_and_hooks_nothing_before():
 def test_settings_turn_it_off(setting):
     with contextlib.closing(Watcher({"probes": PROBES, **setting})) as watch:
         assert not watch([*APP, "sleep"], env=watch.sensor.environment(os.environ)).spans("time budget")
+
+
+def test_a_budget_that_is_not_sent_gets_no_verdict():
+    with contextlib.closing(Watcher({"probes": PROBES, "spans.per_second": 0.1})) as watch:
+        seen = watch([*APP, "sleep", "sleep", "sleep"], env=watch.sensor.environment(os.environ))
+    assert len(seen.spans("time budget")) == 1
+    assert [fact.budget for fact in seen.facts if isinstance(fact, SlowSpan)] == seen.spans("time budget")
 
 
 def test_a_short_scripts_last_span_gets_its_budget_and_verdict(tmp_path):

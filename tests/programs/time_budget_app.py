@@ -13,6 +13,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from cuda_driver import Driver
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
@@ -218,6 +219,30 @@ def on_request():
     for _ in sys.stdin:
         sleep()
         print(json.dumps(told.pop()), flush=True)
+
+
+def on_request_in_worker():
+    sleep()
+    told.clear()
+    if pid := os.fork():
+        os.waitpid(pid, 0)
+    else:
+        on_request()
+
+
+def gpu(blocking=False):
+    driver = Driver()
+    if blocking:
+        driver.standInBlockingSync()
+    with measured("gpu"):
+        burn(T / 2)
+        driver.to_device(int(T * 2e9))
+        driver.launch(int(T * 1e6))
+        driver.sync()
+
+
+def gpu_blocking():
+    gpu(blocking=True)
 
 
 def engine():

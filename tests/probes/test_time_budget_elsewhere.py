@@ -1,0 +1,56 @@
+import os
+import time
+from collections import defaultdict
+
+from otel_lens.model import Batch, Owner, SpanRef, Tally, Totals, Workload
+from otel_lens.probes.time_budget.elsewhere import Elsewhere
+from otel_lens.probes.time_budget.ledger import Budget
+
+SECOND = 10**9
+
+
+def process(name, pid, cgroup="/pod"):
+    return Owner(Workload(name, name, {"process.linux.cgroup": cgroup}), pid, name)
+
+
+FRONT, ENGINE, STRANGER = (
+    process("front", 1),
+    process("engine", os.getpid()),
+    process("other", None, "/other"),
+)
+
+
+def summaries(part, tracing):
+    """Of a span in the second of three ticks, in each of which this process computes for 20 ms."""
+    elsewhere = Elsewhere()
+    for tick in (1, 2, 3):
+        began = time.process_time()
+        while time.process_time() < began + 0.02:
+            pass
+        totals = Totals(count=tick, size=100, busy_ns=SECOND // 4)
+        copies = [
+            Tally("cuda.call", who, {"lens.cuda.operation": "memcpy"}, totals) for who in (ENGINE, STRANGER)
+        ]
+        elsewhere.note(Batch(tick * SECOND, SECOND, copies), tick * SECOND, [FRONT])
+    causes = defaultdict(int, {(part, ""): SECOND // 2})
+    budget = Budget(SpanRef(bytes(16), bytes(8)), SECOND + 1, SECOND * 3 // 2 + 1, causes, False)
+    return list(elsewhere.summaries(FRONT, [budget], tracing))
+
+
+def test_it_sums_the_other_processes_of_the_container_in_the_ticks_of_the_span():
+    (summary,) = summaries("await", {FRONT.pid})
+    attributes = dict(summary.attributes)
+    assert attributes.pop("lens.shared.cpu_time") >= 0.02
+    assert attributes == {
+        "lens.shared": True,
+        "lens.shared.window": 1,
+        "lens.shared.processes": (ENGINE.label,),
+        "lens.shared.cuda.memcpy.count": 2,
+        "lens.shared.cuda.memcpy.time": 0.25,
+        "lens.shared.cuda.memcpy.size": 100,
+    }
+
+
+def test_a_span_that_did_its_own_work_gets_none_and_a_fellow_worker_is_no_engine():
+    assert not summaries("cpu", {FRONT.pid})
+    assert not summaries("await", {FRONT.pid, ENGINE.pid})
