@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import time
+import zlib
 
-from lab import compile
+from lab import cache, compile
 from lab.watching import Seen
 
 from otel_lens.model import Owner, Workload
@@ -15,8 +17,18 @@ from otel_lens.verdicts import Judge
 CPUS = sorted(os.sched_getaffinity(0))
 
 
-def load(work, threads=1, seconds=0, *, name="app", flags=()):
-    return [compile.program(name, "cpu_load.c", *flags), work, str(threads), str(seconds)]
+def built():
+    """Kept between runs, as compiling in a guest is slow."""
+
+    def fill(folder):
+        for name, flags in (("app", ()), ("hog", ()), ("openmp", ("-fopenmp",))):
+            shutil.copy(compile.program(name, "cpu_load.c", *flags), folder)
+
+    return cache.folder(f"cpu-load-{zlib.crc32((compile.PROGRAMS / 'cpu_load.c').read_bytes()):x}", fill)
+
+
+def load(work, threads=1, seconds=0, *, name="app"):
+    return [str(built() / name), work, str(threads), str(seconds)]
 
 
 def pinned(command, cpus=1):

@@ -175,7 +175,7 @@ def test_a_neighbour_is_told_from_a_quota_that_is_not_reached(watch, limited):
 @pytest.mark.guest("6.1")
 def test_a_pool_is_measured_against_the_quota(watch, limited):
     (limited / "cpu.max").write_text("100000 100000")
-    app = load("spin", 6, name="openmp", flags=("-fopenmp",))
+    app = load("spin", 6, name="openmp")
     with running(cgroups.inside(limited / "app", app), watch.start):
         seen = judged(watch, waited(15))
     verdict = seen.alarms["thread_oversubscription"]

@@ -17,7 +17,7 @@ UNSET = {name: value for name, value in os.environ.items() if not name.endswith(
 
 
 def openmp(work, threads):
-    return load(work, threads, name="openmp", flags=("-fopenmp",))
+    return load(work, threads, name="openmp")
 
 
 @pytest.mark.parametrize("build", BUILDS)
@@ -36,7 +36,7 @@ def test_numpy_workers_are_told_what_to_set_and_that_ends_it(watch, build):
 
 
 def test_one_run_tells_the_cause_first_and_the_wait_as_its_effect(tmp_path):
-    command = pinned(load("spin", 6, 3.5, name="openmp", flags=("-fopenmp",)))
+    command = pinned(load("spin", 6, 3.5, name="openmp"))
     recording = lens.run(tmp_path, command, "--probes", "cpu")
     cause, effect = ([v for v in recording.alarms() if v["kind"] == kind][-1] for kind in (KIND, "cpu_wait"))
     assert "1 process × 6 threads share 1 CPU" in cause["summary"] and cause["culprit"][0] == "OpenMP"

@@ -1,0 +1,89 @@
+/* The records and maps of the cpu probe. */
+#pragma once
+#include "lens.h"
+#include "cpu_task.h"
+
+#define MAP_PERCPU_ARRAY 6
+#define TURNS 16
+#define THREAD_SAMPLES 4
+
+enum cpu_signal { SIGNAL_WAIT = LENS_SIGNAL(0) };
+enum cpu_reason { REASON_HOLDER, REASON_OWN_JOB, REASON_KERNEL, REASON_QUOTA, REASON_SYSCALL };
+
+struct cpu_wait { u64 throttled; };
+struct cpu_name { char text[16]; };
+
+LENS_EXPORT(enum, cpu_signal);
+LENS_EXPORT(enum, cpu_reason);
+LENS_EXPORT(struct, cpu_wait);
+LENS_EXPORT(struct, cpu_name);
+
+/* The agent begins a new round to take the last one's sums: each tick if they are `urgent`, else seldom. */
+struct cpu_control {
+	u64 attached;
+	u32 round, urgent;
+};
+
+struct thread {
+	struct clocks clocks;
+	struct lens_origin origin; /* as it last left a CPU, and so during the wait that followed */
+	u64 unexplained_ns, throttled_ns;
+	u32 pid, round;
+};
+
+struct usage_key { u64 owner, round; };
+
+struct usage {
+	struct clocks sums;
+	u64 longest_ns;
+	u32 buckets[LENS_BUCKETS];
+	u32 examples, threads;		     /* those with a sampled wait */
+	u64 thread_pointers[THREAD_SAMPLES]; /* of some of them, but not the main one */
+};
+
+struct cause_key {
+	u64 owner;
+	u64 id; /* the holder's owner, if it is watched; the quota's cgroup */
+	u32 round, reason;
+	u64 number; /* the holder's pid; the quota in thousandths of a CPU; the system call */
+};
+
+struct cause {
+	u64 ns;
+	struct cpu_name name;
+};
+
+struct turn {
+	u64 end, owner, job, kernel;
+	u64 pid; /* 0 for idle */
+	struct cpu_name name;
+};
+
+struct history {
+	u64 switched, next;
+	struct turn turns[TURNS];
+};
+
+LENS_MAP(cpu_control, MAP_ARRAY, u32, struct cpu_control, 1);
+LENS_MAP(cpu_history, MAP_PERCPU_ARRAY, u32, struct history, 1); /* interrupts are off in a switch */
+LENS_MAP(cpu_threads, MAP_HASH, u64, struct thread, 32768);	 /* by task */
+LENS_MAP(cpu_usage, MAP_HASH, struct usage_key, struct usage, 8192);
+LENS_MAP(cpu_causes, MAP_HASH, struct cause_key, struct cause, 8192);
+
+#define ONLY(map) bpf_map_lookup_elem(MAP(map), &(u32){0})
+
+LENS_INLINE void *find_or_add(struct lens_state *lens, void *map, void *key)
+{
+	void *found = bpf_map_lookup_elem(map, key);
+
+	if (found)
+		return found;
+	if (bpf_map_update_elem(map, key, lens->zeros, MAP_IF_NEW) && !bpf_map_lookup_elem(map, key))
+		lens_drop(lens, DROP_PENDING_FULL);
+	return bpf_map_lookup_elem(map, key);
+}
+
+LENS_INLINE struct thread *current_thread(void)
+{
+	return bpf_map_lookup_elem(MAP(cpu_threads), &(u64){bpf_get_current_task()});
+}
