@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from otel_lens.demo import disk, network
+from otel_lens.demo import disk, gpu, network
 
 WORKLOADS = {
     "checkout": (network.refused, "connects to a port where nothing listens"),
@@ -12,6 +12,7 @@ WORKLOADS = {
     "uploader": (network.lossy_link, "sends over a link that loses packets"),
     "database": (disk.stalling, "writes to a disk that stalls"),
     "archiver": (disk.failing, "writes to a disk that fails"),
+    "trainer": (gpu.copying, "copies every batch to a GPU from pageable memory"),
 }
 
 

@@ -1,0 +1,138 @@
+"""A CUDA process with its descendants, as `/proc` shows them: CPU time, and what they wait for."""
+
+import contextlib
+import os
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from typing import NamedTuple
+
+from otel_lens.model.gpu import HostWait, HostWork
+from otel_lens.workload import procfs
+
+_TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
+MOST_WORKERS = 256
+
+#: By a part of the name of the kernel function that a thread sleeps in. The first match wins.
+_CAUSES = {
+    "storage": (b"request_wait_answer", b"rpc_wait", b"p9_client", b"io_getevents", b"read_events"),
+    "pipe": (b"pipe", b"unix_"),
+    "network": (b"sk_wait", b"sk_stream", b"inet_", b"skb_wait"),
+    "poll": (b"poll", b"select", b"wait_woken"),
+    "lock": (b"futex",),
+    "child": (b"do_wait",),
+    "sleep": (b"nanosleep",),
+}
+
+
+def _read(path: str) -> bytes:
+    """Empty if the process has gone. It is several times quicker than `open`."""
+    with contextlib.suppress(OSError):
+        file = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
+        try:
+            return os.read(file, 4096)
+        finally:
+            os.close(file)
+    return b""
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields from the state on, which is the third in proc(5)."""
+    return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+class Lineage:
+    """Every process's parent. Only a new process is read, and nothing if none was started."""
+
+    def __init__(self) -> None:
+        self._parents: dict[int, int] = {}
+        self._children: dict[int, list[int]] = {}
+        self._newest: list[bytes] | None = None
+
+    def refresh(self) -> None:
+        newest = _read("/proc/loadavg").split()[-1:]
+        if newest == self._newest:
+            return
+        self._newest, known = newest, self._parents
+        self._parents = {pid: known[pid] if pid in known else _parent(pid) for pid in procfs.pids()}
+        if self._parents != known:
+            self._children = defaultdict(list)
+            for pid, parent in self._parents.items():
+                self._children[parent].append(pid)
+
+    def descendants(self, root: int, apart: Collection[int]) -> list[int]:
+        found = [root]
+        for pid in found:
+            if len(found) <= MOST_WORKERS:
+                found += (child for child in self._children.get(pid, ()) if child not in apart)
+        return found[1 : MOST_WORKERS + 1]
+
+
+def _parent(pid: int) -> int:
+    return int(fields[1]) if (fields := _stat(pid)) else 0
+
+
+class _Usage(NamedTuple):
+    cpu_ns: int
+    kernel_ns: int
+    reaped_ns: int
+    queued_ns: int
+    faults: int
+    waits_for: str | None
+
+
+def _usage(pid: int) -> _Usage | None:
+    if not (fields := _stat(pid)):
+        return None
+    user, kernel, reaped_user, reaped_kernel = (int(ticks) * _TICK_NS for ticks in fields[11:15])
+    queued = _read(f"/proc/{pid}/schedstat").split()[1:2] or [b"0"]
+    cause = {b"D": "storage", b"T": "stopped", b"t": "stopped"}.get(fields[0])
+    if fields[0] == b"S":
+        function = _read(f"/proc/{pid}/wchan")
+        cause = next((cause for cause, parts in _CAUSES.items() if any(p in function for p in parts)), None)
+    faults = int(fields[7]) + int(fields[9])
+    return _Usage(user + kernel, kernel, reaped_user + reaped_kernel, int(queued[0]), faults, cause)
+
+
+class Family:
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._own: _Usage | None = None
+        self._workers: dict[int, _Usage] = {}
+
+    def measure(self, work: HostWork, workers: list[int]) -> list[HostWork | HostWait]:
+        """Fills in `work`, which covers the time since the last call."""
+        owner, duration_ns = work.owner, work.duration_ns
+        was, were = self._own, self._workers
+        self._own = own = _usage(self._pid)
+        self._workers = now = {pid: usage for pid in workers if (usage := _usage(pid))}
+        if not (was and own):
+            return [HostWork(owner, duration_ns)]
+
+        def theirs(root: _Usage, others: dict[int, _Usage]) -> int:
+            """An ended worker's time passes to whoever reaps it, so the sum is steady."""
+            return root.reaped_ns + sum(usage.cpu_ns + usage.reaped_ns for usage in others.values())
+
+        def queued(before: _Usage, after: _Usage) -> int:
+            """A busy host must not hide that a process computes, nor make one that mostly sleeps seem to."""
+            queued_ns = max(after.queued_ns - before.queued_ns, 0)
+            return queued_ns if 2 * (queued_ns + after.cpu_ns - before.cpu_ns) >= duration_ns else 0
+
+        work = replace(
+            work,
+            measured_ns=duration_ns,
+            own_cpu_ns=own.cpu_ns - was.cpu_ns,
+            own_kernel_ns=own.kernel_ns - was.kernel_ns,
+            own_queued_ns=queued(was, own),
+            page_faults=own.faults - was.faults,
+            workers_cpu_ns=min(
+                max(theirs(own, now) - theirs(was, were), 0), duration_ns * (os.cpu_count() or 1)
+            ),
+            workers_queued_ns=sum(queued(were[pid], now[pid]) for pid in now.keys() & were),
+            workers_ns=len(now) * duration_ns,
+        )
+        waits = Counter([(False, own.waits_for), *((True, usage.waits_for) for usage in now.values())])
+        return [
+            work,
+            *(HostWait(owner, who, cause, n * duration_ns) for (who, cause), n in waits.items() if cause),
+        ]

@@ -1,0 +1,187 @@
+"""NVML, kept in a child process that is started, timed, replaced and released."""
+
+import contextlib
+import importlib.util
+import logging
+import marshal
+import os
+import select
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from otel_lens.model import LensError
+
+log = logging.getLogger(__name__)
+
+#: One for each GPU, as `nvml_child.py` makes it.
+Sample = dict[str, Any]
+
+_LIBRARY = "libnvidia-ml.so.1"
+_SEARCH_EVERY_S = 5
+#: The slower readings, some of which take the driver milliseconds, are taken this often.
+_FULL_EVERY_S = 5
+_LONGEST_PAUSE_S = 120
+_EXIT_S = 0.2
+_SEE_DRIVER = "See whether `nvidia-smi` works here, and look for Xid errors with `sudo dmesg | grep NVRM`"
+_ABSENT = LensError(
+    f"NVML ({_LIBRARY}) is not installed, so no GPU is read",
+    "With an NVIDIA GPU, install its driver. In a container, pass `--gpus all`, "
+    "or put the driver's folder in LD_LIBRARY_PATH",
+)
+
+
+def installed() -> bool:
+    """Whether the dynamic loader would find it. Loading it to see would run its code in the agent."""
+    folders = [*filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")), "/usr/lib64", "/usr/lib"]
+    if any(os.path.exists(f"{folder}/{_LIBRARY}") for folder in folders):
+        return True
+    try:
+        return _LIBRARY.encode() in Path("/etc/ld.so.cache").read_bytes()
+    except OSError:
+        return False
+
+
+class _Child:
+    def __init__(self) -> None:
+        if not (spec := importlib.util.find_spec("pynvml")) or not spec.origin:
+            raise LensError("The module pynvml is missing", "Install it with `pip install nvidia-ml-py`")
+        program = Path(__file__).with_name("nvml_child.py")
+        self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-I", "-S", program, os.path.dirname(spec.origin), str(os.getpid())],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=None if log.isEnabledFor(logging.DEBUG) else subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        self.asked_at: float | None = None
+        self.has_answered = False
+        self._full_at = 0.0
+
+    def ask(self) -> None:
+        if self.asked_at is None:
+            self.asked_at = time.monotonic()
+            if full := self.asked_at >= self._full_at:
+                self._full_at = self.asked_at + _FULL_EVERY_S - 0.5
+            with contextlib.suppress(OSError):  # `answer` finds that it has ended
+                self.socket.send(b"F" if full else b"Q", socket.MSG_NOSIGNAL)
+
+    def answer(self, wait_s: float) -> list[Sample] | str | None:
+        """The GPUs, or the child's last words, which are empty after a crash."""
+        waiting = select.poll()
+        waiting.register(self.socket, select.POLLIN)
+        if not waiting.poll(max(wait_s, 0) * 1000):
+            return None
+        try:
+            message = self.socket.recv(1 << 18)
+        except ConnectionResetError:  # it left a request unread; what it wrote comes next
+            message = self.socket.recv(1 << 18)
+        self.asked_at = None
+        answer: list[Sample] | str = marshal.loads(message) if message else ""
+        return answer
+
+    def end(self, patience_s: float) -> None:
+        self.socket.close()
+        for _ in range(2):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(patience_s)
+            self.process.kill()
+
+
+class Nvml:
+    """`lose` is told the reason whenever a child fails."""
+
+    def __init__(self, deadline_s: float, release_file: str, lose: Callable[[str], object]) -> None:
+        self._deadline_s, self._release_file, self._lose = deadline_s, release_file, lose
+        self._child: _Child | None = None
+        #: A child in uninterruptible sleep outlives its killing. No other is started beside it.
+        self._dying: subprocess.Popen[bytes] | None = None
+        self._start_at = self._pause_s = 0.0
+        self._early: list[Sample] | None = None
+        self.released = False
+        #: Why there are no samples.
+        self.problem: LensError | None = None
+
+    def ask(self) -> None:
+        now = time.monotonic()
+        if self._dying and self._dying.poll() is not None:
+            self._dying = None
+        if self._child or self.released or now >= self._start_at:
+            self._follow_release()
+        if not (self._child or self._dying or self.released) and now >= self._start_at:
+            self._start(now)
+        self._early = self.take(0) if self._child and self._child.asked_at else self._early
+        if self._child:
+            self._child.ask()
+
+    def take(self, patience_s: float) -> list[Sample] | None:
+        """A fresh answer, if there is one within `patience_s` of the asking. No answer is given twice."""
+        early, self._early = self._early, None
+        if not (child := self._child) or child.asked_at is None:
+            return early
+        waited_s = time.monotonic() - child.asked_at
+        answer = child.answer(min(patience_s, self._deadline_s) - waited_s)
+        if isinstance(answer, list):
+            if self.problem and self._pause_s:
+                log.info("NVML answers")
+            if child.has_answered:  # one that fails after each start is not tried ever faster
+                self._pause_s = 0
+            child.has_answered, self.problem = True, None
+            return early if early and early[0]["full"] else answer
+        if answer:
+            self._fail("", f"NVML does not start ({answer})")
+        elif answer == "":
+            self._fail("nvml_crashed", "NVML crashed")
+        elif time.monotonic() - (child.asked_at or 0) >= self._deadline_s:
+            self._fail("nvml_timeout", f"NVML did not answer within {self._deadline_s:g} s")
+        return early
+
+    def wait(self) -> list[Sample] | None:
+        """Until the child has answered or failed. The answer is kept for `take`."""
+        self._early = self.take(self._deadline_s)
+        return self._early
+
+    def close(self) -> None:
+        if child := self._child:
+            child.end(_EXIT_S if child.asked_at is None else 0.01)
+            self._child, self._dying = None, child.process
+
+    def _follow_release(self) -> None:
+        was, self.released = self.released, os.path.exists(self._release_file)
+        if self.released and not was:
+            self.close()
+            self.problem = LensError("NVML is released for a GPU reset", f"Remove {self._release_file}")
+            log.info("NVML is released until %s is removed", self._release_file)
+        elif was and not self.released:
+            self._start_at = self._pause_s = 0
+
+    def _start(self, now: float) -> None:
+        self._start_at = now + _SEARCH_EVERY_S
+        if not installed():
+            self.problem = _ABSENT
+            return
+        try:
+            self._child = _Child()
+        except LensError as error:
+            self.problem = error
+        except OSError as error:
+            self.problem = LensError(
+                f"The process for NVML cannot be started ({error.strerror})", "Check the agent's limits"
+            )
+
+    def _fail(self, reason: str, cause: str) -> None:
+        """An NVML with no driver behind it is usual on hosts without a GPU, and has no `reason`."""
+        self.close()
+        self.problem = LensError(cause, _SEE_DRIVER)
+        if reason:
+            self._lose(reason)
+            if not self._pause_s:
+                log.warning("GPUs are not read for now. %s", self.problem)
+        self._pause_s = min(2 * self._pause_s or 1, _LONGEST_PAUSE_S)
+        self._start_at = time.monotonic() + self._pause_s

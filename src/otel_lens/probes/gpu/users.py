@@ -1,0 +1,100 @@
+"""Follows each CUDA process: which GPU is its own, and what it and its workers do on the host."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from otel_lens.model import Batch, Owner, Tally
+from otel_lens.model.cuda import DriverUser, OpenCall
+from otel_lens.model.gpu import DiskUse, GpuShare, HostWork
+from otel_lens.probes.gpu.family import Family, Lineage
+from otel_lens.probes.gpu.nvml import Sample
+from otel_lens.probes.gpu.readings import name_of
+from otel_lens.semconv import block, cuda
+from otel_lens.semconv.common import ERROR_TYPE
+
+MOST_USERS = 256
+
+
+@dataclass(slots=True)
+class _User:
+    owner: Owner
+    family: Family
+    #: The indexes of its GPUs, once NVML has listed it.
+    gpus: tuple[int, ...] = ()
+    new: bool = True
+
+
+class Users:
+    """A process is followed from when it calls the driver or holds a GPU. To map the driver is not enough:
+    launchers and spawned data loaders do that too."""
+
+    def __init__(self) -> None:
+        self._users: dict[int, _User] = {}
+        self._lineage = Lineage()
+
+    def owners(self) -> dict[int, Owner]:
+        return {pid: user.owner for pid, user in self._users.items()}
+
+    def describe(self, batch: Batch, samples: list[Sample]) -> list[object]:
+        mapped = {fact.owner.pid: fact.owner for fact in batch.facts if isinstance(fact, DriverUser)}
+        calling = {fact.owner.pid: fact.owner for fact in batch.facts if isinstance(fact, OpenCall)}
+        for tally in batch.tallies:
+            if tally.signal == cuda.CALL and ERROR_TYPE not in tally.attributes:
+                calling[tally.owner.pid] = tally.owner
+        holding = {pid: mapped[pid] for gpu in samples for pid in gpu.get("holders", ()) if pid in mapped}
+        active = holding | calling
+        for pid, owner in active.items():
+            if pid in self._users and self._users[pid].owner.started == owner.started:
+                self._users[pid].owner = owner
+            elif pid and len(self._users) < MOST_USERS:
+                self._users[pid] = _User(owner, Family(pid))
+        if not self._users:
+            return []
+
+        self._lineage.refresh()
+        tallies = defaultdict(list)
+        for tally in batch.tallies:
+            tallies[tally.owner.pid].append(tally)
+        facts: list[object] = []
+        for pid, user in list(self._users.items()):
+            left = pid not in mapped or bool(samples and user.gpus and pid not in active)
+            if pid in active or not left:
+                workers = self._lineage.descendants(pid, self._users)
+                facts += user.family.measure(_work(user.owner, tallies[pid], batch.duration_ns), workers)
+                facts += _disk_use(user.owner, [tally for one in (pid, *workers) for tally in tallies[one]])
+                user.gpus = _own_gpus(pid, samples) or user.gpus
+                # Its first batch began before it did.
+                facts += _share(user, samples, batch.duration_ns) if left or not user.new else ()
+            user.new = False
+            if left:
+                del self._users[pid]
+        if not self._users:
+            self._lineage = Lineage()  # by the next time, pids may have been used again
+        return facts
+
+
+def _work(owner: Owner, tallies: list[Tally], duration_ns: int) -> HostWork:
+    spinning_ns = sum(tally.totals.busy_ns for tally in tallies if tally.signal == cuda.CPU_IN_CALLS)
+    quiet = not any(tally.attributes.get(cuda.OPERATION) in (cuda.LAUNCH, cuda.MEMCPY) for tally in tallies)
+    return HostWork(owner, duration_ns, spinning_ns=spinning_ns, quiet=quiet)
+
+
+def _own_gpus(pid: int, samples: list[Sample]) -> tuple[int, ...]:
+    """A rank often keeps a small context on GPU 0 as well, which is not where it works."""
+    held = {gpu["index"]: gpu["holders"][pid] or 0 for gpu in samples if pid in gpu.get("holders", ())}
+    return tuple(index for index, size in held.items() if 2 * size >= max(held.values()))
+
+
+def _share(user: _User, samples: list[Sample], duration_ns: int) -> Iterator[GpuShare]:
+    """A host's only GPU is everyone's, even where NVML gives the pids of another namespace."""
+    own = [gpu for gpu in samples if "busy" in gpu and (gpu["index"] in user.gpus or len(samples) == 1)]
+    if own:
+        busiest = max(own, key=lambda gpu: gpu["busy"])
+        yield GpuShare(user.owner, name_of(busiest), duration_ns, duration_ns * busiest["busy"] // 100)
+
+
+def _disk_use(owner: Owner, tallies: list[Tally]) -> Iterator[DiskUse]:
+    for tally in tallies:
+        if tally.attributes.get(block.OPERATION) == "read":
+            yield DiskUse(owner, str(tally.attributes[block.DEVICE]), tally.totals.busy_ns)

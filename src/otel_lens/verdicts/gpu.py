@@ -1,0 +1,196 @@
+"""Rules on GPUs' faults: calls that hang, memory that fills, and clocks that are cut."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from otel_lens.model import Owner, Value
+from otel_lens.model.cuda import OpenCall
+from otel_lens.model.gpu import GpuHealth
+from otel_lens.semconv import cuda, gpu
+from otel_lens.semconv.common import ERROR_TYPE
+from otel_lens.verdicts.measures import count, grouped
+from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.window import Window
+
+#: Fewer steps than this are a program setting itself up.
+_RISES = 3
+_BRAKES = {
+    "hardware_thermal": "heat",
+    "software_thermal": "heat",
+    "power_brake": "power",
+    "hardware_slowdown": "brake",
+}
+
+_STUCK = "{affected} has been inside {function} for {age:time}, and it has not returned."
+_STALLED = {
+    "cuda": Wording(
+        _STUCK,
+        "See which line waits with `py-spy dump --pid {pid}`, on every rank if there are several: one may "
+        "have died or skipped a collective. Look for Xid errors with `sudo dmesg | grep NVRM`, and rerun "
+        "with `CUDA_LAUNCH_BLOCKING=1` to find a kernel that never ends.",
+    ),
+    "nccl": Wording(
+        _STUCK,
+        "Run `py-spy dump --pid {pid}`, and the same on the other ranks, to find one that is elsewhere or "
+        "gone. Rerun with `NCCL_DEBUG=INFO TORCH_DISTRIBUTED_DEBUG=DETAIL`.",
+    ),
+}
+
+
+@rule(
+    gpu.GPU_STALLED,
+    probe="cuda",
+    reads=(OpenCall,),
+    measure="The time that one CUDA or NCCL call has not returned",
+    caution="30s",
+    warning="300s",
+    wording=_STALLED,
+    whole_life=False,
+)
+def gpu_stalled(window: Window, limits: Limits) -> Iterator[Finding]:
+    calls = sorted(window.ticks()[-1].facts(OpenCall), key=lambda call: call.age_ns)
+    for owner, call in {call.owner: call for call in calls}.items():
+        if level := limits.level(call.age_ns):
+            yield Finding(
+                level,
+                "nccl" if call.function.startswith("nccl") else "cuda",
+                (owner.label, call.function),
+                {"function": call.function, "age": call.age_ns / 1e9, "pid": owner.pid or 0, "tid": call.tid},
+                (),
+                subject=str(owner.pid),
+                at_once=True,
+                owner=owner,
+            )
+
+
+def _by_gpu(window: Window) -> dict[str, list[GpuHealth]]:
+    samples = defaultdict(list)
+    for health in window.facts(GpuHealth):
+        samples[f"GPU {health.index}"].append(health)
+    return samples
+
+
+_SMALLER = (
+    "Lower `batch_size`, run inference under `torch.inference_mode()`, and against fragmentation set "
+    "`PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`. `nvidia-smi` lists who else holds memory."
+)
+_FAILED = "{affected} ran out of GPU memory: {failures:#allocation} for {asked:size} failed"
+_FULL = {
+    "growing": Wording(
+        "The memory of {gpu} is {use:percent} full and growing: it has risen by {grown:size} to "
+        "{used:size} of {size:size}, of which {affected} holds {held:size}.",
+        "Look for tensors that are kept from step to step: write `total += loss.item()`, not "
+        "`total += loss`, and `.detach()` what you store. `torch.cuda.memory_summary()` shows what is held.",
+    ),
+    "failed": Wording(_FAILED + ".", _SMALLER),
+    "failed_on": Wording(_FAILED + " on {gpu}, where {used:size} of {size:size} is in use.", _SMALLER),
+}
+
+
+@rule(
+    gpu.VRAM_FULL,
+    probe="gpu",
+    reads=(GpuHealth, cuda.CALL),
+    measure="Percent of a GPU's memory in use, while that grows",
+    caution=90,
+    warning=97,
+    wording=_FULL,
+    whole_life=False,
+)
+def vram_full(window: Window, limits: Limits) -> Iterator[Finding]:
+    gpus = _by_gpu(window)
+    for name, samples in gpus.items():
+        grew = next((one for one in reversed(samples) if one.rises >= _RISES and one.holders), None)
+        if grew and grew.used and grew.size and (level := limits.level(100 * grew.used / grew.size)):
+            owner, held = _grower(samples, grew)
+            evidence = {
+                **_memory(name, grew),
+                "use": grew.used / grew.size,
+                "grown": grew.grown,
+                "held": held,
+            }
+            yield Finding(level, "growing", (name, owner.label), evidence, (), name, True, owner)
+
+    failed = [
+        tally
+        for tally in window.tallies(cuda.CALL)
+        if tally.attributes.get(ERROR_TYPE) == cuda.OUT_OF_MEMORY
+        and tally.attributes[cuda.OPERATION] == cuda.ALLOC
+    ]
+    for owner, own in grouped(failed, lambda tally: tally.owner).items():
+        evidence = {"failures": count(own), "asked": sum(tally.totals.size for tally in own)}
+        holdings = [
+            (held, one.used or 0, name, one)
+            for name, samples in gpus.items()
+            for one in samples
+            for holder, held in one.holders
+            if holder.pid == owner.pid and one.size
+        ]
+        if holdings:
+            *_, name, fullest = max(holdings, key=lambda holding: holding[:2])
+            evidence |= _memory(name, fullest)
+            yield Finding("warning", "failed_on", (name, owner.label), evidence, own, "failed", True, owner)
+        else:
+            yield Finding("warning", "failed", (owner.label,), evidence, own, "failed", True, owner)
+
+
+def _memory(name: str, health: GpuHealth) -> dict[str, Value]:
+    return {"gpu": name, "used": health.used or 0, "size": health.size or 0}
+
+
+def _grower(samples: list[GpuHealth], now: GpuHealth) -> tuple[Owner, int]:
+    """The process whose memory grew most, else the one that holds most."""
+    before = {owner.pid: held for owner, held in samples[0].holders}
+    return max(now.holders, key=lambda holder: holder[1] - before.get(holder[0].pid, 0))
+
+
+_CUT = "{gpu} had its clocks cut for {throttled:percent} of the last {window:time} by "
+_ELSEWHERE = " Until it is mended, leave GPU {index} out of `CUDA_VISIBLE_DEVICES`."
+_THROTTLED = {
+    "heat": Wording(
+        _CUT + "heat.",
+        "Check its fans and airflow, and its limits with `nvidia-smi -i {index} -q -d TEMPERATURE`."
+        + _ELSEWHERE,
+    ),
+    "power": Wording(
+        _CUT + "the power supply's brake.",
+        "Check the power supplies and cables, and `nvidia-smi -i {index} -q -d POWER,PERFORMANCE`."
+        + _ELSEWHERE,
+    ),
+    "brake": Wording(
+        _CUT + "a hardware slowdown.",
+        "Check its cooling and power, and `nvidia-smi -i {index} -q -d PERFORMANCE`." + _ELSEWHERE,
+    ),
+}
+
+
+def _brakes(health: GpuHealth) -> list[str]:
+    """Some GPUs show the software's thermal limit whenever they are idle. A power cap is normal."""
+    found = [reason for reason in _BRAKES if reason in health.reasons]
+    return [] if health.idle and found == ["software_thermal"] else found
+
+
+@rule(
+    gpu.GPU_THROTTLED,
+    probe="gpu",
+    reads=(GpuHealth,),
+    measure="Percent of the time that heat or a hardware brake cuts a GPU's clocks",
+    caution=25,
+    warning=75,
+    wording=_THROTTLED,
+    whole_life=False,
+)
+def gpu_throttled(window: Window, limits: Limits) -> Iterator[Finding]:
+    for name, samples in _by_gpu(window).items():
+        cut = [one for one in samples if one.reasons and _brakes(one)]
+        if len(cut) > 1 and (level := limits.level(100 * len(cut) / len(samples))):
+            last, reasons = cut[-1], _brakes(cut[-1])
+            evidence: dict[str, Value] = {
+                "gpu": name,
+                "index": last.index,
+                "throttled": len(cut) / len(samples),
+                "reasons": tuple(reasons),
+                **({} if last.celsius is None else {"celsius": last.celsius}),
+            }
+            owner = last.holders[0][0] if last.holders else None
+            yield Finding(level, _BRAKES[reasons[0]], (name,), evidence, (), name, owner=owner)

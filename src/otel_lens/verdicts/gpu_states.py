@@ -1,0 +1,104 @@
+"""The six states of a CUDA process, and the alarm for one that leaves its GPU idle."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from otel_lens.model import Attributes, Level
+from otel_lens.semconv import cuda, gpu
+from otel_lens.verdicts import gpu_wording as wording
+from otel_lens.verdicts.gpu_activity import QUIET, READS, Activity, activities, commonest
+from otel_lens.verdicts.measures import grouped
+from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.window import Window
+
+#: A case, and the evidence that it adds.
+Case = tuple[str, Attributes]
+
+#: From this many launches a second, it is making them that takes the time.
+_MANY_LAUNCHES = 5000
+#: Ten seconds, less the tick that a window can fall short of them.
+_STARVED_S = 9.0
+
+
+def _finding(level: Level, process: Activity, case: Case) -> Finding:
+    return Finding(
+        level,
+        case[0],
+        (process.owner.label,),
+        {**process.evidence, **case[1]},
+        process.copies if "copied" in case[1] else process.calls,
+        subject=str(process.owner.pid),
+        owner=process.owner,
+    )
+
+
+def _copies(process: Activity) -> Case:
+    by_direction = grouped(process.copies, lambda tally: tally.attributes[cuda.DIRECTION])
+    times = {key: sum(t.totals.busy_ns - t.totals.queue_ns for t in its) for key, its in by_direction.items()}
+    size = sum(tally.totals.size for tally in process.copies)
+    case = "to_host" if commonest(times) == cuda.DEVICE_TO_HOST else "to_device"
+    return case, {"copied": size, "bandwidth": size * 1e9 / max(sum(times.values()), 1)}
+
+
+def _who_computes(process: Activity) -> Case:
+    if process.workers_computing > process.own_computing:
+        return "workers", {"workers": max(process.workers, 1)}
+    if (rate := process.launches / process.seconds) >= _MANY_LAUNCHES:
+        return "launches", {"launch_rate": rate}
+    return "itself" if process.workers else "no_workers", {}
+
+
+def _waits_for(process: Activity) -> Case:
+    if process.polling >= 0.5:
+        return "polls", {"polling": process.polling}
+    if process.waiting_for_gpu >= 0.5:
+        return "gpu", {}
+    if process.busy is None and process.computing >= 0.5:
+        return "unmeasured", {}
+    who, waits = "own", process.own_waits
+    # A trainer waits for its loaders on a pipe or a lock. Loaders that have nothing to do wait likewise.
+    theirs = {cause: share for cause, share in process.workers_waits.items() if cause in wording.WORKERS_WAIT}
+    if commonest(waits) in (None, "pipe", "poll", "lock", "child") and theirs:
+        who, waits = "workers", theirs
+    if not (cause := commonest(waits)):
+        return "unknown", {}
+    disks = (process.disk,) if process.disk else ()
+    return f"{who}_{cause}", {"waiting": waits[cause], "disks": disks}
+
+
+def _state(kind: str, cases: Mapping[str, Wording], case: Callable[[Activity], Case]) -> None:
+    level: Level = "caution" if kind == gpu.GPU_TRANSFER_BOUND else "ok"
+
+    # A state that comes back is news again at once. The alarm closes as any incident does.
+    options: dict[str, Any] = {"close_s": 3} if level == "ok" else {"explains": (gpu.GPU_STARVED,)}
+
+    @rule(kind, probe="cuda", reads=READS, wording=cases, **options)
+    def find(window: Window, _: Limits) -> list[Finding]:
+        return [_finding(level, one, case(one)) for one in activities(window) if one.state == kind]
+
+
+_state(gpu.GPU_IDLE, wording.IDLE, lambda _: ("idle", {}))
+_state(gpu.GPU_TRANSFER_BOUND, wording.TRANSFER_BOUND, _copies)
+_state(gpu.GPU_BOUND, wording.BOUND, lambda _: ("busy", {}))
+_state(gpu.GPU_MIXED, wording.MIXED, _who_computes)
+_state(gpu.GPU_CPU_BOUND, wording.CPU_BOUND, _who_computes)
+_state(gpu.GPU_WAITING, wording.WAITING, _waits_for)
+
+
+@rule(
+    gpu.GPU_STARVED,
+    probe="cuda",
+    reads=READS,
+    measure="Percent of the time that a process computes or copies while its GPU is under 20% busy",
+    caution=50,
+    warning=90,
+    wording=wording.STARVED,
+)
+def gpu_starved(window: Window, limits: Limits) -> Iterator[Finding]:
+    for process in activities(window):
+        if process.busy is None or process.busy >= QUIET or process.busy_seconds < _STARVED_S:
+            continue
+        occupied = min(process.computing + process.copying, 1.0)
+        if level := limits.level(100 * occupied):
+            case, evidence = (_copies if process.copying > process.computing else _who_computes)(process)
+            yield _finding(level, process, (case, {**evidence, "occupied": occupied}))

@@ -1,0 +1,133 @@
+"""The sentences for a CUDA process's states. Each next step is one that a PyTorch user can type."""
+
+from otel_lens.verdicts.rule import Wording
+
+_STACKS = "`py-spy dump --pid {pid}`"
+_PROFILE = "`py-spy top --pid {pid}`"
+
+IDLE = {
+    "idle": Wording(
+        "{affected} holds GPU memory but is idle: it makes no CUDA calls and uses under 5% of a core.",
+        "Nothing, if it waits for work. To let others have the memory, `del` its tensors and call "
+        "`torch.cuda.empty_cache()`, or end it with `kill {pid}`.",
+    )
+}
+
+_COPIED = "{copying:percent} of its time copying, mostly %s the GPU: {copied:size} at {bandwidth:size}/s"
+_COPY_CASES = {
+    "to_device": (
+        _COPIED % "to",
+        "Use pinned memory: `DataLoader(..., pin_memory=True)` or `tensor.pin_memory()`, and copy with "
+        '`tensor.to("cuda", non_blocking=True)`. Send small types such as uint8, and convert on the GPU.',
+    ),
+    "to_host": (
+        _COPIED % "from",
+        "Copy into pinned memory: make `out = torch.empty(..., pin_memory=True)` once, then "
+        "`out.copy_(tensor, non_blocking=True)`. Reduce on the GPU first, and call `.cpu()` less often.",
+    ),
+}
+TRANSFER_BOUND = {
+    case: Wording("{affected} spends " + what + ".", step) for case, (what, step) in _COPY_CASES.items()
+}
+
+BOUND = {
+    "busy": Wording(
+        "{affected} is limited by the GPU itself: {gpu} is {busy:percent} busy.",
+        'The host keeps up. For more speed try `torch.autocast("cuda", dtype=torch.bfloat16)` and '
+        "`torch.compile(model)`, and find the longest kernels with `torch.profiler.profile()`.",
+    )
+}
+
+_COMPUTE_CASES = {
+    "workers": (
+        "waits for its {workers:#worker}, computing on {workers_computing:.1f} cores",
+        "Raise `DataLoader(num_workers=...)` above {workers} if there are free cores, or make each sample "
+        "cheaper: decode and augment on the GPU, or ahead of time. `py-spy top --subprocesses --pid {pid}` "
+        "shows where the time goes.",
+    ),
+    "no_workers": (
+        "computes on {own_computing:.1f} cores with no worker processes",
+        "If it prepares data, move that to workers: `DataLoader(..., num_workers=4, pin_memory=True)`. "
+        "Otherwise see what it computes with " + _PROFILE + ".",
+    ),
+    "itself": (
+        "computes on {own_computing:.1f} cores itself, more than its {workers:#worker}",
+        "See what it computes with " + _PROFILE + ", and move that into the `Dataset`, where workers run "
+        'it, or onto the GPU with `.to("cuda")`.',
+    ),
+    "launches": (
+        "computes on {own_computing:.1f} cores to launch {launch_rate:,.0f} short kernels a second",
+        "Launch fewer, longer kernels: raise `batch_size`, or use "
+        '`torch.compile(model, mode="reduce-overhead")`, which replays them as a CUDA graph.',
+    ),
+}
+
+
+def _with(opening: str, cases: dict[str, tuple[str, str]]) -> dict[str, Wording]:
+    return {case: Wording(f"{opening} {what}.", step) for case, (what, step) in cases.items()}
+
+
+MIXED = _with("{gpu} is {busy:percent} busy, taking turns with the CPU: {affected}", _COMPUTE_CASES)
+CPU_BOUND = _with("{gpu} is only {busy:percent} busy, held back by the CPU: {affected}", _COMPUTE_CASES)
+_STARVED = "{gpu} has been only {busy:percent} busy for {window:time}, while {affected}"
+STARVED = _with(_STARVED, _COMPUTE_CASES) | _with(_STARVED + " spends", _COPY_CASES)
+
+_MORE_WORKERS = "`DataLoader(..., num_workers=8, prefetch_factor=4)`"
+_STORAGE = "storage ({disks:no local disk was seen})"
+_SOMETHING = "See which line waits with " + _STACKS + "."
+#: By cause: what is waited for, and the next step.
+WORKERS_WAIT = {
+    "storage": (
+        _STORAGE,
+        "Copy the data set to a local SSD or `/dev/shm`, pack small files into large ones, or keep more "
+        "reads in flight with " + _MORE_WORKERS + ".",
+    ),
+    "network": (
+        "the network",
+        "Keep a local copy of the data, or keep more requests in flight with " + _MORE_WORKERS + ".",
+    ),
+    "sleep": ("a timer", "Find the `sleep` with `py-spy dump --subprocesses --pid {pid}`."),
+    "stopped": ("a signal to continue", "Find who is stopped with `ps -o pid,stat {pid} --ppid {pid}`."),
+}
+_OWN_WAIT = WORKERS_WAIT | {
+    "pipe": ("another process, on a pipe or a local socket", _SOMETHING),
+    "poll": ("input, such as requests or the next batch", "Nothing, if it is a server. " + _SOMETHING),
+    "lock": ("a lock or another thread", _SOMETHING),
+    "child": ("a child process to end", _SOMETHING),
+}
+WAITING = {
+    **{
+        f"own_{cause}": Wording(
+            "{affected} is not keeping a GPU busy: about {waiting:percent} of the time it waits for "
+            + f"{what}.",
+            step,
+        )
+        for cause, (what, step) in _OWN_WAIT.items()
+    },
+    **{
+        f"workers_{cause}": Wording(
+            "{affected} waits for its {workers:#worker}, and about {waiting:percent} of the time they wait "
+            + f"for {what}.",
+            step,
+        )
+        for cause, (what, step) in WORKERS_WAIT.items()
+    },
+    "gpu": Wording(
+        "{affected} spends {waiting_for_gpu:percent} of its time in CUDA calls that wait for the GPU.",
+        "See what the GPU does meanwhile with `torch.profiler.profile()`, and find needless waits with "
+        '`torch.cuda.set_sync_debug_mode("warn")`.',
+    ),
+    "polls": Wording(
+        "{affected} launches nothing and spins in system calls on {polling:.1f} cores, as a server "
+        "does that polls for work.",
+        "Nothing, if it waits for requests. Otherwise see where it spins with " + _STACKS + ".",
+    ),
+    "unmeasured": Wording(
+        "{affected} computes on {computing:.1f} cores outside CUDA calls, and NVML does not say how busy its "
+        "GPU is.",
+        "Run `otel-lens check` to see why. `torch.profiler.profile()` shows the GPU's side meanwhile.",
+    ),
+    "unknown": Wording(
+        "{affected} is not keeping a GPU busy, and computes on only {computing:.1f} cores.", _SOMETHING
+    ),
+}

@@ -1,0 +1,78 @@
+"""The rule on a rank that keeps the others waiting."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from otel_lens.model.cuda import Collective
+from otel_lens.semconv import gpu, nccl
+from otel_lens.verdicts.measures import count
+from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.window import Window
+
+_FEWEST = 5
+_MOSTLY = 0.75
+_NOT_COLLECTIVE = ("send", "recv", "group_end", "group_start", "init")
+
+_STRAGGLER = {
+    "late": Wording(
+        "Rank {rank}, {affected}, was the last of this host's {ranks} ranks to enter {last:percent} of "
+        "{collectives:#collective}, typically by {late:time}, which keeps the others waiting "
+        "{waiting:percent} of the time.",
+        "Compare `py-spy top --pid {pid}` with another rank's. Give the ranks equal work with "
+        "`DistributedSampler(dataset, drop_last=True)` and samples of like length, and move logging and "
+        "checkpoints off this rank.",
+    )
+}
+
+
+def _alone_ns(collectives: list[Collective]) -> int:
+    """The time in which all but the last rank had entered. Calls do not block, so these overlap."""
+    total = reached = 0
+    for one in sorted(collectives, key=lambda one: one.began_ns):
+        start, end = (one.began_ns + entry.late_ns for entry in one.entries[-2:])
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total
+
+
+@rule(
+    gpu.COLLECTIVE_STRAGGLER,
+    probe="nccl",
+    reads=(Collective,),
+    measure="Percent of the time that a host's other ranks wait for one that is mostly last",
+    caution=10,
+    warning=50,
+    wording=_STRAGGLER,
+    whole_life=False,
+)
+def collective_straggler(window: Window, limits: Limits) -> Iterator[Finding]:
+    communicators = defaultdict(list)
+    for collective in (every := window.facts(Collective)):
+        communicators[collective.communicator].append(collective)
+    for collectives in communicators.values():
+        ((rank, times),) = Counter(one.entries[-1].rank for one in collectives).most_common(1)
+        if times < _FEWEST or times < _MOSTLY * len(collectives):
+            continue
+        late = [one for one in collectives if one.entries[-1].rank == rank]
+        owner = late[-1].entries[-1].owner
+        calls = [
+            tally
+            for tally in window.tallies(nccl.CALL)
+            if tally.owner == owner and tally.attributes[nccl.OPERATION] not in _NOT_COLLECTIVE
+        ]
+        # Of frequent collectives only some are seen, and they stand for the rest.
+        seen = sum(entry.owner == owner for one in every for entry in one.entries)
+        waiting = min(_alone_ns(late) * max(count(calls) / seen, 1) / 1e9 / window.seconds, 1.0)
+        if level := limits.level(100 * waiting):
+            leads = sorted(one.entries[-1].late_ns - one.entries[-2].late_ns for one in late)
+            evidence = {
+                "rank": rank,
+                "pid": owner.pid or 0,
+                "ranks": len(late[-1].entries),
+                "collectives": len(collectives),
+                "last": times / len(collectives),
+                "late": leads[len(leads) // 2] / 1e9,
+                "waiting": waiting,
+            }
+            culprit = (f"rank {rank}", owner.label)
+            yield Finding(level, "late", culprit, evidence, calls, str(owner.pid), owner=owner)

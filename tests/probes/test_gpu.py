@@ -1,0 +1,260 @@
+"""The `gpu` probe on a stand-in NVML: its readings, and the life of the process that calls it."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from lab import cuda, lens
+from lab.gpus import Gpus
+from lab.watching import Watcher, python
+
+from otel_lens.probes.gpu import nvml
+from otel_lens.semconv import gpu, tcp
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def watching(monkeypatch):
+    monkeypatch.setattr(nvml, "_SEARCH_EVERY_S", 0.1)
+    monkeypatch.setattr(nvml, "_FULL_EVERY_S", 0)
+    with contextlib.ExitStack() as stack:
+
+        def start(gpus, probes="gpu", **settings):
+            for name, value in gpus.env.items():
+                monkeypatch.setenv(name, value)
+            return stack.enter_context(contextlib.closing(Watcher({"probes": probes, **settings})))
+
+        yield start
+
+
+def values(seen, metric, index=0, **where):
+    return [
+        reading.value
+        for reading in seen.readings
+        if reading.metric is metric
+        and reading.attributes[gpu.NAME] == f"GPU {index}"
+        and set(where.values()) <= set(reading.attributes.values())
+    ]
+
+
+def sampled(watch):
+    return watch.until(lambda seen: values(seen, gpu.MEMORY_LIMIT))
+
+
+def runs(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@contextlib.contextmanager
+def holding(start, size, microseconds=0, **variables):
+    code = f"cuda = Driver(); cuda.allocate({size}); cuda.launch({microseconds}); print(flush=True); input()"
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": {**os.environ, **variables}}
+    with start(cuda.python(code), **options) as process:
+        process.stdout.readline()
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("old_driver", [False, True])
+def test_every_reading_has_its_conventional_unit(tmp_path, watching, old_driver):
+    gpus = Gpus(tmp_path, 2, capped=0b10, corrected=3, millijoules=9_000_000, old=old_driver)
+    watch = watching(gpus)
+    seen = sampled(watch)
+    gpus.steer(corrected=5, millijoules=9_023_000)
+    seen.add(watch.until(lambda seen: any(values(seen, gpu.ENERGY))))
+
+    assert set(values(seen, gpu.MEMORY_LIMIT)) == {16 * GIB}
+    assert set(values(seen, gpu.UTILIZATION)) == set(values(seen, gpu.MEMORY_USAGE)) == {0}
+    assert set(values(seen, gpu.TEMPERATURE)) == {41}
+    assert (values(seen, gpu.POWER)[0], values(seen, gpu.POWER_LIMIT)[0]) == (71.5, 700)
+    assert values(seen, gpu.CLOCK, domain="sm")[0] == 1_980_000_000
+    assert sum(values(seen, gpu.ENERGY)) == 23
+    assert sum(values(seen, gpu.ERRORS, type="corrected")) == 5
+    assert [values(seen, gpu.THROTTLED, index, reason="power_cap")[0] for index in (0, 1)] == [0, 1]
+    first = seen.readings[0]
+    assert first.workload.name == "otel-lens"
+    assert {"hw.id": "GPU-0", "hw.model": "Stand-in 16GB", "hw.driver_version": "580.0"}.items() <= (
+        first.attributes.items()
+    )
+
+
+def test_what_is_unsupported_or_lost_is_absent_and_never_zero(tmp_path, watching):
+    gpus = Gpus(tmp_path, 4, mig=0b0010, geforce=0b0100, lost=0b1000)
+    watch = watching(gpus)
+    with contextlib.ExitStack() as stack:
+        for index in range(3):
+            stack.enter_context(holding(watch.launch, GIB, 10**9, CUDA_VISIBLE_DEVICES=str(index)))
+        seen = watch.until(
+            lambda seen: (
+                values(seen, gpu.WORKLOAD_UTILIZATION)
+                and 1 in values(seen, gpu.UTILIZATION, 2)
+                and all(values(seen, gpu.WORKLOAD_MEMORY, index) for index in range(3))
+            )
+        )
+
+    def present(metric):
+        return [index for index in range(4) if values(seen, metric, index)]
+
+    assert present(gpu.UTILIZATION) == [0, 2]
+    assert present(gpu.WORKLOAD_UTILIZATION) == [0]
+    assert present(gpu.ERRORS) == [0, 1]
+    assert present(gpu.MEMORY_USAGE) == present(gpu.WORKLOAD_MEMORY) == [0, 1, 2]
+    assert [values(seen, gpu.STATUS, index, state="failed")[0] for index in range(4)] == [0, 0, 0, 1]
+    causes = [spot.cause for spot in watching(gpus).probe("gpu").blind_spots]
+    assert causes == ["NVML does not say how busy GPU 1 is, as with MIG", "The driver has lost GPU 3"]
+
+
+def test_memory_is_charged_to_watched_workloads_only(tmp_path, watching):
+    watch = watching(Gpus(tmp_path))
+    with (
+        holding(watch.launch, GIB, OTEL_SERVICE_NAME="trainer"),
+        holding(watch.launch, 2 * GIB, OTEL_SERVICE_NAME="trainer"),
+        holding(subprocess.Popen, 4 * GIB, OTEL_SERVICE_NAME="stranger"),
+    ):
+        seen = watch.until(
+            lambda seen: (
+                7 * GIB in values(seen, gpu.MEMORY_USAGE) and 3 * GIB in values(seen, gpu.WORKLOAD_MEMORY)
+            )
+        )
+    held = {r.workload.name: r.value for r in seen.readings if r.metric is gpu.WORKLOAD_MEMORY}
+    assert held == {"trainer": 3 * GIB}
+    assert 7 / 16 in values(seen, gpu.MEMORY_UTILIZATION)
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("hang", "nvml_timeout"), ("crash", "nvml_crashed")])
+def test_a_sick_nvml_leaves_other_signals_alone_and_is_replaced(tmp_path, watching, fault, reason):
+    gpus = Gpus(tmp_path)
+    watch = watching(gpus, "gpu,tcp", **{"gpu.deadline": "1h"})
+    sampled(watch)
+    (first,) = gpus.clients()
+    gpus.steer(**{fault: 1})
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        watch.launch(python(f"import socket; socket.create_connection({server.getsockname()})")).wait()
+    seen = watch.until(lambda seen: seen.total(tcp.CONNECT).count)  # long before the deadline
+
+    if fault == "hang":
+        eventually(lambda: seen.add(watch.read()) and "nanosleep" in Path(f"/proc/{first}/wchan").read_text())
+        watch.probe("gpu")._nvml._deadline_s = 0.1
+    eventually(lambda: reason in [drop.reason for drop in seen.add(watch.read()).drops])
+    assert not watch.read().readings
+    eventually(lambda: not runs(first))
+    watch.probe("gpu")._nvml._deadline_s = 60
+    gpus.steer(**{fault: 0})
+    sampled(watch)
+    assert sum(map(runs, gpus.clients())) == 1
+
+
+def test_no_child_starts_beside_one_that_cannot_be_killed(tmp_path, watching, monkeypatch):
+    gpus = Gpus(tmp_path)
+    watch = watching(gpus)
+    (stuck,), kill = gpus.clients(), subprocess.Popen.kill
+    gpus.steer(hang=1)
+    watch.until(lambda _: "nanosleep" in Path(f"/proc/{stuck}/wchan").read_text())
+    monkeypatch.setattr(subprocess.Popen, "kill", lambda process: None)
+    watch.probe("gpu")._nvml._deadline_s = 0.1
+    watch.until(lambda seen: "nvml_timeout" in [drop.reason for drop in seen.drops])
+    watch.until(lambda seen: seen.duration_ns > 1.5e9)
+    assert gpus.clients() == {stuck}
+
+    watch.probe("gpu")._nvml._deadline_s = 60
+    monkeypatch.setattr(subprocess.Popen, "kill", kill)
+    gpus.steer(hang=0)
+    sampled(watch)
+    assert not runs(stuck)
+
+
+def test_it_is_released_for_a_reset_and_comes_back(tmp_path, watching):
+    gpus = Gpus(tmp_path)
+    watch = watching(gpus)
+    (child,) = gpus.clients()
+    gpus.release_file.touch()
+    watch.until(lambda _: not runs(child))
+    watch.read()
+    assert not watch.until(lambda seen: seen.duration_ns > 5e8).readings
+    assert gpus.clients() <= {child}
+
+    gpus.release_file.unlink()
+    assert values(sampled(watch), gpu.MEMORY_LIMIT)
+
+
+def test_it_starts_by_itself_when_a_driver_appears(tmp_path, watching, caplog):
+    gpus = Gpus(tmp_path, installed=False, no_driver=1)
+    watch = watching(gpus, "default")
+    helper = watch.probe("gpu")._nvml
+    watch.read()
+    assert helper._child is None and "not installed" in helper.problem.cause
+
+    gpus.install()
+    watch.until(lambda _: "Driver Not Loaded" in helper.problem.cause)
+    gpus.steer(no_driver=0)
+    watch.until(lambda seen: values(seen, gpu.MEMORY_LIMIT))
+    assert not [record for record in caplog.records if "NVML" in record.getMessage()]
+
+
+def test_without_nvml_it_is_an_error_only_if_named(tmp_path):
+    quiet = lens.call("run", "--", "true")
+    assert quiet.returncode == 0 and "NVML" not in quiet.stderr and "gpu" not in quiet.stderr
+    named = lens.call("run", "--probes", "gpu", "--", "true")
+    assert named.returncode == 125 and "libnvidia-ml.so.1" in named.stderr
+    checks = json.loads(lens.call("check", "--json", "--probes", "gpu").stdout)["checks"]
+    (check,) = (check for check in checks if check["name"] == "probe gpu")
+    assert "not installed" in check["detail"] and "driver" in check["remedy"]
+
+    no_driver = lens.call("run", "--probes", "gpu", "--", "true", env=Gpus(tmp_path, no_driver=1).env)
+    assert no_driver.returncode == 125 and "Driver Not Loaded" in no_driver.stderr
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_the_child_inherits_nothing_and_dies_with_the_agent_even_when_hung(tmp_path, ending):
+    gpus = Gpus(tmp_path)
+    command = [lens.COMMAND, "agent", "--probes", "gpu", "--pid", str(os.getpid()), "--output", "/dev/null"]
+    with subprocess.Popen(command, env={**os.environ, **gpus.env}, stderr=subprocess.PIPE) as agent:
+        try:
+            assert b"ready" in agent.stderr.readline()
+            (child,) = gpus.clients()
+            gpus.steer(hang=1)
+            eventually(lambda: "nanosleep" in Path(f"/proc/{child}/wchan").read_text())
+            files = []
+            for descriptor in Path(f"/proc/{child}/fd").iterdir():
+                with contextlib.suppress(OSError):
+                    files.append(os.readlink(descriptor))
+            assert [file[:7] for file in files if "gpus.hang" not in file] == [
+                "socket:",
+                "/dev/nu",
+                "/dev/nu",
+            ]
+            assert "SigBlk:\t0000000000000000" in Path(f"/proc/{child}/status").read_text()
+        finally:
+            agent.send_signal(ending)
+    assert agent.returncode == (0 if ending == signal.SIGTERM else -ending)
+    eventually(lambda: not runs(child))
+
+
+def test_the_report_has_a_row_for_each_gpu(tmp_path):
+    gpus = Gpus(tmp_path, 2, mig=0b10)
+    recording = lens.run(tmp_path, ["true"], "--probes", "gpu", env=gpus.env)
+    rows = [" ".join(line.split()) for line in recording.result.stderr.splitlines() if "Stand-in" in line]
+    assert rows == [
+        "GPU 0 Stand-in 16GB 0% 0 B 16 GiB 41 C 72 W",
+        "GPU 1 Stand-in 16GB - 0 B 16 GiB 41 C 72 W",
+    ]
+    assert recording.total("hw.gpu.memory.limit", {"service.name": "otel-lens", "hw.id": "GPU-1"}) == 16 * GIB

@@ -1,0 +1,180 @@
+"""SECONDS NAME...: workloads for the stand-in driver, each a service of its name on a GPU of its own."""
+
+import contextlib
+import itertools
+import mmap
+import os
+import select
+import subprocess
+import sys
+import time
+
+from cuda_driver import Driver, Nccl
+
+MIB, GIB = 1 << 20, 1 << 30
+
+
+def compute(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        sum(range(200))
+
+
+def train(cuda, steps, prepare, workers):
+    """Each step takes a batch, from workers as a DataLoader does, and keeps the GPU busy for 2 ms."""
+    batches, into = os.pipe()
+    for _ in range(workers):
+        if not os.fork():
+            os.close(batches)
+            with contextlib.suppress(BrokenPipeError):
+                while True:
+                    prepare()
+                    os.write(into, b".")
+            os._exit(0)
+    for _ in steps:
+        os.read(batches, 1) if workers else prepare()
+        cuda.to_device(MIB)
+        cuda.launch(2000)
+        cuda.sync()
+
+
+def workers_compute(cuda, steps):
+    train(cuda, steps, lambda: compute(0.1), 2)
+
+
+def workers_read(cuda, steps):
+    disk, block = os.open(os.environ["SLOW_DISK"], os.O_RDONLY | os.O_DIRECT), mmap.mmap(-1, 4096)
+    cuda.standInBlockingSync()
+    train(cuda, steps, lambda: os.preadv(disk, [block], 0), 2)
+
+
+def no_workers(cuda, steps):
+    train(cuda, steps, lambda: compute(0.1), 0)
+
+
+def well_fed(cuda, steps):
+    """It computes all the time too, but the GPU has the next kernel before it ends the last."""
+    for _ in steps:
+        cuda.launch(250_000)
+        compute(0.2)
+
+
+def mixed(cuda, steps):
+    for _ in steps:
+        cuda.launch(100_000)
+        compute(0.2)
+
+
+def tiny_copy(cuda, steps):
+    for _ in steps:
+        cuda.launch(400_000)
+        cuda.to_host(4)
+
+
+def large_copy(cuda, steps):
+    """By its bytes at 1 GB/s, two thirds of its time would be copying."""
+    cuda.standInBandwidth(50 * GIB)
+    for _ in steps:
+        cuda.launch(400_000)
+        cuda.to_device(256 * MIB)
+
+
+def spinning_sync(cuda, steps):
+    for _ in steps:
+        cuda.launch(400_000)
+        cuda.sync()
+
+
+def forty_copies(cuda, steps):
+    cuda.standInBandwidth(4 * GIB)
+    for _ in range(40):
+        cuda.to_device(256 * MIB)
+
+
+def reserves(cuda, steps):
+    assert cuda.allocate(15 * GIB)
+    for _ in steps:
+        time.sleep(0.1)
+
+
+def leaks(cuda, steps):
+    assert cuda.allocate(14 * GIB + 256 * MIB)
+    for _ in steps:
+        time.sleep(0.25)
+        assert cuda.allocate(8 * MIB)
+
+
+def asks_too_much(cuda, steps):
+    assert not cuda.allocate(20 * GIB)
+    for _ in steps:
+        time.sleep(0.1)
+
+
+def polls(cuda, steps):
+    waiting, (requests, _) = select.poll(), os.pipe()
+    for _ in range(500):
+        waiting.register(os.dup(requests), select.POLLIN)
+    for _ in steps:
+        waiting.poll(0)
+
+
+def hangs(cuda, steps):
+    wait, release = os.pipe()
+    if not os.fork():
+        for _ in steps:
+            time.sleep(0.1)
+        os.write(release, b".")
+        os._exit(0)
+    cuda.standInHangNext(wait)
+    cuda.sync()
+
+
+def short_syncs(cuda, steps):
+    cuda.standInBlockingSync()
+    spinning_sync(cuda, steps)
+
+
+def ranks(steps, job, late):
+    """Three ranks meet at each collective. `late(step)` is the one that comes 0.1 s after the others."""
+    starts, (entered, report) = [os.pipe() for _ in range(3)], os.pipe()
+    for rank, (start, _) in enumerate(starts):
+        if not os.fork():
+            nccl = Nccl(rank, 3, job)
+            while (late_rank := os.read(start, 1)[0]) < 3:
+                time.sleep(0.1 if late_rank == rank else 0)
+                nccl.all_reduce(1024)
+                os.write(report, b".")
+            os._exit(0)
+    for late_rank in itertools.chain((late(step) for step, _ in enumerate(steps)), [3]):
+        for _, start in starts:
+            os.write(start, bytes([late_rank]))
+        for _ in starts:
+            os.read(entered, 1) if late_rank < 3 else os.wait()
+
+
+def rank_2_is_late(cuda, steps):
+    ranks(steps, b"late", lambda step: 2)
+
+
+def ranks_take_turns(cuda, steps):
+    ranks(steps, b"turns", lambda step: step % 3)
+
+
+def main(seconds, *names):
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        cuda = Driver()
+        cuda.allocate(256 * MIB)
+        end = time.monotonic() + float(seconds)
+        return globals()[names[0]](cuda, iter(lambda: time.monotonic() < end, False))
+    children = [
+        subprocess.Popen(
+            [sys.executable, "-S", __file__, seconds, name],
+            env={**os.environ, "OTEL_SERVICE_NAME": name, "CUDA_VISIBLE_DEVICES": str(index)},
+        )
+        for index, name in enumerate(names)
+    ]
+    sys.exit(max(abs(child.wait()) for child in children))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,191 @@
+"""NAME [NUMBER]: PyTorch programs, one for each state. Those that measure print JSON."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+#: `cpu` tries these programs where there is no GPU.
+DEVICE = os.environ.get("LENS_TEST_DEVICE", "cuda")
+MIB = 1 << 20
+
+
+def sync():
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
+def steps(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        yield
+
+
+def compute(seconds):
+    for _ in steps(seconds):
+        sum(range(1000))
+
+
+def gpu_work(seconds):
+    """A function that queues about that much work, in kernels too few to fill the launch queue."""
+    side = 8192 if DEVICE == "cuda" else 128
+    matrix = torch.randn(side, side, device=DEVICE)
+    for _ in range(2):
+        began = time.monotonic()
+        (matrix @ matrix)[0, 0].item()
+    repeats = max(round(seconds / (time.monotonic() - began)), 1)
+
+    def queue():
+        for _ in range(repeats):
+            product = matrix @ matrix
+        return product
+
+    return queue
+
+
+class Samples(Dataset):
+    def __init__(self, prepare):
+        self.prepare = prepare
+
+    def __len__(self):
+        return 100_000
+
+    def __getitem__(self, index):
+        self.prepare(0.02)
+        return torch.zeros(1024)
+
+
+def train(seconds, prepare, workers):
+    model = torch.nn.Linear(1024, 1024).to(DEVICE)
+    for _, batch in zip(steps(seconds), DataLoader(Samples(prepare), 4, num_workers=workers), strict=False):
+        model(batch.to(DEVICE)).sum().backward()
+
+
+def workers_compute(seconds):
+    train(seconds, compute, 2)
+
+
+def workers_wait(seconds):
+    train(seconds, time.sleep, 2)
+
+
+def no_workers(seconds):
+    train(seconds, compute, 0)
+
+
+def idle(seconds):
+    held = torch.ones(256 * MIB, dtype=torch.uint8, device=DEVICE)
+    time.sleep(seconds)
+    del held
+
+
+def pageable_copies(seconds):
+    batch = torch.ones(256 * MIB, dtype=torch.uint8)
+    for _ in steps(seconds):
+        batch.to(DEVICE, non_blocking=True)
+        time.sleep(0.01)
+
+
+def waits_in_item(seconds):
+    queue = gpu_work(0.1)
+    for _ in steps(seconds):
+        queue()[0, 0].item()
+
+
+def waits_in_large_copy(seconds):
+    queue, batch = gpu_work(0.3), torch.ones(128 * MIB, dtype=torch.uint8)
+    for _ in steps(seconds):
+        queue()
+        batch.to(DEVICE)
+
+
+def mixed(seconds):
+    queue = gpu_work(0.04)
+    for _ in steps(seconds):
+        queue()
+        compute(0.1)
+
+
+def too_much(_):
+    try:
+        torch.empty(1 << 40, dtype=torch.uint8, device=DEVICE)
+    except RuntimeError:
+        return
+    sys.exit("1 TiB was allocated")
+
+
+def counted(count, profile=None):
+    """Whatever happens only once happens before the steps."""
+    model, batch = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.ReLU()), torch.ones(256, 1024)
+    model.to(DEVICE)
+
+    def step():
+        output = model(batch.to(DEVICE))
+        output.sum().backward()
+        output.detach().cpu()
+        sync()
+
+    for _ in range(3):
+        step()
+    if profile:
+        profile.start()
+    for _ in range(int(count)):
+        step()
+
+
+def profiled(count):
+    profile = torch.profiler.profile()
+    counted(count, profile)
+    profile.stop()
+    with tempfile.TemporaryDirectory() as folder:
+        profile.export_chrome_trace(f"{folder}/trace.json")
+        with open(f"{folder}/trace.json") as trace:
+            events = json.load(trace)["traceEvents"]
+    copies = [event for event in events if event.get("cat") == "gpu_memcpy"]
+    seen = {
+        "launches": sum(event.get("cat") == "kernel" for event in events),
+        "host_to_device": sum(copy["args"]["bytes"] for copy in copies if "HtoD" in copy["name"]),
+        "device_to_host": sum(copy["args"]["bytes"] for copy in copies if "DtoH" in copy["name"]),
+    }
+    print(json.dumps(seen))
+
+
+def timed(seconds):
+    """The median seconds of a step: of a training step, and of one that is nothing but tiny launches."""
+    width = 2048 if DEVICE == "cuda" else 32
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(8))).to(DEVICE)
+    batch, tiny = torch.ones(2 * width, width, device=DEVICE), torch.ones(1, device=DEVICE)
+    work = {
+        "training": lambda: model(batch).sum().backward(),
+        "1,000 tiny launches": lambda: [tiny.add_(1) for _ in range(1000)],
+    }
+    medians = {}
+    for name, step in work.items():
+        times = []
+        for _ in steps(seconds):
+            began = time.perf_counter()
+            step()
+            sync()
+            times.append(time.perf_counter() - began)
+        medians[name] = sorted(times)[len(times) // 2]
+    print(json.dumps(medians))
+
+
+def all_reduce(count):
+    with tempfile.TemporaryDirectory() as folder:
+        backend = "nccl" if DEVICE == "cuda" else "gloo"
+        torch.distributed.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
+        tensor = torch.ones(MIB, device=DEVICE)
+        time.sleep(2)  # a library that the loader's path does not lead to is attached once it is mapped
+        for _ in range(int(count)):
+            torch.distributed.all_reduce(tensor)
+        sync()
+        torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](float(sys.argv[2]))

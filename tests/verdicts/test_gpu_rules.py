@@ -1,0 +1,178 @@
+"""The edges of the GPU rules, which real workloads cannot be held on."""
+
+import pytest
+from verdicts.batches import APP, MS, NEIGHBOUR, SECOND, Watch, process, steady
+
+from otel_lens.model import Tally, Totals
+from otel_lens.model.cuda import Collective, OpenCall, RankEntry
+from otel_lens.model.gpu import GpuHealth, GpuShare, HostWait, HostWork
+from otel_lens.probes.gpu.health import Health
+from otel_lens.probes.gpu.users import _own_gpus
+from otel_lens.semconv import cuda, nccl
+from otel_lens.verdicts import gpu_wording
+
+GIB = 1 << 30
+
+
+def ns(share):
+    return round(share * SECOND)
+
+
+def busy(share):
+    return GpuShare(APP, "GPU 0", SECOND, ns(share))
+
+
+def host(own=0.0, workers=0.0, count=0, **more):
+    return HostWork(APP, SECOND, SECOND, ns(own), workers_cpu_ns=ns(workers), workers_ns=ns(count), **more)
+
+
+def calls(operation, count=10, time=0.0, waiting=0.0, **attributes):
+    attributes = {cuda.OPERATION: operation, **attributes}
+    return Tally(cuda.CALL, APP, attributes, Totals(count, GIB, ns(time), ns(waiting)))
+
+
+def copies(time, waiting=0.0, direction=cuda.HOST_TO_DEVICE):
+    return calls(cuda.MEMCPY, 10, time, waiting, **{cuda.DIRECTION: direction})
+
+
+def said(verdicts):
+    return [(verdict.kind, verdict.case) for verdict in verdicts]
+
+
+LAUNCHES = calls(cuda.LAUNCH)
+
+
+@pytest.mark.parametrize(
+    ("seen", "kind", "case"),
+    [
+        ((host(0.04), busy(1)), "gpu_idle", "idle"),
+        ((host(0.06), busy(0)), "gpu_waiting", "unknown"),
+        ((host(), busy(0), HostWait(APP, False, "storage", SECOND)), "gpu_waiting", "own_storage"),
+        ((copies(0.3), busy(0.79)), "gpu_transfer_bound", "to_device"),
+        ((copies(0.3, direction=cuda.DEVICE_TO_HOST),), "gpu_transfer_bound", "to_host"),
+        ((copies(0.9), busy(0.8)), "gpu_bound", "busy"),
+        ((copies(0.9, waiting=0.89),), "gpu_waiting", "gpu"),
+        ((LAUNCHES, host(0.5), busy(0.2)), "gpu_mixed", "no_workers"),
+        ((LAUNCHES, host(0.9, 0.1, 4), busy(0.5)), "gpu_mixed", "itself"),
+        ((calls(cuda.LAUNCH, 50_000), host(1), busy(0.5)), "gpu_mixed", "launches"),
+        ((calls(cuda.SYNC, 1, 0.7, 0.7), host(1, spinning_ns=ns(0.7)), busy(0.7)), "gpu_waiting", "gpu"),
+        ((LAUNCHES, host(1)), "gpu_waiting", "unmeasured"),
+        ((host(1, own_kernel_ns=ns(0.6), quiet=True), busy(0)), "gpu_waiting", "polls"),
+    ],
+)
+def test_one_state_is_told_once(seen, kind, case):
+    assert said(steady(*seen)) == [(kind, case)]
+
+
+@pytest.mark.parametrize("cause", gpu_wording.WORKERS_WAIT)
+def test_what_workers_wait_for_is_what_their_trainer_waits_for(cause):
+    waits = HostWait(APP, False, "poll", SECOND), HostWait(APP, True, cause, 3 * SECOND)
+    (verdict,) = steady(LAUNCHES, host(count=4), busy(0.1), *waits)
+    assert (verdict.case, verdict.evidence["waiting"]) == (f"workers_{cause}", 0.75)
+
+
+def test_a_state_is_told_each_time_it_changes():
+    watch, phases = Watch(), [(LAUNCHES, host(1), busy(1)), (host(), busy(0))] * 2
+    kinds = [verdict.kind for phase in phases for verdict in watch.tick(*phase, times=15)]
+    assert [kind for kind in kinds if kind in ("gpu_bound", "gpu_idle")] == ["gpu_bound", "gpu_idle"] * 2
+
+
+@pytest.mark.parametrize(
+    ("share", "computing", "levels"),
+    [(0.19, 0.5, ["caution"]), (0.19, 0.9, ["warning"]), (0.2, 1, []), (0, 0.49, [])],
+)
+def test_starved_from_half_the_time_computing(share, computing, levels):
+    verdicts = steady(LAUNCHES, host(computing), busy(share))
+    assert [verdict.level for verdict in verdicts if verdict.kind == "gpu_starved"] == levels
+
+
+def test_a_few_seconds_of_setting_up_starve_nothing():
+    watch = Watch(whole_life=True)
+    verdicts = watch.tick(host(1), busy(0), times=8) + watch.tick(LAUNCHES, host(1), busy(1), times=20)
+    assert {verdict.level for verdict in verdicts + watch.finish()} == {"ok"}
+
+
+def test_a_server_that_works_and_then_polls_is_never_starved():
+    watch, polls = Watch(whole_life=True), host(1, own_kernel_ns=ns(0.6), quiet=True)
+    verdicts = watch.tick(LAUNCHES, host(1), busy(1), times=3) + watch.tick(polls, busy(0), times=60)
+    assert {verdict.level for verdict in verdicts + watch.finish()} == {"ok"}
+
+
+def test_starving_by_copies_names_its_cause():
+    starved = steady(copies(0.95), host(1, spinning_ns=ns(0.95)), busy(0.05))[-1]
+    assert (starved.kind, starved.case, starved.caused_by) == (
+        "gpu_starved",
+        "to_device",
+        "gpu_transfer_bound",
+    )
+
+
+def test_a_sync_that_spins_on_is_a_stall_and_not_computing():
+    watch, told = Watch(), {}
+    for age in range(1, 305):
+        call = OpenCall(APP, 7, "cuStreamSynchronize", cuda.SYNC, age * SECOND)
+        told |= {(v.kind, v.level): age for v in watch.tick(call, host(1), busy(0))}
+    assert told == {("gpu_waiting", "ok"): 4, ("gpu_stalled", "caution"): 30, ("gpu_stalled", "warning"): 300}
+
+
+@pytest.mark.parametrize(
+    ("percents", "levels"),
+    [
+        ([0, 20, 95, 95, 95, 95], []),
+        ([50, 60, 70, 80, 89], []),
+        ([95, 96, 95, 96, 95, 96], []),
+        ([87, 88, 89, 91, 93, 98], ["caution", "warning"]),
+        ([87, *[88] * 60, *[89] * 60, 91], ["caution"]),
+    ],
+)
+def test_memory_must_grow_past_the_limit(percents, levels):
+    watch, health, verdicts = Watch(), Health(), []
+    for used in percents:
+        sample = {"index": 0, "used": used * GIB, "size": 100 * GIB}
+        sample["holders"] = {APP.pid: used * GIB // 4, NEIGHBOUR.pid: 50 * GIB}
+        verdicts += watch.tick(health.of(sample, {APP.pid: APP, NEIGHBOUR.pid: NEIGHBOUR}))
+    assert [(verdict.level, verdict.owner) for verdict in verdicts] == [(level, APP) for level in levels]
+
+
+def test_only_the_gpus_own_memory_can_run_out():
+    failure = {"error.type": cuda.OUT_OF_MEMORY}
+    assert said(Watch().tick(calls(cuda.ALLOC, **failure))) == [("vram_full", "failed")]
+    assert not steady(calls(cuda.PIN, **failure))
+
+
+@pytest.mark.parametrize(
+    ("reasons", "idle", "cases"),
+    [
+        (("software_thermal",), False, ["heat"]),
+        (("hardware_slowdown", "power_brake"), False, ["power"]),
+        (("hardware_slowdown",), True, ["brake"]),
+        (("software_thermal",), True, []),
+        (("power_cap", "application_clocks", "sync_boost"), False, []),
+    ],
+)
+def test_which_reasons_are_throttling(reasons, idle, cases):
+    assert [verdict.case for verdict in steady(GpuHealth(0, reasons, idle))] == cases
+
+
+def test_one_hot_moment_is_not_throttling():
+    watch = Watch()
+    assert not watch.tick(GpuHealth(0, ("hardware_thermal",))) + watch.tick(GpuHealth(0), times=12)
+
+
+def test_a_small_context_on_another_gpu_does_not_make_it_the_processs_own():
+    samples = [{"index": index, "holders": {7: size * GIB}} for index, size in enumerate((1, 30, 20))]
+    assert _own_gpus(7, samples) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("late_ms", "seen", "made", "levels"),
+    [(30, 10, 10, ["caution"]), (0.5, 10, 10, []), (0.6, 10, 1000, ["warning"]), (200, 1, 1, ["caution"])],
+)
+def test_a_straggler_must_cost_the_others_time(late_ms, seen, made, levels):
+    watch, slow, verdicts = Watch(), process("job", 9), []
+    entries = RankEntry(APP, 0, 0), RankEntry(slow, 1, round(late_ms * MS))
+    for second in range(15):
+        collectives = [Collective(1, second * SECOND + n * SECOND // made, entries) for n in range(seen)]
+        tally = Tally(nccl.CALL, slow, {nccl.OPERATION: "all_reduce"}, Totals(made))
+        verdicts += watch.tick(tally, *collectives)
+    assert [(verdict.level, verdict.culprit[0]) for verdict in verdicts] == [(x, "rank 1") for x in levels]
