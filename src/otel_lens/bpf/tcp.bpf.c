@@ -1,4 +1,4 @@
-/* TCP connects and retransmits. A socket belongs to the task that called connect() or listen(). */
+/* TCP connects, retransmits and drops. A socket belongs to the task that called connect() or listen(). */
 #define LENS_PROBE 2
 #include "lens.h"
 
@@ -10,26 +10,33 @@
 #define IPPROTO_TCP 6
 #define EADDRNOTAVAIL 99
 #define ECANCELED 125
-enum { TCP_ESTABLISHED = 1, TCP_SYN_SENT = 2, TCP_CLOSE = 7, TCP_LISTEN = 10 };
+enum { TCP_ESTABLISHED = 1, TCP_SYN_SENT = 2, TCP_TIME_WAIT = 6, TCP_CLOSE, TCP_LISTEN = 10, TCP_NEW_SYN_RECV = 12 };
 
 KERNEL_TYPES_BEGIN
 struct in6_addr { u8 unused; };
 typedef struct { struct net *net; } possible_net_t;
 struct sock_common {
-	u32 skc_daddr;
+	u32 skc_daddr, skc_rcv_saddr;
 	u16 skc_dport, skc_family;
+	u8 skc_state;
 	possible_net_t skc_net;
-	struct in6_addr skc_v6_daddr;
+	struct in6_addr skc_v6_daddr, skc_v6_rcv_saddr;
 };
 struct sock_cgroup_data { u8 unused; };
-struct sock { int sk_err; u16 sk_protocol; struct sock_cgroup_data sk_cgrp_data; };
+struct sock {
+	int sk_err;
+	u16 sk_protocol;
+	u32 sk_ack_backlog, sk_max_ack_backlog;
+	atomic_t sk_drops;
+	struct sock_cgroup_data sk_cgrp_data;
+};
 struct inet_sock { u16 inet_sport; };
-struct tcp_sock { u32 total_retrans, segs_out; };
-struct sk_buff { char cb[48]; };
+struct tcp_sock { u32 total_retrans, segs_out; struct list_head tsorted_sent_queue; };
+struct sk_buff { struct sock *sk; char cb[48]; };
 KERNEL_TYPES_END
 #endif
 
-enum tcp_signal { SIGNAL_CONNECT = LENS_SIGNAL(0), SIGNAL_RETRANSMIT = LENS_SIGNAL(1) };
+enum tcp_signal { SIGNAL_CONNECT = LENS_SIGNAL(0), SIGNAL_RETRANSMIT, SIGNAL_DROP, NOTICE_CROWDING };
 
 struct tcp_peer {
 	u32 address[4]; /* IPv4 is mapped into IPv6 */
@@ -85,24 +92,31 @@ LENS_INLINE struct listener_key listener_key(struct sock_common *common)
 	return (struct listener_key){(u64)KREAD(common, skc_net.net), KREAD(inet, inet_sport)};
 }
 
-/* The owner of a socket whose connect() we did not see: its listener's, else its cgroup. 0 if not watched. */
-LENS_FUNC u64 inherited_owner(u64 socket)
+/* A socket's cgroup as an owner, or 0 if it is not watched. */
+LENS_FUNC u64 cgroup_owner(u64 socket)
 {
-	struct listener_key key = listener_key((void *)socket);
-	struct listener *listener = bpf_map_lookup_elem(MAP(listeners), &key);
 	struct lens_state *lens = lens_state();
 	struct sock *sk = (void *)socket;
 	struct lens_origin origin;
 	u64 cgroup;
 
-	if (listener)
-		return listener->owner;
 	/* Until 8520e224f547 ("bpf, cgroups: Fix cgroup v2 fallback on v1/v2 mixed mode") the low bits are flags,
 	 * and the first says that this is no pointer. */
 	bpf_probe_read_kernel(&cgroup, sizeof(cgroup), &sk->sk_cgrp_data);
 	cgroup = cgroup & 1 ? 0 : cgroup & ~3ULL;
 	return lens && lens_cgroup_origin(lens, (void *)cgroup, &origin) ? origin.owner : 0;
 }
+
+/* The owner of a socket whose connect() we did not see: its listener's, else its cgroup. */
+LENS_FUNC u64 inherited_owner(u64 socket)
+{
+	struct listener_key key = listener_key((void *)socket);
+	struct listener *listener = bpf_map_lookup_elem(MAP(listeners), &key);
+
+	return listener ? listener->owner : cgroup_owner(socket);
+}
+
+#include "tcp_drop.h"
 
 LENS_FUNC int count_retransmits(u64 common, u64 owner, u32 port, u32 segments)
 {
@@ -196,6 +210,7 @@ LENS_INLINE void close_socket(u64 socket, int listening)
 
 		if (listener && listener->socket == socket)
 			bpf_map_delete_elem(MAP(listeners), &key);
+		count_last_overflows(socket);
 	} else {
 		struct connection *connection = bpf_map_lookup_elem(MAP(connections), &socket);
 
@@ -212,7 +227,7 @@ LENS_HOOK(inet_sock_set_state, 3)
 	int from = ctx[1], to = ctx[2];
 	bool opens = from == TCP_CLOSE && (to == TCP_SYN_SENT || to == TCP_LISTEN);
 
-	if (from == to || !(opens || from == TCP_SYN_SENT || to == TCP_CLOSE))
+	if (from == to || !(opens || from == TCP_SYN_SENT || from == TCP_LISTEN || to == TCP_CLOSE))
 		return 0;
 	if (KREAD(sk, sk_protocol) != IPPROTO_TCP)
 		return 0;
@@ -222,6 +237,8 @@ LENS_HOOK(inet_sock_set_state, 3)
 		end_connect((u64)sk, to == TCP_CLOSE);
 	if (to == TCP_CLOSE)
 		close_socket((u64)sk, from == TCP_LISTEN);
+	else if (from == TCP_LISTEN)
+		note_crowding((u64)sk);
 	return 0;
 }
 

@@ -1,16 +1,22 @@
-"""TCP connects and retransmits."""
+"""TCP connects and retransmits, and dropped packets."""
 
 import ipaddress
 from typing import Any, ClassVar
 
-from otel_lens.model import Attributes, Value
+from otel_lens.model import Attributes, Batch, LensError, Tally, Totals, Value
 from otel_lens.probes.shared.probe import Probe, Signal, slow
-from otel_lens.semconv import tcp
+from otel_lens.semconv import drop, tcp
+
+_REASONS_UNSEEN = "of dropped packets, only those at a full listener or UDP socket are seen"
+
+
+def _address(words: Any) -> str:
+    address = ipaddress.IPv6Address(bytes(words))
+    return str(address.ipv4_mapped or address)
 
 
 def _describe(peer: Any) -> tuple[str, Attributes]:
-    address = ipaddress.IPv6Address(bytes(peer.address))
-    attributes: dict[str, Value] = {tcp.PEER_ADDRESS: str(address.ipv4_mapped or address)}
+    attributes: dict[str, Value] = {tcp.PEER_ADDRESS: _address(peer.address)}
     if peer.port:
         attributes[tcp.PEER_PORT] = peer.port
     if peer.syn_retransmits:
@@ -27,13 +33,49 @@ class Tcp(Probe):
             "tcp_v4_connect",
             "tcp_v6_connect",
         ),
+        _REASONS_UNSEEN: ("kfree_skb",),
+        "drops at a full UDP socket are not seen": ("udp_fail_queue_rcv_skb",),
     }
+
+    def start(self) -> None:
+        super().start()
+        others = [spot for spot in self.blind_spots if _REASONS_UNSEEN not in spot.cause]
+        if others != self.blind_spots or self.shared.settings["loader"] == "bcc":
+            cause = f"The kernel's drop reasons cannot be read, so {_REASONS_UNSEEN}"
+            self.blind_spots = [*others, LensError(cause, "Use Linux 5.18 or later, and the libbpf loader")]
+        named = self.object.layouts.named
+        self._reasons = named("tcp_drop_reason")
+        self._any_crowded = False
+        self.shared.notices.subscribe(named("tcp_signal").NOTICE_CROWDING, named("tcp_crowding"), self._crowd)
 
     def signals(self) -> tuple[Signal, ...]:
         return (
             Signal(tcp.CONNECT, "SIGNAL_CONNECT", "tcp_peer", _describe),
             Signal(tcp.RETRANSMIT, "SIGNAL_RETRANSMIT", "tcp_peer", _describe),
+            Signal(drop.DROP, "SIGNAL_DROP", "tcp_drop", lambda dropped: ("", self._where(dropped))),
         )
+
+    def collect(self, batch: Batch) -> None:
+        """Asks the listeners whose queues are filling how many packets they have dropped."""
+        if not self._any_crowded:
+            return
+        crowded = list(self.shared.kernel.maps["crowded"].items())
+        self._any_crowded = bool(crowded)
+        for socket, listener in crowded:
+            if packets := self.shared.kernel.call(self.object, "take_overflows", socket):
+                owner = self.shared.owners[listener.owner]
+                batch.tallies.append(Tally(drop.DROP, owner, self._where(listener.drop), Totals(packets)))
+
+    def _crowd(self, _notice: Any) -> None:
+        self._any_crowded = True
+
+    def _where(self, dropped: Any) -> Attributes:
+        attributes: dict[str, Value] = {
+            drop.REASON: self._reasons(dropped.reason).name.removeprefix("REASON_")
+        }
+        if dropped.port:
+            attributes |= {drop.LOCAL_ADDRESS: _address(dropped.address), drop.LOCAL_PORT: dropped.port}
+        return attributes
 
 
 PROBE = Tcp

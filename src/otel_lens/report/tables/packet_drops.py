@@ -1,0 +1,35 @@
+"""The packets that this host dropped."""
+
+from otel_lens.model import Totals
+from otel_lens.model.drop import socket_name
+from otel_lens.model.records import Point
+from otel_lens.report.tables import NOTHING, Row, count
+from otel_lens.semconv.drop import DROPS, REASON
+
+
+class Packets(Row):
+    title = "Packets dropped"
+    metrics = (DROPS,)
+    labels = ("Workload", "Reason", "Socket")
+    figures = ("Packets",)
+
+    def __init__(self) -> None:
+        self._packets = 0.0
+
+    @staticmethod
+    def label(point: Point) -> tuple[str, ...]:
+        return (
+            point.workload.name,
+            str(point.attributes.get(REASON, "")),
+            socket_name(point.attributes) or NOTHING,
+        )
+
+    def add(self, point: Point) -> None:
+        if not isinstance(point.value, Totals):
+            self._packets += point.value
+
+    def weight(self) -> tuple[float, ...]:
+        return (self._packets,)
+
+    def cells(self) -> tuple[str, ...]:
+        return (count(self._packets),)
