@@ -1,0 +1,144 @@
+/* Name lookups: calls of getaddrinfo() in the C library. */
+#define LENS_PROBE 11
+#include "lens.h"
+#include "uprobe.h"
+
+#define AI_NUMERICHOST 4
+#define NAME_WORDS 32
+#define NEW_NAMES_A_SECOND 500
+#define MUSL_LOADER 0x2d6c73756d2d646cULL /* "ld-musl-" */
+
+enum dns_signal { SIGNAL_LOOKUP = LENS_SIGNAL(0) };
+
+struct dns_question {
+	u64 name; /* its key in dns_names, or 0 if it was not kept */
+};
+
+LENS_EXPORT(enum, dns_signal);
+LENS_EXPORT(struct, dns_question);
+
+struct lookup {
+	struct lens_origin origin;
+	u64 start, name;
+};
+
+struct name {
+	u64 words[NAME_WORDS];
+};
+
+struct allowance {
+	u64 second, spent;
+};
+
+/* By thread. One that is killed in a lookup leaves its entry, which is the first to be reused. */
+LENS_MAP(dns_lookups, MAP_LRU_HASH, u64, struct lookup, 4096);
+LENS_MAP(dns_names, MAP_LRU_HASH, u64, struct name, 2048);
+LENS_MAP(dns_allowance, MAP_ARRAY, u32, struct allowance, 1);
+
+/* An IPv4 address is up to 15 digits and dots. An IPv6 address has a colon among its first five bytes. */
+LENS_FUNC int is_address(u64 name)
+{
+	char text[17] = {};
+
+	if (bpf_probe_read_user_str(text, sizeof(text), (void *)name) < 0)
+		return false;
+	for (int i = 0; i < 5; i++)
+		if (text[i] == ':')
+			return true;
+	for (int i = 0; i < 16; i++) {
+		if (!text[i])
+			return true;
+		if (text[i] < '.' || text[i] > '9')
+			break;
+	}
+	return false;
+}
+
+/* Returns the name's key. New names are rationed, or a flood of them would fill every probe's totals. */
+LENS_FUNC u64 keep_name(u64 address)
+{
+	u64 key = 0, second = bpf_ktime_get_boot_ns() / 1000000000;
+	struct allowance *allowance = bpf_map_lookup_elem(MAP(dns_allowance), &key);
+	struct name name = {};
+
+	if (!allowance || bpf_probe_read_user_str(&name, sizeof(name), (void *)address) < 0)
+		return 0;
+	for (int i = 0; i < NAME_WORDS; i++)
+		key = (key ^ key >> 32 ^ name.words[i]) * 0x9e3779b97f4a7c15ULL;
+	if (bpf_map_lookup_elem(MAP(dns_names), &key))
+		return key;
+	if (allowance->second != second)
+		*allowance = (struct allowance){second};
+	if (allowance->spent >= NEW_NAMES_A_SECOND)
+		return 0;
+	ADD(allowance->spent, 1);
+	return bpf_map_update_elem(MAP(dns_names), &key, &name, MAP_REPLACE) ? 0 : key;
+}
+
+LENS_FUNC int begin_lookup(u64 name, u64 hints)
+{
+	u64 thread = bpf_get_current_pid_tgid();
+	struct lens_state *lens = lens_state();
+	struct lookup lookup = {.name = name};
+	u32 flags;
+
+	bpf_probe_read_user(&flags, sizeof(flags), (void *)hints); /* a failed read zeroes */
+	if (!lens || !name || flags & AI_NUMERICHOST || !lens_origin(lens, &lookup.origin)) {
+		bpf_map_delete_elem(MAP(dns_lookups), &thread);
+		return 0;
+	}
+	lookup.start = bpf_ktime_get_boot_ns();
+	LENS_KEEP(lens, dns_lookups, &thread, &lookup);
+	return 0;
+}
+
+LENS_FUNC int record_lookup(u64 thread, u64 name, int error)
+{
+	struct lookup *lookup = bpf_map_lookup_elem(MAP(dns_lookups), &thread);
+	struct lens_state *lens = lens_state();
+	struct lens_event event;
+
+	if (!lookup || !lens)
+		return 0;
+	lens_begin(&event, SIGNAL_LOOKUP, &lookup->origin, lookup->start);
+	event.key.series.error = error;
+	LENS_DETAIL(&event, struct dns_question)->name = name;
+	lens_record(lens, &event);
+	return 0;
+}
+
+LENS_UPROBE(lookup_begins)
+{
+	return begin_lookup(FUNCTION_ARG(0), FUNCTION_ARG(2));
+}
+
+/* The name is read now: at the call, its page may not have been touched yet, and a probe cannot fault it in. */
+LENS_URETPROBE(lookup_ends)
+{
+	u64 thread = bpf_get_current_pid_tgid();
+	struct lookup *lookup = bpf_map_lookup_elem(MAP(dns_lookups), &thread);
+
+	if (!lookup)
+		return 0;
+	if (!is_address(lookup->name))
+		record_lookup(thread, keep_name(lookup->name), FUNCTION_RESULT);
+	bpf_map_delete_elem(MAP(dns_lookups), &thread);
+	return 0;
+}
+
+/* musl is its own loader, so the kernel maps it, with no mmap() to announce it. */
+LENS_HOOK(sched_process_exec, 3)
+{
+	struct lens_mapping mapping = {.notice = NOTICE_MAPPING, .file = MUSL_LOADER};
+	struct lens_state *lens = lens_state();
+	struct lens_origin origin;
+
+	if (!lens)
+		return 0;
+	mapping.pid = lens_pid(lens);
+	if (mapping.pid & PID_INVISIBLE || !lens_owner(lens, mapping.pid, &origin))
+		return 0;
+	if (bpf_ringbuf_output(MAP(notices), &mapping, sizeof(mapping), RING_AND_WAKE))
+		lens_drop(lens, DROP_RING_FULL);
+	return 0;
+}

@@ -1,0 +1,80 @@
+"""Name lookups, as calls of getaddrinfo() in each C library that watched processes use."""
+
+import os
+import platform
+import re
+import socket
+from typing import Any, BinaryIO
+
+from otel_lens.model import Attributes, LensError
+from otel_lens.model.text import decode
+from otel_lens.probes.shared import libraries, uprobe_support
+from otel_lens.probes.shared.probe import Probe, Signal, slow
+from otel_lens.semconv import dns
+from otel_lens.workload import mappings
+
+#: glibc, glibc before 2.34, and musl on Alpine and on Debian.
+_LIBRARY = re.compile(rb"libc\.so\.6|libc-2\.\d+\.so|ld-musl-\w+\.so\.1|libc\.so")
+_PREFIXES = (b"libc.so.", b"libc-2.", b"ld-musl-", b"libc.so")
+#: glibc and musl number them alike.
+_ERRORS = {getattr(socket, name): name for name in dir(socket) if name.startswith("EAI_")}
+
+
+def _plan(file: BinaryIO) -> libraries.Offsets:
+    offsets = list(libraries.functions(file, ["getaddrinfo"]).values())
+    return {"lookup_ends": offsets, "lookup_begins": offsets}
+
+
+class _CLibraries(libraries.Libraries):
+    """A C library goes by several names."""
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe, _PREFIXES[0], _plan)
+        for prefix in _PREFIXES[1:]:
+            probe.shared.discovery.subscribe(prefix, self._look_twice)
+
+    def _mapped(self, pid: int) -> dict[tuple[int, int], mappings.Mapping]:
+        return {
+            (mapping.device, mapping.inode): mapping
+            for mapping in mappings.read(pid, b"/l")
+            if _LIBRARY.fullmatch(os.path.basename(mapping.path))
+        }
+
+
+class Dns(Probe):
+    name = "dns"
+    default = False
+    settings = (slow("dns", "100ms", "A lookup"),)
+
+    def start(self) -> None:
+        uprobe_support.require_uprobes()
+        if not uprobe_support.returns_are_safe():
+            raise LensError(
+                "The dns probe needs return probes, which on this kernel could kill a process under seccomp",
+                "Use Linux 6.14 or later, or leave `dns` out",
+            )
+        super().start()
+        self.libraries = _CLibraries(self)
+
+    def signals(self) -> tuple[Signal, ...]:
+        lookup = Signal(
+            dns.LOOKUP,
+            "SIGNAL_LOOKUP",
+            "dns_question",
+            self._describe,
+            lambda code: _ERRORS.get(code, "_OTHER"),
+        )
+        return (lookup,)
+
+    def environment(self, variables: dict[str, str]) -> dict[str, str]:
+        """A command's first lookup can come before its library is noticed, so the host's are attached now."""
+        self.libraries.pin("libc.so.6", variables)
+        self.libraries.pin(f"ld-musl-{platform.machine()}.so.1", {"LD_LIBRARY_PATH": "/lib"})
+        return variables
+
+    def _describe(self, question: Any) -> tuple[str, Attributes]:
+        name = self.shared.kernel.maps["dns_names"].get(question.name)
+        return dns.LOOKUP_SPAN, {dns.NAME: decode(bytes(name)) if name else dns.OTHER_NAMES}
+
+
+PROBE = Dns

@@ -1,0 +1,38 @@
+"""Each workload's lookups of each name."""
+
+from collections import Counter
+
+from otel_lens.model import Totals
+from otel_lens.model.records import Point
+from otel_lens.report.tables import NOTHING, Row, count, percentile
+from otel_lens.semconv.common import ERROR_TYPE
+from otel_lens.semconv.dns import LOOKUP_DURATION, NAME
+
+
+class Name(Row):
+    title = "Name lookups"
+    metrics = (LOOKUP_DURATION,)
+    labels = ("Workload", "Name")
+    figures = ("Lookups", "Failed", "p99")
+
+    def __init__(self) -> None:
+        self._lookups = Totals()
+        self._errors: Counter[str] = Counter()
+
+    @staticmethod
+    def label(point: Point) -> tuple[str, ...]:
+        return point.workload.name, str(point.attributes.get(NAME, ""))
+
+    def add(self, point: Point) -> None:
+        if isinstance(point.value, Totals):
+            self._lookups.add(point.value)
+            if error := point.attributes.get(ERROR_TYPE):
+                self._errors[str(error)] += point.value.count
+
+    def weight(self) -> tuple[float, ...]:
+        return self._errors.total(), self._lookups.busy_ns // 1000
+
+    def cells(self) -> tuple[str, ...]:
+        cause = next(iter(self._errors)) if len(self._errors) == 1 else "(mixed)"
+        failed = f"{self._errors.total():,} {cause}" if self._errors else NOTHING
+        return count(self._lookups.count), failed, percentile(self._lookups, 99)

@@ -1,0 +1,126 @@
+"""Rules on name lookups."""
+
+from otel_lens.model import Tally, Value
+from otel_lens.semconv.common import ERROR_TYPE
+from otel_lens.semconv.dns import DNS_FAIL, DNS_SLOW, LOOKUP, NAME, OTHER_NAMES
+from otel_lens.verdicts.measures import (
+    any_slow,
+    count,
+    culprits,
+    each_workload,
+    heaviest,
+    slower_than,
+    tail,
+    total,
+)
+from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.window import Window
+
+_NAMES = "{culprit_share:mostly}of {culprit:many different names}"
+_TRY = "`time getent ahosts -- {name:shell}` where the workload runs"
+
+
+def _name(tally: Tally) -> str:
+    return str(tally.attributes[NAME])
+
+
+def _parent(tally: Tally) -> str:
+    """Never a top-level domain, which says nothing."""
+    parent = _name(tally).rstrip(".").partition(".")[2]
+    return f"*.{parent}" if "." in parent else _name(tally)
+
+
+def _blame(lookups: list[Tally]) -> tuple[tuple[str, ...], dict[str, Value]]:
+    """A flood's first names are a sample of the rest, which have none."""
+    kept = [tally for tally in lookups if _name(tally) != OTHER_NAMES]
+    named = culprits(kept, _name, _parent)
+    example = _name(heaviest(kept, _name)[0]) if kept else "NAME"
+    return named.names, {"culprit_share": named.share * count(kept) / count(lookups), "name": example}
+
+
+_SLOW = {
+    "slow": Wording(
+        "Lookups by {affected} " + _NAMES + " are slow: the slowest {slowest:percent} of {lookups:,} took "
+        "{latency:time} or more.",
+        "Try " + _TRY + ", and read its /etc/resolv.conf. Whole seconds mean a nameserver that does not "
+        "answer. With many search domains, as in Kubernetes, end the name with a dot or lower `ndots`.",
+    ),
+}
+
+
+@rule(
+    DNS_SLOW,
+    probe="dns",
+    reads=(LOOKUP,),
+    measure="The p99 of a workload's lookups",
+    caution="100ms",
+    warning="1s",
+    wording=_SLOW,
+)
+def dns_slow(window: Window, limits: Limits) -> list[Finding]:
+    def judge(lookups: list[Tally]) -> Finding | None:
+        slowest = tail(total(lookups), limits)
+        if not slowest or not (level := limits.level(slowest.ns)):
+            return None
+        slow = slower_than(lookups, limits.caution) or lookups
+        names, evidence = _blame(slow)
+        return Finding(
+            level, "slow", names, {**evidence, **slowest.evidence, "lookups": count(lookups)}, slow
+        )
+
+    lookups = window.tallies(LOOKUP)
+    return each_workload(lookups, judge) if any_slow(lookups, limits.caution) else []
+
+
+_FAILED = "In {window:time}, {failures:#lookup} by {affected} " + _NAMES + " failed: {error_share:portion} "
+_FAILS = {
+    "no_such_name": Wording(
+        _FAILED + "found no address ({error}).",
+        "Check the spelling, then try " + _TRY + ". A short name needs its domain in the `search` line of "
+        "/etc/resolv.conf, and a Kubernetes service in another namespace needs that namespace.",
+    ),
+    "no_answer": Wording(
+        _FAILED + "got no usable answer from a nameserver ({error}).",
+        "Ask each nameserver in the workload's /etc/resolv.conf with `dig @SERVER -q {name:shell}`. If none "
+        "answers, it is down, or a firewall or network policy blocks port 53.",
+    ),
+    "other": Wording(_FAILED + "ended with {error}.", "Try " + _TRY + ", and read the application's log."),
+}
+_FAIL_CASES = {
+    **dict.fromkeys(("EAI_NONAME", "EAI_NODATA", "EAI_ADDRFAMILY"), "no_such_name"),
+    **dict.fromkeys(("EAI_AGAIN", "EAI_FAIL"), "no_answer"),
+}
+
+
+def _failures(lookups: list[Tally]) -> list[Tally]:
+    """A healthy client may ask for each address family in turn, and a name may have only one."""
+    found = {(tally.owner, _name(tally)) for tally in lookups if ERROR_TYPE not in tally.attributes}
+    return [
+        tally
+        for tally in lookups
+        if (error := tally.attributes.get(ERROR_TYPE))
+        and not (_FAIL_CASES.get(str(error)) == "no_such_name" and (tally.owner, _name(tally)) in found)
+    ]
+
+
+@rule(
+    DNS_FAIL,
+    probe="dns",
+    reads=(LOOKUP,),
+    measure="Failed lookups within 10 s",
+    caution=5,
+    warning=50,
+    wording=_FAILS,
+    whole_life=False,
+)
+def dns_fail(window: Window, limits: Limits) -> list[Finding]:
+    def judge(failed: list[Tally]) -> Finding | None:
+        if not (level := limits.level(failures := count(failed))):
+            return None
+        commonest = heaviest(failed, lambda tally: tally.attributes[ERROR_TYPE])
+        error = str(commonest[0].attributes[ERROR_TYPE])
+        names, evidence = _blame(failed)
+        evidence |= {"failures": failures, "error": error, "error_share": count(commonest) / failures}
+        return Finding(level, _FAIL_CASES.get(error, "other"), names, evidence, failed, at_once=True)
+
+    return each_workload(_failures(window.tallies(LOOKUP)), judge)
