@@ -75,6 +75,7 @@ LENS_INLINE void add_wait(struct lens_state *lens, struct cpu_control *control, 
 	u64 ns = waited - thread->clocks.waited, bucket = ns <= 5000 ? (ns > 1000) + (ns > 2000) : lens_bucket(ns);
 	bool sampled = PASSES(thread->clocks.waited, waited, WAIT_BITS);
 	bool as_span = ns >= SPAN_NS && thread->origin.parent.span_id;
+	u64 turn, throttled;
 
 	OPAQUE(bucket);
 	if (bucket < LENS_BUCKETS)
@@ -102,7 +103,10 @@ LENS_INLINE void add_wait(struct lens_state *lens, struct cpu_control *control, 
 		ADD(usage->examples, 1);
 		as_span = true;
 	}
-	explain(end - ns, end, round, as_span);
+	turn = pick_turn(end - ns, end);
+	throttled = explain(turn, round);
+	if (as_span)
+		record_span(end - ns, end, turn, throttled);
 }
 
 LENS_FUNC int note_parent(void)

@@ -94,10 +94,11 @@ LENS_FUNC int record_span(u64 start, u64 end, u64 turn, u64 throttled)
 	return 0;
 }
 
-/* Takes one wait as a sample of all that the thread has waited since the last. */
-LENS_FUNC int explain(u64 start, u64 end, u32 round, u32 as_span)
+/* Takes one turn as a sample of all that the thread has waited since the last. Returns whether a quota
+ * caused most of that. */
+LENS_FUNC u64 explain(u64 picked, u32 round)
 {
-	u64 picked = pick_turn(start, end), unexplained, held;
+	u64 unexplained, held;
 	struct history *history = ONLY(cpu_history);
 	struct thread *thread = current_thread();
 	struct lens_state *lens = lens_state();
@@ -117,7 +118,7 @@ LENS_FUNC int explain(u64 start, u64 end, u32 round, u32 as_span)
 			key.reason = REASON_OWN_JOB;
 		blame(lens, &key, held, &turn->name);
 	}
-	return as_span ? record_span(start, end, picked, 2 * held < unexplained) : 0;
+	return 2 * held < unexplained;
 }
 
 LENS_FUNC int blame_syscall(u64 owner, u32 round, u64 ns)
