@@ -5,7 +5,7 @@ BIN := .venv/bin
 export PYTHONDONTWRITEBYTECODE :=
 
 DEMO_PACKAGES := libbpf1
-TEST_PACKAGES := $(DEMO_PACKAGES) busybox-static crun dmsetup e2fsprogs file gcc iproute2 kmod libbpfcc musl-tools \
+TEST_PACKAGES := $(DEMO_PACKAGES) busybox-static crun dmsetup e2fsprogs file g++ gcc iproute2 kmod libbpfcc musl-tools \
 	libopenblas0-pthread python3-numpy nftables qemu-system-x86 udev util-linux
 
 # Installs whichever of the named Debian packages are missing. Other distributions are left alone.

@@ -33,6 +33,13 @@ static int create(void **communicator)
 API ncclCommInitRank(void **communicator, int ranks, unique_id id, int rank) { return create(communicator); }
 API ncclCommInitRankConfig(void **communicator, int ranks, unique_id id, int rank) { return create(communicator); }
 API ncclCommInitRankScalable(void **communicator, int ranks, int rank, int n, unique_id *ids) { return create(communicator); }
+API ncclCommInitAll(void **communicators, int count)
+{
+	while (count--)
+		create(communicators + count);
+	return 0;
+}
+
 API ncclCommSplit(void *parent, int color, int key, void **communicator) { return create(communicator); }
 
 #define INSTANT(name) API name(void) { return begin(); }

@@ -179,18 +179,23 @@ LENS_FUNC int count_launch(u64 function, u64 kernel, u64 stream)
 	return 0;
 }
 
-LENS_INLINE int launch(u64 *ctx, u16 function, u64 kernel, u64 stream)
+LENS_INLINE int time_launch(u64 *ctx, struct cuda_state *state, u16 function, u64 kernel, u64 stream)
 {
-	struct gpu_call call = {.function = function, .handle = kernel, .stream = stream};
+	struct gpu_call call = {.function = function, .handle = kernel, .stream = stream, .cpu_ns = cpu_ns()};
 	struct cuda_launching notice = {NOTICE_LAUNCHING};
-	struct cuda_state *state = cuda();
 
-	if (!state || !state->burst)
-		return count_launch(function, kernel, stream);
-	call.cpu_ns = cpu_ns();
 	if (gpu_call_open(ctx, &call) && !state->reported)
 		state->reported = !bpf_ringbuf_output(MAP(notices), &notice, sizeof(notice), RING_AND_WAKE);
 	return 0;
+}
+
+LENS_INLINE int launch(u64 *ctx, u16 function, u64 kernel, u64 stream)
+{
+	struct cuda_state *state = cuda();
+
+	if (state && state->burst)
+		return time_launch(ctx, state, function, kernel, stream);
+	return count_launch(function, kernel, stream);
 }
 
 #define LAUNCH(name, kernel, stream) \
@@ -238,38 +243,47 @@ LENS_FUNC int count_cpu(u64 owner, u64 ns)
 	return 0;
 }
 
-LENS_INLINE int finish(u64 stack, s16 result, bool timed, bool launches)
+LENS_INLINE int record(struct gpu_call *call, s16 result, bool timed, bool launches)
 {
 	struct lens_state *lens = lens_state();
 	struct lens_origin origin;
 	struct lens_event event;
-	struct gpu_call call;
 	u64 ns;
 
-	if (!lens || !gpu_call_close(stack, &call) || !lens_origin(lens, &origin))
+	if (!lens || !lens_origin(lens, &origin))
 		return 0;
-	if (!launches && call.operation == OPERATION_NAME)
-		return timed && !result ? report_name(origin.owner, lens_user_word(call.to), call.from, call.handle) : 0;
-	lens_begin(&event, LENS_SIGNAL(call.operation), &origin, call.start);
+	if (!launches && call->operation == OPERATION_NAME)
+		return timed && !result ? report_name(origin.owner, lens_user_word(call->to), call->from, call->handle) : 0;
+	lens_begin(&event, LENS_SIGNAL(call->operation), &origin, call->start);
 	event.key.series.error = result;
-	event.size = result && call.operation == OPERATION_MEMCPY ? 0 : call.size;
+	event.size = result && call->operation == OPERATION_MEMCPY ? 0 : call->size;
 	if (launches) {
 		learn(event.start, event.end);
-	} else if (call.operation <= OPERATION_SYNC) {
+	} else if (call->operation <= OPERATION_SYNC) {
 		ns = lens_duration(&event);
 		event.queue_ns = ns > event.size ? ns - event.size : 0; /* 1 GB/s is a byte a nanosecond */
 		lens_gpu_leave(event.size);
 	}
-	if (!launches && call.operation == OPERATION_MEMCPY && timed && !result) {
-		if (!(call.direction & (FROM_HOST | FROM_DEVICE)))
-			call.direction |= end_at(call.from);
-		if (!(call.direction & (TO_HOST | TO_DEVICE)))
-			call.direction |= end_at(call.to) << 2;
+	if (!launches && call->operation == OPERATION_MEMCPY && timed && !result) {
+		if (!(call->direction & (FROM_HOST | FROM_DEVICE)))
+			call->direction |= end_at(call->from);
+		if (!(call->direction & (TO_HOST | TO_DEVICE)))
+			call->direction |= end_at(call->to) << 2;
 	}
-	*LENS_DETAIL(&event, struct cuda_detail) = (struct cuda_detail){call.function, call.operation, call.direction, !timed};
-	*LENS_NOTE(&event, struct cuda_note) = (struct cuda_note){call.handle, call.stream};
+	*LENS_DETAIL(&event, struct cuda_detail) = (struct cuda_detail){call->function, call->operation, call->direction, !timed};
+	*LENS_NOTE(&event, struct cuda_note) = (struct cuda_note){call->handle, call->stream};
 	lens_record(lens, &event);
-	return count_cpu(origin.owner, cpu_ns() - call.cpu_ns);
+	return count_cpu(origin.owner, cpu_ns() - call->cpu_ns);
+}
+
+LENS_INLINE int finish(u64 stack, s16 result, bool timed, bool launches)
+{
+	struct gpu_call *call = gpu_call_at(stack);
+
+	if (!call)
+		return 0;
+	record(call, result, timed, launches);
+	return gpu_call_close();
 }
 
 LENS_URETPROBE(call_returned)
@@ -292,7 +306,7 @@ LENS_HOOK(sched_process_exit, 1)
 {
 	u64 task = bpf_get_current_task();
 
-	gpu_call_forget();
+	gpu_call_close();
 	bpf_map_delete_elem(MAP(cuda_launchers), &task);
 	return 0;
 }

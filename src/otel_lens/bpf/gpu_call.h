@@ -59,22 +59,18 @@ LENS_INLINE bool gpu_call_open(u64 *ctx, struct gpu_call *call)
 	return false;
 }
 
-/* Takes the thread's open call, if it is the one whose caller has that stack pointer. */
-LENS_INLINE bool gpu_call_close(u64 stack, struct gpu_call *call)
+/* The thread's open call, if it is the one whose caller has that stack pointer. */
+LENS_INLINE struct gpu_call *gpu_call_at(u64 stack)
 {
 	u64 key = gpu_call_key();
-	struct gpu_call *open = bpf_map_lookup_elem(MAP(gpu_calls), &key);
+	struct gpu_call *call = bpf_map_lookup_elem(MAP(gpu_calls), &key);
 
-	if (!open || open->stack != stack)
-		return false;
-	*call = *open;
-	bpf_map_delete_elem(MAP(gpu_calls), &key);
-	return true;
+	return call && call->stack == stack ? call : NULL;
 }
 
-LENS_INLINE void gpu_call_forget(void)
+LENS_INLINE int gpu_call_close(void)
 {
 	u64 key = gpu_call_key();
 
-	bpf_map_delete_elem(MAP(gpu_calls), &key);
+	return bpf_map_delete_elem(MAP(gpu_calls), &key);
 }

@@ -123,33 +123,42 @@ LENS_FUNC int remember(u64 pid, u64 address, u64 group, s32 rank)
 	return 0;
 }
 
-LENS_INLINE int finish(u64 stack, s16 result, bool timed)
+LENS_INLINE int record(struct gpu_call *call, s16 result, bool timed)
 {
 	struct lens_state *lens = lens_state();
 	struct nccl_communicator *communicator;
 	struct lens_origin origin;
 	struct lens_event event;
-	struct gpu_call call;
 	s32 rank;
 
-	if (!lens || !gpu_call_close(stack, &call) || !lens_origin(lens, &origin))
+	if (!lens || !lens_origin(lens, &origin))
 		return 0;
 	result = result == IN_PROGRESS ? 0 : result;
-	communicator = communicator_of(&call);
-	rank = communicator ? communicator->rank : call.operation == CREATION ? call.direction : -1;
-	if (call.operation == CREATION && timed && !result && rank >= 0) {
+	communicator = communicator_of(call);
+	rank = communicator ? communicator->rank : call->operation == CREATION ? call->direction : -1;
+	if (call->operation == CREATION && timed && !result && rank >= 0) {
 		if (communicator) /* a split keeps the rank, which is what its users know the process by */
-			call.from = mix(mix(communicator->group, ++communicator->splits), call.from);
+			call->from = mix(mix(communicator->group, ++communicator->splits), call->from);
 		NO_UNROLL
-		for (int i = 0; i < MOST_DEVICES && i < call.stream; i++)
-			remember(call.pid, lens_user_word(call.to + 8 * i), call.from, rank + i);
+		for (int i = 0; i < MOST_DEVICES && i < call->stream; i++)
+			remember(call->pid, lens_user_word(call->to + 8 * i), call->from, rank + i);
 	}
-	lens_begin(&event, SIGNAL_CALL, &origin, call.start);
+	lens_begin(&event, SIGNAL_CALL, &origin, call->start);
 	event.key.series.error = result;
-	event.size = result ? 0 : call.size;
-	*LENS_DETAIL(&event, struct nccl_detail) = (struct nccl_detail){call.function, rank};
+	event.size = result ? 0 : call->size;
+	*LENS_DETAIL(&event, struct nccl_detail) = (struct nccl_detail){call->function, rank};
 	lens_record(lens, &event);
 	return 0;
+}
+
+LENS_INLINE int finish(u64 stack, s16 result, bool timed)
+{
+	struct gpu_call *call = gpu_call_at(stack);
+
+	if (!call)
+		return 0;
+	record(call, result, timed);
+	return gpu_call_close();
 }
 
 LENS_URETPROBE(call_returned)
@@ -173,6 +182,6 @@ LENS_UPROBE(communicator_ended)
 
 LENS_HOOK(sched_process_exit, 1)
 {
-	gpu_call_forget();
+	gpu_call_close();
 	return 0;
 }

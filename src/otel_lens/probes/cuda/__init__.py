@@ -25,7 +25,6 @@ _NO_STREAM = 2**64 - 1
 
 class Cuda(GpuLibraryProbe):
     name = "cuda"
-    default = False
     soname = "libcuda.so.1"
     bcc = True
     settings = (
