@@ -244,4 +244,5 @@ def test_a_short_scripts_last_span_gets_its_budget_and_verdict(tmp_path):
     assert verdict["span"].parent_id == budget.span_id
     assert budget.start < verdict["span"].start < verdict["span"].end < budget.end
     assert verdict["summary"] in recording.result.stderr
+    assert budget.attributes["lens.budget.summary"].startswith("sleep ")
     assert "Time in application spans" in recording.result.stderr

@@ -54,4 +54,4 @@ def test_a_rule_for_each_batch_speaks_every_time_and_knows_the_open_incidents(de
     watch = declare(lambda window: alarms.append(window.alarms), span, each=True)
     verdicts = watch.tick(retransmits(1), connects(6, "ECONNREFUSED"), times=2)
     assert [(v.parent, v.incident_id) for v in verdicts if v.kind == "deep"] == [(span, None)] * 2
-    assert alarms[0] == [(NET_CONNECT_FAIL, "caution", APP.workload)]
+    assert [alarm[:3] for alarm in alarms[0]] == [(NET_CONNECT_FAIL, "caution", APP.workload)]

@@ -26,6 +26,10 @@ def _weight(verdict: Verdict) -> tuple[bool, int, float, int]:
     return verdict.incident_state != "closed", SEVERITY[verdict.level], slowness, verdict.time_ns
 
 
+def _topic(verdict: Verdict) -> Hashable:
+    return verdict.kind, verdict.owner.workload, verdict.culprit[:1], verdict.evidence.get("cause")
+
+
 class Findings:
     def __init__(self) -> None:
         self._kept: dict[Hashable, Finding] = {}
@@ -52,8 +56,10 @@ class Findings:
             finding.closed_ns = verdict.time_ns
 
     def in_order(self) -> list[Finding]:
+        faults = {_topic(finding.worst) for finding in self._kept.values() if finding.worst.level != "ok"}
         waiting = sorted(
-            self._kept.values(),
+            # Beside a fault, word that the same thing was normal at another time would only confuse.
+            (f for f in self._kept.values() if f.worst.level != "ok" or _topic(f.worst) not in faults),
             key=lambda f: (-SEVERITY[f.worst.level], f.began_ns, f.worst.kind, f.worst.summary),
         )
         ordered: list[Finding] = []

@@ -18,6 +18,7 @@ _PARTS = {
 #: The attribute of each part.
 TIME = {part: attribute(f"lens.time.{part}", "double", f"Seconds {doc}.") for part, doc in _PARTS.items()}
 PARTIAL = attribute("lens.time.partial", "boolean", "True if only some of the span's waits are known.")
+SUMMARY = attribute("lens.budget.summary", "string", "The parts of 1% or more, largest first.")
 PART = attribute("lens.time.part", "string", "A part of the time budget, such as `disk`.")
 
 SHARED = attribute("lens.shared", "boolean", "Marks work that may have served other spans too.")
@@ -30,7 +31,7 @@ SHARED_COUNT = attribute("lens.shared.<activity>.count", "int", "Events, such as
 SHARED_TIME = attribute("lens.shared.<activity>.time", "double", "Seconds, summed over those events.")
 SHARED_SIZE = attribute("lens.shared.<activity>.size", "int", "Bytes, summed over those events.")
 
-BUDGET_SPAN = span("time budget", "Where an application span's time went.", *TIME.values(), PARTIAL)
+BUDGET_SPAN = span("time budget", "Where an application span's time went.", SUMMARY, *TIME.values(), PARTIAL)
 SHARED_SPAN = span(
     "shared work",
     "What the container did while an application span's work was done elsewhere.",

@@ -47,6 +47,7 @@ class Incident:
     #: The highest level said so far; None until it opens.
     level: Level | None = None
     culprit: tuple[str, ...] = ()
+    next_step: str = ""
     #: Since when it has been worse than was said.
     worse_ns: int | None = None
 

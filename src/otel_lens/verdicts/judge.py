@@ -60,7 +60,7 @@ class Judge:
 
     def readings(self) -> list[Reading]:
         """Every series with open incidents, and a zero, once, for each that no longer has any."""
-        values = Counter(self._alarms())
+        values = Counter(alarm._replace(next_step="") for alarm in self._alarms())
         series, self._gauged = self._gauged.union(values), set(values)
         return [
             Reading(
@@ -89,7 +89,7 @@ class Judge:
 
     def _alarms(self) -> list[Alarm]:
         return [
-            Alarm(kind, incident.level, incident.owner.workload)
+            Alarm(kind, incident.level, incident.owner.workload, incident.next_step)
             for kind, incidents in self._incidents.items()
             for incident in incidents.followed.values()
             if incident.level and incident.level != "ok"
@@ -113,6 +113,7 @@ class Judge:
         for incident, state, finding in incidents.advance(findings[rule.kind], self._now_ns, self._unix_ns):
             if finding:
                 verdict = self._tell(rule, Found(finding, incident.owner), window, findings)
+                incident.next_step = verdict.next_step
             else:
                 verdict = self._close(rule, incident)
             if incident.level != "ok":
@@ -141,7 +142,7 @@ class Judge:
         if lossy := window.lost_any((rule.probe, "agent", *rule.reads)):
             evidence["incomplete"] = True
         verdict = self._verdict(rule, finding.level, owner, finding.case, finding.culprit, evidence)
-        verdict.lossy, verdict.caused_by = lossy, _cause(rule, found, findings)
+        verdict.lossy, verdict.caused_by = lossy, finding.caused_by or _cause(rule, found, findings)
         verdict.parent, verdict.time_ns = finding.parent, finding.time_ns or verdict.time_ns
         verdict.examples = examples.choose(window.intervals(), finding.tallies)
         if self._life and not rule.each and len(self._said) < _MOST_REMEMBERED:

@@ -31,6 +31,8 @@ class Finding:
     #: The span that it judges, and an instant inside that span.
     parent: SpanRef | None = None
     time_ns: int | None = None
+    #: The kind of a deeper fault, where the rule knows it itself.
+    caused_by: str | None = None
     #: Which findings of the kinds that its rule `explains` it causes. Without it, those of its workload.
     causes: Callable[["Finding"], bool] | None = None
 

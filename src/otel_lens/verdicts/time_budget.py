@@ -74,13 +74,13 @@ _FAULTS = {
 }
 _WHOLE = " {share:percent} of this span ({time:time} of {duration:time})."
 _PARTIAL = " {time:time} of this span, {share:percent} of the {duration:time} that could be seen."
-_FIRST = "Begin with this workload's `{fault}` verdict. "
+_FIRST = "Begin with this workload's `{fault}` incident. {fault_step}"
 
 _WORDING = {
-    part + extent + fault: Wording(wording.summary + ending, first + wording.next_step)
+    part + extent + fault: Wording(wording.summary + ending, step)
     for part, wording in _CAUSES.items()
     for extent, ending in (("", _WHOLE), ("_partial", _PARTIAL))
-    for fault, first in (("", ""), ("_fault", _FIRST))
+    for fault, step in (("", wording.next_step), ("_fault", _FIRST))
     if not fault or part in _FAULTS
 }
 
@@ -122,10 +122,22 @@ def _finding(window: Window, span: SlowSpan, part: str) -> Finding:
         "pid": budget.owner.pid or 0,
     }
     level: Level = "ok"
+    fault = None
     for alarm in window.alarms:
         related = alarm.workload == budget.owner.workload and alarm.kind in _FAULTS.get(part, ())
         if related and SEVERITY[alarm.level] > SEVERITY[level]:
-            level, evidence["fault"] = alarm.level, alarm.kind
+            level, fault = alarm.level, alarm.kind
+            evidence |= {"fault": fault, "fault_step": alarm.next_step}
     case = part + "_partial" * span.partial + "_fault" * (level != "ok")
     middle = (budget.start_ns + budget.end_ns) // 2
-    return Finding(level, case, culprits, evidence, (), owner=budget.owner, parent=budget.ref, time_ns=middle)
+    return Finding(
+        level,
+        case,
+        culprits,
+        evidence,
+        (),
+        owner=budget.owner,
+        parent=budget.ref,
+        time_ns=middle,
+        caused_by=fault,
+    )

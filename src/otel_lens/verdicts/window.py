@@ -46,6 +46,7 @@ class Alarm(NamedTuple):
     kind: str
     level: Level
     workload: Workload
+    next_step: str = ""
 
 
 class Window:

@@ -148,7 +148,11 @@ class TimeBudget(Probe):
             for (part, _), ns in causes.items():
                 seconds[names.TIME[part]] += ns / 1e9
                 spent[part] += ns * outermost
-            attributes = {**seconds, names.PARTIAL: partial}
+            attributes = {
+                names.SUMMARY: _summary(seconds, (end - start) / 1e9),
+                **seconds,
+                names.PARTIAL: partial,
+            }
             span = Interval(names.BUDGET_SPAN, owner, start, end, attributes, parent, longest_ns=end - start)
             batch.intervals.append(span)
             if end - start >= slow_ns and not after_the_fact:
@@ -158,6 +162,13 @@ class TimeBudget(Probe):
             for part, ns in spent.items()
             if ns
         ]
+
+
+def _summary(seconds: dict[str, float], whole: float) -> str:
+    large = sorted(
+        (item for item in seconds.items() if 100 * item[1] >= whole > 0), key=lambda item: -item[1]
+    )
+    return ", ".join(f"{key.rpartition('.')[2]} {part / whole:.0%}" for key, part in large)
 
 
 PROBE = TimeBudget

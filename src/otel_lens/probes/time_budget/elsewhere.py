@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from otel_lens.model import Attributes, Batch, Interval, Owner, Tally
 from otel_lens.probes.time_budget.ledger import Budget
+from otel_lens.semconv import cpu
 from otel_lens.semconv import time_budget as names
 from otel_lens.semconv.resource import CGROUP
 
@@ -16,6 +17,8 @@ _KEPT_TICKS = 120
 _MOST_PROCESSES = 256
 #: The parts in which a span may be waiting for another process.
 _WAITING = ("await", "network", "lock", "other")
+_MEASURES = (names.SHARED_COUNT, names.SHARED_TIME, names.SHARED_SIZE)
+_NO_WORK = (cpu.WAIT,)
 
 
 class _Tick(NamedTuple):
@@ -60,10 +63,9 @@ class Elsewhere:
             if owner not in processes and len(processes) >= _MOST_PROCESSES:
                 continue
             amounts = totals.count, totals.busy_ns, totals.size
-            for key, amount in zip(
-                (names.SHARED_COUNT, names.SHARED_TIME, names.SHARED_SIZE), amounts, strict=True
-            ):
-                processes[owner][key.replace("<activity>", activity)] += amount
+            sums = processes[owner]
+            for key, amount in zip(_MEASURES, amounts, strict=True) if tally.signal not in _NO_WORK else ():
+                sums[key.replace("<activity>", activity)] += amount
             if owner.pid and len(self._cpu_ns) < _MOST_PROCESSES:
                 self._cpu_ns.setdefault(owner, 0 if owner.started > cut - batch.duration_ns else None)
         for owner, before in list(self._cpu_ns.items()):
@@ -101,7 +103,7 @@ def _summed(ticks: list[_Tick], container: Hashable, but: Collection[int]) -> tu
     processes: dict[Owner, Counter[str]] = defaultdict(Counter)
     for tick in ticks:
         for worker, sums in tick.work.get(container, {}).items():
-            if worker.pid not in but:
+            if worker.pid not in but and sums:
                 processes[worker].update(sums)
     total: Counter[str] = sum(processes.values(), Counter())
     busiest = sorted(processes, key=lambda worker: -_busy_ns(processes[worker]))[:5]
