@@ -1,7 +1,8 @@
 """What 10,000 short processes cost the agent, and what they leave behind in its series and its memory.
 
 Run it as root: python benchmarks/process.py [PROBES]. The default is `process,vm,memory`. The agent keeps
-what it knew of a process for 2 minutes and an idle series for 10; here both are cut to 2 s.
+what it knew of a process for 2 minutes and an idle series for 10; here those, and the time between
+its sweeps, are cut to 2 s.
 """
 
 import os
@@ -20,11 +21,14 @@ from otel_lens.probes.shared.scope import Targets
 PROCESSES = 10_000
 KEPT_S = 2
 #: For each line of input, runs so many processes, in 100 workloads.
-SPAWNER = "while read n; do while [ $((n -= 1)) -ge 0 ]; do OTEL_SERVICE_NAME=w$((n % 100)) /bin/true; done; echo; done"
+SPAWNER = """while read n; do
+    while [ $((n -= 1)) -ge 0 ]; do OTEL_SERVICE_NAME=w$((n % 100)) /bin/true; done
+    echo
+done"""
 
 
 def main(probes):
-    owners._LINGER_S, metrics.IDLE_NS = KEPT_S, KEPT_S * 10**9
+    owners._LINGER_S, owners._SWEEP_S, metrics.IDLE_NS = KEPT_S, KEPT_S, KEPT_S * 10**9
     os.environ["OTEL_METRIC_EXPORT_INTERVAL"] = "1000"
     with subprocess.Popen(
         ["sh", "-c", SPAWNER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
@@ -51,11 +55,10 @@ def main(probes):
             shell.stdout.readline()
             rate = PROCESSES / (time.monotonic() - began)
             report(f"At the {turn} {PROCESSES:,}")
-            time.sleep(KEPT_S + 4)
+            time.sleep(4 * KEPT_S + 1)
             report("Afterwards")
-            print(
-                f"  {rate:,.0f} processes a second, {(time.process_time() - used) / PROCESSES * 1e6:.0f} µs of the agent each"
-            )
+            each_us = (time.process_time() - used) / PROCESSES * 1e6
+            print(f"  {rate:,.0f} processes a second, {each_us:.0f} µs of the agent each")
         agent.stop()
         thread.join()
         agent.finish()

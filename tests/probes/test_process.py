@@ -196,11 +196,12 @@ def test_a_hook_that_the_kernel_lacks_turns_off_that_part_alone(monkeypatch):
 
 def test_ten_thousand_short_processes_leave_nothing_behind(monkeypatch):
     monkeypatch.setattr(owners, "_LINGER_S", 0)
+    monkeypatch.setattr(owners, "_SWEEP_S", 1)
     watch = Watcher({"probes": "process,memory,vm", "process.arguments": "true"})
     shared = watch.sensor.shared
 
     def sizes():
-        names = ("processes", "leaving", "ended", "faulters", "reclaims", "totals", "spans")
+        names = ("processes", "leaving", "faulters", "reclaims", "totals", "spans")
         kept = (shared.owners._processes, shared.owners._latest, watch.probe("process")._arguments)
         return [len(list(shared.kernel.maps[name].items())) for name in names], [*map(len, kept)]
 

@@ -42,6 +42,11 @@ def test_the_processes_that_stall_most_are_named():
     assert verdict.culprit == ("app (pid 7)", "app (pid 9)")
 
 
+def test_a_short_commands_cold_start_is_no_stall():
+    watch = Watch(whole_life=True)
+    assert not watch.tick(faults(200), ns=400 * 10**6) + watch.finish()
+
+
 def test_many_healthy_workloads_do_not_add_up_to_a_stall():
     assert not steady(*(reclaims(5, process(f"app{number}")) for number in range(50)))
 

@@ -11,7 +11,8 @@
 #define SLOT_BITS 12
 
 KERNEL_TYPES_BEGIN
-struct task_struct___memory { unsigned long min_flt, maj_flt; };
+struct sched_info___memory { u64 run_delay; };
+struct task_struct___memory { unsigned long min_flt, maj_flt; struct sched_info___memory sched_info; };
 /* Until 2f064a59a11f ("sched: Change task_struct::state"), and after it. */
 struct task_struct___long_state { long state; };
 struct task_struct___int_state { unsigned int __state; };
@@ -40,6 +41,7 @@ struct faulter {
 	/* The last sleep, or the sleeps of one fault. */
 	struct lens_origin origin;
 	u64 asleep_since, slept_ns, woke;
+	u64 queued; /* its time in run queues up to that sleep, until what followed has been taken off */
 	u64 minor; /* the thread's minor faults then, which tell that fault from the next; or NO_FAULT */
 };
 
@@ -102,6 +104,13 @@ LENS_INLINE u64 major_faults(u64 task)
 	return KREAD((struct task_struct___memory *)task, maj_flt);
 }
 
+LENS_INLINE u64 time_queued(u64 address)
+{
+	struct task_struct___memory *task = (void *)address;
+
+	return KERNEL_HAS(task, sched_info.run_delay) ? KREAD(task, sched_info.run_delay) : 0;
+}
+
 LENS_INLINE u64 settled(u64 task, u64 faults)
 {
 	return task ^ faults << 40;
@@ -124,30 +133,53 @@ LENS_FUNC int follow(u64 faults)
 	return 0;
 }
 
-/* Reports the faults that the current thread has finished since it last left a CPU. */
-LENS_FUNC int report_faults(u64 faults)
+LENS_FUNC int record_timed_fault(void)
 {
-	u64 task = bpf_get_current_task(), fresh;
+	u64 task = bpf_get_current_task();
 	struct faulter *faulter = bpf_map_lookup_elem(MAP(faulters), &task);
 	struct lens_state *lens = lens_state();
 	struct lens_event event;
 
-	if (!faulter || !lens || faults <= faulter->counted)
+	if (!faulter || !lens)
 		return 0;
-	fresh = faults - faulter->counted;
+	lens_begin(&event, SIGNAL_MAJOR_FAULT, &faulter->origin, faulter->woke - faulter->slept_ns);
+	event.end = faulter->woke;
+	lens_record(lens, &event);
+	return 0;
+}
+
+LENS_FUNC int count_untimed_faults(u64 faults)
+{
+	struct lens_series series = {.signal = SIGNAL_MAJOR_FAULT};
+	struct lens_state *lens = lens_state();
+	struct lens_origin origin;
+
+	if (!faults || !lens || !lens_owner(lens, lens_pid(lens), &origin))
+		return 0;
+	series.owner = origin.owner;
+	lens_count(lens, &series, faults);
+	return 0;
+}
+
+/* Reports the faults that the current thread has finished since it last left a CPU. Only one can have slept. */
+LENS_INLINE void report_faults(struct faulter *faulter, u64 faults)
+{
+	if (faulter->queued) { /* the wait for a CPU after the sleep is not memory's doing */
+		u64 waited = time_queued(bpf_get_current_task()) - faulter->queued;
+
+		faulter->slept_ns -= waited < faulter->slept_ns ? waited : faulter->slept_ns;
+		faulter->woke -= waited;
+		faulter->queued = 0;
+	}
+	if (faults <= faulter->counted)
+		return;
+	if (faulter->slept_ns) {
+		record_timed_fault();
+		faulter->counted++;
+	}
+	count_untimed_faults(faults - faulter->counted);
 	faulter->counted = faults;
 	faulter->minor = NO_FAULT;
-	if (faulter->slept_ns) {
-		lens_begin(&event, SIGNAL_MAJOR_FAULT, &faulter->origin, faulter->woke - faulter->slept_ns);
-		event.end = faulter->woke;
-		lens_record(lens, &event);
-		fresh--;
-	}
-	if (fresh && lens_owner(lens, lens_pid(lens), &faulter->origin)) { /* these did not sleep */
-		lens_begin(&event, SIGNAL_MAJOR_FAULT, &faulter->origin, 0);
-		lens_count(lens, &event.key.series, fresh);
-	}
-	return 0;
 }
 
 LENS_FUNC int leave_cpu(u64 faults, int blocked)
@@ -170,11 +202,12 @@ LENS_FUNC int leave_cpu(u64 faults, int blocked)
 	if (!faulter)
 		return 0;
 
-	report_faults(faults);
+	report_faults(faulter, faults);
 	if (minor == NO_FAULT || minor != faulter->minor)
 		faulter->slept_ns = 0;
 	if (blocked && lens_origin(lens, &faulter->origin)) {
 		faulter->minor = minor;
+		faulter->queued = time_queued(task);
 		faulter->asleep_since = bpf_ktime_get_boot_ns();
 		ADD(slot->asleep, 1);
 	}
@@ -209,11 +242,13 @@ LENS_HOOK(sched_process_exit, 1)
 {
 	u64 task = ctx[0], faults = major_faults(task);
 	struct fault_slot *slot = slot_of(task);
+	struct faulter *faulter;
 
 	if (faults && !bpf_map_lookup_elem(MAP(faulters), &task))
 		follow(faults);
-	if (slot && bpf_map_lookup_elem(MAP(faulters), &task)) {
-		report_faults(faults);
+	faulter = bpf_map_lookup_elem(MAP(faulters), &task);
+	if (slot && faulter) {
+		report_faults(faulter, faults);
 		bpf_map_delete_elem(MAP(faulters), &task);
 		slot->settled = 0;
 	}

@@ -14,7 +14,13 @@
 
 KERNEL_TYPES_BEGIN
 struct task_struct___process { int exit_code; struct task_struct *real_parent; };
-struct signal_struct___process { int group_exit_code, leader; unsigned int flags; unsigned long maxrss; void *oom_mm; };
+struct signal_struct___process {
+	int nr_threads, group_exit_code, leader;
+	unsigned int flags;
+	unsigned long maxrss;
+	u64 sum_sched_runtime; /* of the threads that are gone */
+	void *oom_mm;
+};
 struct kernel_siginfo { int si_code; };
 struct k_sigaction { struct { void *sa_handler; } sa; };
 struct css_set___process { struct cgroup_subsys_state *subsys[1]; };
@@ -74,9 +80,10 @@ struct life {
 	struct process_blow blow;
 };
 
-LENS_MAP(lives, MAP_HASH, u64, struct life, 4096);	  /* by life_of() */
-LENS_MAP(ended, MAP_HASH, u64, u8, 8192);		  /* the same */
-LENS_MAP(last_reclaims, MAP_LRU_HASH, u64, u32, 1024);	  /* by task: whether it was for a cgroup */
+/* Both by life_of(). They evict, so that a task whose freeing goes unseen takes no room for good. */
+LENS_MAP(lives, MAP_LRU_HASH, u64, struct life, 4096);
+LENS_MAP(ended, MAP_LRU_HASH, u64, u8, 1024);
+LENS_MAP(last_reclaims, MAP_LRU_HASH, u64, u32, 1024); /* by task: whether it was for a cgroup */
 LENS_MAP(send_arguments, MAP_ARRAY, u32, u32, 1);
 
 /* One number for all of a process's threads, through every exec. */
@@ -93,8 +100,7 @@ LENS_INLINE struct life *find_or_add_life(struct lens_state *lens, u64 key)
 
 	if (life)
 		return life;
-	if ((int)bpf_map_update_elem(MAP(lives), &key, lens->zeros, MAP_IF_NEW))
-		lens_drop(lens, DROP_PROCESSES_FULL);
+	bpf_map_update_elem(MAP(lives), &key, lens->zeros, MAP_IF_NEW);
 	return bpf_map_lookup_elem(MAP(lives), &key);
 }
 
@@ -112,8 +118,10 @@ LENS_HOOK(sched_process_free, 1)
 	if (KREAD(task, pid) != KREAD(task, tgid))
 		return 0;
 	key = life_of(task);
-	bpf_map_delete_elem(MAP(ended), &key);
-	bpf_map_delete_elem(MAP(lives), &key);
+	if (bpf_map_lookup_elem(MAP(ended), &key))
+		bpf_map_delete_elem(MAP(ended), &key);
+	if (bpf_map_lookup_elem(MAP(lives), &key))
+		bpf_map_delete_elem(MAP(lives), &key);
 	return 0;
 }
 
@@ -159,13 +167,15 @@ LENS_FUNC int tell_exit(u32 status, u64 key)
 LENS_FUNC int count_exit(u32 status, u64 key)
 {
 	struct task_struct *task = CURRENT, *leader = KREAD(task, group_leader);
+	struct signal_struct___process *signal = (void *)KREAD(task, signal);
 	struct lens_state *lens = lens_state();
 	struct lens_origin origin;
 	struct lens_event event;
 
 	if (!lens || !lens_owner(lens, lens_pid(lens), &origin))
 		return 0;
-	if ((int)bpf_map_update_elem(MAP(ended), &key, lens->zeros, MAP_IF_NEW) == -EEXIST)
+	if ((KREAD(signal, nr_threads) > 1 || KREAD(signal, sum_sched_runtime)) &&
+	    (int)bpf_map_update_elem(MAP(ended), &key, lens->zeros, MAP_IF_NEW) == -EEXIST)
 		return 0;
 	lens_begin(&event, SIGNAL_EXIT, &origin, KREAD(leader, start_boottime));
 	LENS_DETAIL(&event, struct process_status)->status = status;

@@ -10,6 +10,9 @@ from otel_lens.verdicts.measures import by_process, by_workload, count, culprits
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
+#: A shorter run is judged as if it were this long, so that loading a program from disk is no stall.
+_SHORTEST_S = 3
+
 
 def _lost_ns(*tallies: Tally) -> int:
     return sum(tally.totals.busy_ns for tally in tallies)
@@ -18,7 +21,7 @@ def _lost_ns(*tallies: Tally) -> int:
 def _stalled(window: Window, signal: str, limits: Limits) -> Iterator[tuple[Level, list[Tally]]]:
     """Each workload apart: what a hundred healthy ones lose together says nothing of any."""
     for own in grouped(window.tallies(signal), lambda tally: tally.owner.workload).values():
-        if level := limits.level(_lost_ns(*own) / window.seconds):
+        if level := limits.level(_lost_ns(*own) / max(window.seconds, _SHORTEST_S)):
             yield level, own
 
 

@@ -124,6 +124,7 @@ _WAITS = {
     caution="1ms",
     warning="10ms",
     wording=_WAITS,
+    whole_life=False,
 )
 def vm_cpu_wait(window: Window, limits: Limits) -> list[Finding]:
     return long_waits(window, limits, is_vm)
