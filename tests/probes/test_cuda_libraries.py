@@ -1,6 +1,7 @@
 """Finding each copy of the driver, counting it once, timing it in bursts, and letting it go."""
 
 import contextlib
+import ctypes
 import json
 import os
 import shutil
@@ -202,6 +203,22 @@ def test_an_unusable_file_is_skipped_with_its_reason(watch, libraries, env, tmp_
         assert not libraries.known[0].links
     assert f"{path} is not watched by the cuda probe" in caplog.text
     assert reason in caplog.text
+
+
+@pytest.mark.portable("6.12")
+def test_attaching_needs_only_cap_bpf_and_cap_perfmon(watch, libraries, env):
+    libc, header, held = ctypes.CDLL(None), struct.pack("Ii", 0x20080522, 0), (ctypes.c_uint32 * 6)()
+    paranoia = Path("/proc/sys/kernel/perf_event_paranoid")
+    assert not libc.capget(header, held)
+    with contextlib.ExitStack() as undo:
+        if "LENS_TEST_GUEST" in os.environ:
+            undo.callback(paranoia.write_text, paranoia.read_text())
+            paranoia.write_text("4")
+        undo.callback(libc.capset, header, held)
+        assert not libc.capset(header, (ctypes.c_uint32 * 6)(0, *held[1:3], 0b11 << (38 - 32), *held[4:]))
+        watch.probe("cuda").environment(env)
+    assert watch(cuda.python("Driver().sync()"), env=env).total(CALL).count == 1
+    libraries.known[0].pinned = False
 
 
 def test_by_default_its_programs_wait_for_a_driver(env):

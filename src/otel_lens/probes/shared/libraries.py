@@ -79,6 +79,7 @@ class Libraries:
         self._probe, self._shared, self._name, self._plan = probe, probe.shared, name, plan
         self._lock, self._closed = threading.Lock(), False
         self._off: set[str] = set()
+        self._said: set[str] = set()
         #: Replaced, never changed, so that any thread may read it. Skipped files are here, without links.
         self.known: tuple[Library, ...] = ()
         self._shared.discovery.subscribe(name, self._look_twice)
@@ -127,15 +128,13 @@ class Libraries:
         try:
             mapped = self._mapped(pid)
             for alias, mapping in mapped.items():
-                libraries = [library for library in self.known if alias in library.aliases]
-                for library in libraries or self._adopt(
-                    mappings.open_file(pid, mapping), decode(mapping.path)
-                ):
+                for library in self._adopt(mappings.open_file(pid, mapping), decode(mapping.path)):
                     library.aliases.add(alias)
                     library.users[pid] = mapping
         except ReadError as error:
             if error.reason != "process_gone":
-                self._skip(f"The library of process {pid}", error)
+                self._skip(f"The library of process {pid}", error, quietly=error.reason in self._said)
+                self._said.add(error.reason)
             return True
         return bool(mapped)
 
@@ -169,8 +168,9 @@ class Libraries:
         self._shared.discovery.later(_SWEEP_S, self._sweep, 0)
         return [library]
 
-    def _skip(self, what: str, error: LensError) -> None:
-        log.warning("%s is not watched by the %s probe. %s", what, self._probe.name, error)
+    def _skip(self, what: str, error: LensError, *, quietly: bool = False) -> None:
+        level = logging.DEBUG if quietly else logging.WARNING
+        log.log(level, "%s is not watched by the %s probe. %s", what, self._probe.name, error)
         self._shared.losses.add(self._probe.name, getattr(error, "reason", "uprobe_refused"))
 
     def _sweep(self, _: int) -> None:
