@@ -11,7 +11,7 @@ _HOW_MANY = ": {waiting:.1f} of them were blocked on average, for up to {longest
 
 _WORDING = {
     "application": Wording(
-        _WAITED + "locks that they hold against each other" + _HOW_MANY,
+        _WAITED + "the application's own locks" + _HOW_MANY,
         "More threads will not help: hold the lock for less time (no I/O or sleep under it), split it, or "
         "use processes. To find it, see where the threads stand with `py-spy dump --pid {pid}` or "
         "`gdb -p {pid} -batch -ex 'thread apply all bt'`.",
