@@ -1,0 +1,141 @@
+"""The example web service under gunicorn, read back from a real Jaeger."""
+
+import contextlib
+import os
+import subprocess
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from lab import backends, lens, shop
+from lab.backends import eventually
+
+import otel_lens.context
+
+MIB, WORKERS, EACH = 1 << 20, 2, 3
+#: Each route's cause, connects, lost SYNs and MiB read.
+ROUTES = {
+    "/login": ("cpu", 0, 0, 0),
+    "/search": ("disk", 0, 0, 256),
+    "/price": ("network", 1, 0, 0),
+    "/cart": ("lock", 0, 0, 0),
+    "/retry": ("sleep", 0, 0, 0),
+    "/pay": ("network", 2, 1, 0),
+    "/checkout": ("network", 2, 1, 64),
+}
+EXPORT = {
+    "OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4318",
+    "OTEL_METRICS_EXPORTER": "none",
+    "OTEL_LENS_SPANS_PER_SECOND": "5000",  # a busy machine makes many `cpu wait` spans
+}
+
+
+@contextlib.contextmanager
+def started(command, **env):
+    with subprocess.Popen(command, env={**os.environ, **EXPORT, **env}) as process:
+        try:
+            shop.wait_until_serving()
+            yield process
+        finally:
+            process.terminate()
+
+
+def under_run(_folder, venv):
+    return started([lens.COMMAND, "run", "--", shop.START], SHOP_VENV=venv)
+
+
+@contextlib.contextmanager
+def under_agent(folder, venv):
+    with (
+        started([shop.START], SHOP_VENV=venv, PYTHONPATH=otel_lens.context.FOLDER) as server,
+        lens.agent(folder, "--pid", server.pid, env=EXPORT),
+    ):
+        yield
+
+
+def at_once(routes):
+    with ThreadPoolExecutor(len(routes)) as pool:
+        list(pool.map(shop.get, routes))
+
+
+def named(trace, name):
+    return [span for span in trace if span["operationName"] == name]
+
+
+def total(trace, name, tag):
+    return sum(span["tags"].get(tag, 0) for span in named(trace, name))
+
+
+def parts(trace):
+    (budget,) = named(trace, "time budget")
+    tags = {key.removeprefix("lens.time."): n for key, n in budget["tags"].items() if "lens.time." in key}
+    return Counter({part: n for part, n in tags.items() if not isinstance(n, bool | str)})
+
+
+def correlated_workers(jaeger):
+    at_once(["/retry"] * 8)
+    budgets = [span["tags"] for span in named(jaeger.spans(), "time budget")]
+    return {tags["process.pid"] for tags in budgets if not tags.get("lens.time.partial")}
+
+
+@pytest.fixture(scope="module")
+def venv():
+    return str(shop.environment())
+
+
+@pytest.fixture(params=[under_run, under_agent])
+def traces(request, venv, netns, tmp_path):
+    """Each route's traces, from requests that were all made at once."""
+    with backends.jaeger() as jaeger:
+        with request.param(tmp_path, venv):
+            workers = eventually(lambda: correlated_workers(jaeger), lambda pids: len(pids) == WORKERS)
+            assert len(workers) == WORKERS
+            began_us = time.time_ns() // 1000
+            at_once(list(ROUTES) * EACH)
+            # A response can arrive before its span ends, and `agent` is stopped before the shop.
+            eventually(
+                lambda: sum(span["startTime"] > began_us for span in named(jaeger.spans(), "time budget")),
+                lambda budgets: budgets >= len(ROUTES) * EACH,
+            )
+
+        def by_route():
+            recent = [t for t in jaeger.traces("shop") if min(span["startTime"] for span in t) > began_us]
+            return {route: [t for t in recent if named(t, f"GET {route}")] for route in ROUTES}
+
+        return eventually(by_route, lambda found: all(len(traces) >= EACH for traces in found.values()))
+
+
+def assert_one_whole_request(trace, route):
+    (root,) = (span for span in trace if not span["references"])
+    (budget,) = named(trace, "time budget")
+    assert root["operationName"] == f"GET {route}"
+    assert not budget["tags"].get("lens.time.partial")
+    assert parts(trace).total() == pytest.approx(root["duration"] / 1e6, abs=1e-3)
+    for span in trace:
+        assert span["service"] == "shop"
+        assert not span["warnings"], span
+        if span is not root and not span["operationName"].startswith("verdict "):
+            assert [parent["spanID"] for parent in span["references"]] == [root["spanID"]]
+
+
+def test_each_request_is_one_trace_that_shows_why_it_was_slow(traces):
+    for route, (cause, connects, lost, mib) in ROUTES.items():
+        assert len(traces[route]) == EACH, route
+        for trace in traces[route]:
+            assert_one_whole_request(trace, route)
+            assert total(trace, "tcp connect", "lens.count") == connects, route
+            assert total(trace, "tcp connect", "lens.tcp.syn_retransmits") >= lost, route
+            # The kernel may merge two threads' reads, and Python may have to read its own files.
+            assert total(trace, "block read", "lens.io.size") / MIB == pytest.approx(mib, abs=16), route
+
+        spent = sum(map(parts, traces[route]), Counter())
+        del spent["runqueue"]  # the machine's doing
+        if route == "/checkout":
+            del spent["disk"]  # which a busy disk can make longer than the lost SYN
+        assert spent.most_common(1)[0][0] == cause, (route, spent)
+
+    for trace in traces["/checkout"]:
+        assert all(parts(trace)[part] > 0 for part in ("cpu", "disk", "network", "lock"))
+    verdicts = [span for trace in traces["/pay"] for span in named(trace, "verdict time_budget")]
+    assert any("Waiting for 127.0.0.1:" in span["logs"][0]["lens.verdict.summary"] for span in verdicts)
