@@ -14,7 +14,6 @@ def _reclaim(kind: str) -> tuple[str, ...]:
 
 class Memory(Probe):
     name = "memory"
-    default = False
     settings = (slow("memory", "100ms", "A stall"),)
     optional_hooks: ClassVar = {
         "stalls while the host is short of memory are not seen": _reclaim("direct"),

@@ -59,7 +59,6 @@ class _Machine:
 
 class Vm(Probe):
     name = "vm"
-    default = False
     needs = ("cpu", "process")
 
     def __init__(self, shared: Shared) -> None:

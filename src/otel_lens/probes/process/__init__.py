@@ -26,7 +26,6 @@ def _describe(detail: Any) -> tuple[str, Attributes]:
 
 class Process(Probe):
     name = "process"
-    default = False
     settings = (
         Setting(
             "process.arguments",
