@@ -15,6 +15,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from lab import cuda, lens
 from lab.gpus import Gpus
+from lab.receiver import Receiver
 
 from otel_lens.workload import procfs
 
@@ -48,8 +49,8 @@ def megabytes(pid, field):
 
 
 def main(count="1"):
-    with tempfile.TemporaryDirectory() as folder:
-        env = Gpus(folder, int(count)).env
+    with tempfile.TemporaryDirectory() as folder, Receiver() as receiver:
+        env = Gpus(folder, int(count)).env | receiver.env
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen(cuda.python(TRAINER), env={**os.environ, **env}, **pipes) as trainer:
             try:

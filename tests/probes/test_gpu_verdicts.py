@@ -4,12 +4,13 @@ Those that need time share a run, each on a GPU of its own, so each is also judg
 """
 
 import contextlib
+import shutil
 import subprocess
 import sys
 import time
 
 import pytest
-from lab import cgroups, cuda, disks, lens
+from lab import cgroups, compile, cuda, disks, lens
 from lab.gpus import Gpus, workloads
 from lab.watching import Watcher
 from verdicts.batches import AGENT
@@ -197,7 +198,9 @@ def test_a_cpu_only_phase_opens_gpu_starved_and_launches_close_it(tmp_path, monk
 
 @pytest.mark.parametrize(("twin", "kinds"), [((), ["gpu_transfer_bound"]), (("healthy",), [])])
 def test_the_demo_shows_a_gpu_verdict_where_there_is_a_gpu(tmp_path, twin, kinds):
-    recording = lens.run(tmp_path, [*DEMO, *twin], "--probes", "gpu", env=Gpus(tmp_path).env)
+    gpus = Gpus(tmp_path)
+    shutil.copy(compile.library("libcuda-demo", "libcuda.c", "gpu_context.c"), gpus.folder / "libcuda.so.1")
+    recording = lens.run(tmp_path, [*DEMO, *twin], "--probes", "gpu", env=gpus.env)
     assert [alarm["kind"] for alarm in recording.alarms()] == kinds
 
 

@@ -67,21 +67,21 @@ def mixed(cuda, steps):
 
 def tiny_copy(cuda, steps):
     for _ in steps:
-        cuda.launch(400_000)
+        cuda.launch(700_000)
         cuda.to_host(4)
 
 
 def large_copy(cuda, steps):
-    """By its bytes at 1 GB/s, two thirds of its time would be copying."""
+    """By its bytes at 1 GB/s, most of its time would be copying."""
     cuda.standInBandwidth(50 * GIB)
     for _ in steps:
-        cuda.launch(400_000)
-        cuda.to_device(256 * MIB)
+        cuda.launch(700_000)
+        cuda.to_device(512 * MIB)
 
 
 def spinning_sync(cuda, steps):
     for _ in steps:
-        cuda.launch(400_000)
+        cuda.launch(700_000)
         cuda.sync()
 
 

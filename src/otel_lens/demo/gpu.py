@@ -4,7 +4,7 @@ import ctypes
 import time
 
 _BATCH = 64 << 20
-_SECONDS = 3
+_SECONDS = 4
 
 
 def copying(faulty: bool) -> None:
@@ -29,5 +29,5 @@ def copying(faulty: bool) -> None:
         if faulty or first:
             call("cuMemcpyHtoD_v2", on_gpu, batch, ctypes.c_size_t(_BATCH))
         first = False
-        # The rest of a step, a little shorter than its copy.
-        time.sleep(0.6 * (time.monotonic() - began) if faulty else 0.1)
+        # The rest of a step, half as long as its copy.
+        time.sleep(0.5 * (time.monotonic() - began) if faulty else 0.1)

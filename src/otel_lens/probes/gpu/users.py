@@ -22,7 +22,7 @@ class _User:
     family: Family
     #: The indexes of its GPUs, once NVML has listed it.
     gpus: tuple[int, ...] = ()
-    new: bool = True
+    batches: int = 0
 
 
 class Users:
@@ -58,15 +58,16 @@ class Users:
             tallies[tally.owner.pid].append(tally)
         facts: list[object] = []
         for pid, user in list(self._users.items()):
-            left = pid not in mapped or bool(samples and user.gpus and pid not in active)
+            left = pid not in mapped or bool(samples and user.gpus and pid not in holding)
             if pid in active or not left:
                 workers = self._lineage.descendants(pid, self._users)
                 facts += user.family.measure(_work(user.owner, tallies[pid], batch.duration_ns), workers)
                 facts += _disk_use(user.owner, [tally for one in (pid, *workers) for tally in tallies[one]])
                 user.gpus = _own_gpus(pid, samples) or user.gpus
-                # Its first batch began before it did.
-                facts += _share(user, samples, batch.duration_ns) if left or not user.new else ()
-            user.new = False
+                # It saw only a part of its first batch and of its last, which must do for a short life.
+                if user.batches < 2 if left else user.batches:
+                    facts += _share(user, samples, batch.duration_ns)
+            user.batches += 1
             if left:
                 del self._users[pid]
         if not self._users:
