@@ -7,11 +7,13 @@ import signal
 import subprocess
 import time
 import zlib
+from collections import Counter
 
 from lab import cache, compile
 from lab.watching import Seen
 
 from otel_lens.model import Owner, Workload
+from otel_lens.semconv.cpu import WAIT
 from otel_lens.verdicts import Judge
 
 CPUS = sorted(os.sched_getaffinity(0))
@@ -78,4 +80,18 @@ def facts(seen, kind):
 
 
 def waited(seconds):
-    return lambda seen: seen.total("cpu.wait").busy_ns >= seconds * 1e9 and seen.duration_ns >= 1.5e9
+    """Holds once the programs have waited that long, over enough ticks for their pools to be looked at."""
+
+    def enough(seen):
+        ticks = Counter(tally.owner for tally in seen.of(WAIT) if _is_program(tally.owner))
+        return (
+            max(ticks.values(), default=0) >= 3
+            and seen.total(WAIT, owner=_is_program).busy_ns >= seconds * 1e9
+        )
+
+    return enough
+
+
+def _is_program(owner):
+    """In a guest, the commands that lead up to it take seconds."""
+    return owner.executable not in ("setsid", "dash", "sh", "nice", "taskset")
