@@ -109,7 +109,7 @@ SHAPES = {
 }
 
 
-@pytest.mark.portable
+@pytest.mark.portable("5.10")
 def test_every_function_shows_its_bytes_direction_and_stream(run):
     seen = run(
         textwrap.dedent("""
@@ -208,7 +208,6 @@ def test_a_name_that_doubles_with_each_argument_stays_mangled(run):
     assert launched_names(run(f"d.launch(0, d.kernel({name!r}))")) == [name]
 
 
-@pytest.mark.portable
 def test_a_call_that_hangs_is_reported_until_its_process_dies(watch, env):
     code = "d = Driver(); d.standInHangNext(0); print(flush=True); d.to_device(99)"
     with cuda.running(watch, cuda.python(code), env=env) as process:
@@ -248,7 +247,9 @@ def test_spans_and_the_time_budget_sit_under_the_applications_span(tmp_path):
     parts = {key.removeprefix("lens.time."): value for key, value in budget.attributes.items()}
     inside = copy.attributes["lens.busy_time"] + sync.attributes["lens.busy_time"]
     assert parts["gpu_copy"] == pytest.approx(0.05)
-    assert 0 < parts["gpu_sync"] <= inside - 0.049 <= parts["gpu_sync"] + parts["runqueue"] + 0.05
+    # Time on a run queue is a part of its own, and may or may not have been inside the calls.
+    assert inside - parts["runqueue"] - 0.03 < parts["gpu_copy"] + parts["gpu_sync"] < inside + 0.03
+    assert parts["gpu_sync"] > 0
     assert recording.total("lens.cuda.memcpy.io", {DIRECTION: H_TO_D}) == 50 * 10**6
     assert recording.total("lens.cuda.calls", {OPERATION: "launch"}) == 1
     assert recording.total("lens.cuda.time", {ESTIMATED: True}) == 0

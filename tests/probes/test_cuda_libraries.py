@@ -54,6 +54,10 @@ def found(watch, *processes):
     watch.until(lambda _: {process.pid for process in processes} <= watch.probe("cuda").libraries.users())
 
 
+def driver_users(seen):
+    return [fact.owner for fact in seen.facts if isinstance(fact, DriverUser)]
+
+
 def counted(watch, *processes):
     for process in processes:
         cuda.tell(process)
@@ -103,7 +107,7 @@ def image():
     shutil.rmtree(folder)
 
 
-@pytest.mark.portable
+@pytest.mark.portable("6.1")
 def test_four_containers_of_one_image_are_each_counted_once(watch, libraries, image, tmp_path):
     with cgroups.scratch() as top, contextlib.ExitStack() as stack:
         commands = [in_container(image, tmp_path / n, top / f"docker-{n * 64}.scope") for n in "1234"]
@@ -111,7 +115,7 @@ def test_four_containers_of_one_image_are_each_counted_once(watch, libraries, im
         found(watch, *containers)
         assert len(libraries.known) == 1
         assert counted(watch, *containers) == [46] * 4
-        users = [fact.owner for fact in watch.read().facts if isinstance(fact, DriverUser)]
+        users = driver_users(watch.read())
         assert {owner.workload.resource["container.id"] for owner in users} == {n * 64 for n in "1234"}
 
         containers[0].communicate()  # through whose mount the probes were attached
@@ -159,11 +163,11 @@ def test_a_silent_process_that_was_there_before_the_agent_is_a_user(env):
     with subprocess.Popen(cuda.python(STEPS), env={**env, "OTEL_SERVICE_NAME": "idler"}, **pipes) as process:
         process.stdout.readline()
         with contextlib.closing(Watcher({"probes": "cuda"}, Targets(pids=(process.pid,)))) as watch:
-            (user,) = watch.until(lambda seen: seen.facts).facts
+            (user,) = driver_users(watch.until(driver_users))
             cuda.tell(process)
             seen = watch.read()
-    assert (user.owner.pid, user.owner.workload.name) == (process.pid, "idler")
-    assert seen.total(CALL, owner=lambda owner: owner.workload == user.owner.workload).count == 46
+    assert (user.pid, user.workload.name) == (process.pid, "idler")
+    assert seen.total(CALL, owner=lambda owner: owner.workload == user.workload).count == 46
 
 
 def truncated(whole):
@@ -236,7 +240,7 @@ def test_no_driver_is_no_error():
     ).items()
 
 
-@pytest.mark.portable
+@pytest.mark.portable("6.12")
 def test_counts_stay_exact_while_bursts_come_and_go(watch, libraries, env):
     bursts = watch.probe("cuda").bursts
     bursts.length_s = bursts.pause_s = 0.02

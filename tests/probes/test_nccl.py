@@ -31,7 +31,7 @@ def sums(seen):
     }
 
 
-@pytest.mark.portable
+@pytest.mark.portable("5.10")
 def test_each_collective_has_its_bytes_and_rank(watch, env):
     code = """
         n = Nccl(3, 8)
@@ -71,6 +71,10 @@ def test_ranks_come_from_every_way_of_making_a_communicator(watch, env):
     assert [seen["all_gather", rank] for rank in (5, 6, 1, None)] == [(1, size) for size in (1, 2, 3, 4)]
 
 
+def open_calls(seen):
+    return [fact for fact in seen.facts if isinstance(fact, OpenCall)]
+
+
 def collectives(seen):
     return [fact for fact in seen.facts if isinstance(fact, Collective)]
 
@@ -100,7 +104,7 @@ def test_the_ranks_of_one_job_are_ordered_in_each_collective(watch, env):
 def test_a_call_that_hangs_is_reported(watch, env):
     code = "n = Nccl(0, 2); n.standInHangNext(0); print(flush=True); n.all_reduce(2)"
     with cuda.running(watch, cuda.python(code), env=env) as process:
-        (call,) = watch.until(lambda seen: seen.facts).facts
+        (call,) = open_calls(watch.until(open_calls))
     assert call == OpenCall(call.owner, process.pid, "ncclAllReduce", "all_reduce", call.age_ns, 8)
 
 

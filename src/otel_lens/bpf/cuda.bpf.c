@@ -119,7 +119,7 @@ LENS_FUNC int enter_budget(u32 pid, u32 tid)
 		struct gpu_call call = {                                                                         \
 			.function = FUNCTION_##name, .operation = OPERATION_##kind, .cpu_ns = cpu_ns(), __VA_ARGS__}; \
                                                                                                                  \
-		if (gpu_call_open(ctx, &call) && OPERATION_##kind <= OPERATION_SYNC)                             \
+		if (gpu_call_open(CALLER_STACK, &call) && OPERATION_##kind <= OPERATION_SYNC)                    \
 			enter_budget(call.pid, call.tid);                                                        \
 		return 0;                                                                                        \
 	}
@@ -162,7 +162,7 @@ LENS_FUNC int learn(u64 start, u64 end)
 	return 0;
 }
 
-LENS_FUNC int count_launch(u64 function, u64 kernel, u64 stream)
+LENS_INLINE int count_launch(u64 function, u64 kernel, u64 stream)
 {
 	struct lens_state *lens = lens_state();
 	struct cuda_state *state = cuda();
@@ -179,12 +179,14 @@ LENS_FUNC int count_launch(u64 function, u64 kernel, u64 stream)
 	return 0;
 }
 
-LENS_INLINE int time_launch(u64 *ctx, struct cuda_state *state, u16 function, u64 kernel, u64 stream)
+/* In a frame of its own, as beside count_launch()'s it would pass Linux 5.10's limit on the stack. */
+LENS_FUNC int time_launch(u64 stack, u64 function, u64 kernel, u64 stream)
 {
 	struct gpu_call call = {.function = function, .handle = kernel, .stream = stream, .cpu_ns = cpu_ns()};
 	struct cuda_launching notice = {NOTICE_LAUNCHING};
+	struct cuda_state *state = cuda();
 
-	if (gpu_call_open(ctx, &call) && !state->reported)
+	if (state && gpu_call_open(stack, &call) && !state->reported)
 		state->reported = !bpf_ringbuf_output(MAP(notices), &notice, sizeof(notice), RING_AND_WAKE);
 	return 0;
 }
@@ -194,7 +196,7 @@ LENS_INLINE int launch(u64 *ctx, u16 function, u64 kernel, u64 stream)
 	struct cuda_state *state = cuda();
 
 	if (state && state->burst)
-		return time_launch(ctx, state, function, kernel, stream);
+		return time_launch(CALLER_STACK, function, kernel, stream);
 	return count_launch(function, kernel, stream);
 }
 

@@ -38,7 +38,7 @@ LENS_INLINE u64 gpu_call_key(void)
 }
 
 /* If the library calls one of its own exported functions, the inner call takes the outer one's place. */
-LENS_INLINE bool gpu_call_open(u64 *ctx, struct gpu_call *call)
+LENS_INLINE bool gpu_call_open(u64 stack, struct gpu_call *call)
 {
 	struct lens_state *lens = lens_state();
 	struct lens_process *process;
@@ -51,7 +51,7 @@ LENS_INLINE bool gpu_call_open(u64 *ctx, struct gpu_call *call)
 	if (process ? process->role > ROLE_WATCHED || process->outside : lens->scope < SCOPE_CGROUPS)
 		return false;
 	call->tid = lens_tid(lens);
-	call->stack = CALLER_STACK;
+	call->stack = stack;
 	call->start = bpf_ktime_get_boot_ns();
 	if (!bpf_map_update_elem(MAP(gpu_calls), &key, call, MAP_REPLACE))
 		return true;

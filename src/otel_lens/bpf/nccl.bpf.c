@@ -92,7 +92,7 @@ LENS_INLINE int enter(u64 *ctx, struct gpu_call *call)
 {
 	struct nccl_communicator *communicator;
 
-	if (gpu_call_open(ctx, call) && call->operation == COLLECTIVE && (communicator = communicator_of(call))) {
+	if (gpu_call_open(CALLER_STACK, call) && call->operation == COLLECTIVE && (communicator = communicator_of(call))) {
 		communicator->entered[communicator->collectives % RECENT] = call->start;
 		communicator->collectives++;
 	}
