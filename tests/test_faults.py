@@ -62,4 +62,4 @@ def test_an_injected_medium_error_gives_disk_error(tmp_path):
     (verdict,) = lens.run(tmp_path, ["sh", "-c", read], "--probes=block", status=1).alarms()
     assert (verdict["kind"], verdict["level"], verdict["culprit"]) == ("disk_error", "warning", ["sda"])
     assert verdict["evidence.error"] == "ENODATA"
-    assert "dd" in verdict["summary"]
+    assert "1 request from dd" in verdict["summary"]

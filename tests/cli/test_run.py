@@ -33,6 +33,17 @@ def test_streams_descriptors_and_signal_state_are_the_commands_own(tmp_path):
     assert watched.stderr.startswith("to-stderr\notel-lens: ")
 
 
+def test_the_locale_is_the_commands_own():
+    command = [lens.COMMAND, *RUN, "sh", "-c", 'echo "[$LC_CTYPE]"']
+    assert subprocess.check_output(command, env={"PATH": os.defpath}) == b"[]\n"
+
+
+def test_a_script_with_no_interpreter_line_runs_as_in_a_shell(tmp_path):
+    (script := tmp_path / "script").write_text('echo "$1"')
+    script.chmod(0o755)
+    assert lens.call(*RUN, script, "said").stdout == "said\n"
+
+
 @pytest.mark.parametrize(("script", "status"), [("exit 0", 0), ("exit 3", 3), ("kill -KILL $$", 137)])
 def test_it_exits_with_the_commands_status(tmp_path, script, status):
     (root,) = lens.run(tmp_path, ["sh", "-c", script], "--probes=tcp", status=status).spans("run sh")
@@ -120,7 +131,7 @@ def test_every_span_is_inside_the_root_which_is_under_the_callers_span(tmp_path)
 
 
 def test_a_long_run_is_cut_into_linked_traces(tmp_path):
-    many = "import socket; [socket.socket().connect_ex(('127.0.0.1', 1)) for _ in range(10_007)]"
+    many = "import socket; [socket.socket().connect_ex(('127.0.0.1', 1 + n)) for n in range(10_007)]"
     recording = lens.run(tmp_path, python(many), "--probes=tcp")
     first, second = (span for span in recording.all_spans if span.name.startswith("run "))
     assert second.links == [first.span_id]
@@ -149,13 +160,13 @@ def test_a_hostile_process_name_stays_text_and_loses_nothing(tmp_path):
     assert "\x1b" not in recording.result.stderr
 
 
-@pytest.mark.parametrize("trouble", ["dead backend", "full disk", "full stderr"])
+@pytest.mark.parametrize("trouble", ["dead backend", "full disk", "2>/dev/full", "2>&-"])
 def test_trouble_with_the_output_never_reaches_the_command(trouble):
     command = python(f"{REFUSALS}; print('result'); raise SystemExit(5)")
     variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4318"} if trouble == "dead backend" else {}
     options = ["--output=/dev/full"] if trouble == "full disk" else []
-    prefix = ["sh", "-c", '"$@" 2>/dev/full', "sh"] if trouble == "full stderr" else []
+    prefix = ["env", "-u", "PYTHONUNBUFFERED", "sh", "-c", f'"$@" {trouble}', "sh"] if ">" in trouble else []
     result = lens.call(*RUN, *options, *command, env=variables, prefix=prefix)
     assert (result.returncode, result.stdout) == (5, "result\n")
     assert "Traceback" not in result.stderr
-    assert {"dead backend": "4318", "full disk": "No space left", "full stderr": ""}[trouble] in result.stderr
+    assert {"dead backend": "4318", "full disk": "No space left"}.get(trouble, "") in result.stderr

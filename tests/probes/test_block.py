@@ -133,6 +133,25 @@ def test_dd_is_charged_all_where_a_kworker_dispatches(watch):
     assert totals.queue_ns >= 5 * 6 * 20_000_000  # all but two of each eight waited for a turn
 
 
+@pytest.mark.guest("6.1")
+def test_nvme_multipath_is_counted_on_its_namespace(watch, disk):
+    """The kernel's own NVMe target serves the disk back to it."""
+    script = f"""
+        modprobe nvme-loop; mount -t configfs none /sys/kernel/config; cd /sys/kernel/config/nvmet
+        mkdir subsystems/lens subsystems/lens/namespaces/1 ports/1
+        echo 1 >subsystems/lens/attr_allow_any_host
+        printf {disk.path} >subsystems/lens/namespaces/1/device_path
+        echo 1 >subsystems/lens/namespaces/1/enable
+        echo loop >ports/1/addr_trtype; ln -s $PWD/subsystems/lens ports/1/subsystems/
+        echo transport=loop,nqn=lens >/dev/nvme-fabrics
+        until [ -b /dev/nvme0n1 -a -d /sys/block/nvme0c0n1 ]; do sleep 0.1; done
+    """
+    subprocess.run(["sh", "-ec", script], check=True)
+    namespace = disks.Disk("nvme0n1")
+    totals = watch(dd_write(namespace, 4096, 23)).total(REQUEST, doing(namespace, "write"))
+    assert (totals.count, totals.size) == (23, 23 * 4096)
+
+
 @pytest.mark.guest
 def test_each_issuer_keeps_its_bytes_in_a_merged_request(watch):
     with disks.null_blk("irqmode=2", "completion_nsec=900000000", "hw_queue_depth=1") as disk:

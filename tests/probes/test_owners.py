@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shutil
 import subprocess
 
@@ -98,7 +97,8 @@ def test_pids_are_those_of_the_agents_namespace_for_a_workload_nested_deeper(tmp
 
 
 def test_a_service_is_named_by_its_own_variable(watch):
-    seen = watch(knock(), env={**os.environ, "OTEL_SERVICE_NAME": "checkout", "OTEL_SERVICE_NAMESAKE": "no"})
+    variables = {"OTEL_SERVICE_NAMESPACE": "no", "OTEL_SERVICE_NAME": "checkout", "OTEL_SERVICE_VERSION": "1"}
+    seen = watch(python("import socket; socket.socket().connect_ex(('127.0.0.1', 1))"), env=variables)
     assert owners(seen)[1].workload.name == "checkout"
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from lab.watching import python
 
+from otel_lens.probes.shared import owners
 from otel_lens.semconv.tcp import CONNECT, RETRANSMIT
 
 PROBES = "tcp"
@@ -142,6 +143,47 @@ def test_retransmits_meet_the_kernels_own_counter(watch, hook):
             (tally.owner.pid, tally.attributes.get("network.peer.port")) for tally in seen.of(RETRANSMIT)
         }
         assert ports == {(client, 7000), (server, None)}
+
+
+@pytest.mark.parametrize("change", ["server.close()", "listen().close()"])
+def test_an_accepted_socket_keeps_its_owner_when_listeners_close(watch, change):
+    program = f"""
+        import socket
+        def listen():
+            return socket.create_server(("127.0.0.1", 7000), reuse_port=True)
+        server = listen()
+        {change if "listen" in change else ""}
+        client, (accepted, _) = socket.create_connection(("127.0.0.1", 7000)), server.accept()
+        {change}
+        accepted.send(b"x")
+        client.recv(1)
+    """
+    drop("input", "tcp sport 7000 tcp flags & psh != 0 numgen inc mod 9 == 0")
+    seen = watch(python(program))
+    assert (
+        seen.total(RETRANSMIT, owner=lambda owner: owner.pid == seen.process.pid).count == retransmitted() > 0
+    )
+
+
+def test_a_daemons_listener_keeps_the_identity_of_the_parent_that_made_it(watch, monkeypatch):
+    program = """
+        import os, socket, sys
+        server = socket.create_server(("127.0.0.1", 7000))
+        if not os.fork():
+            sys.stdin.read()
+            server.accept()[0].send(b"x")
+    """
+    drop("input", "tcp sport 7000 tcp flags & psh != 0 numgen inc mod 9 == 0")
+    monkeypatch.setattr(owners, "_SWEEP_S", 0)
+    monkeypatch.setattr(owners, "_LINGER_S", 0)
+    parent = watch.start(python(program), stdin=subprocess.PIPE)
+    parent.wait()
+    watch.until(lambda _: not watch.sensor.shared.kernel.maps["processes"].get(parent.pid))
+    watch.read()
+    with socket.create_connection(("127.0.0.1", 7000)) as client:
+        parent.stdin.close()
+        client.recv(1)
+    assert {tally.owner.pid for tally in watch.read().of(RETRANSMIT)} == {parent.pid}
 
 
 def test_an_unwatched_process_is_not_counted(watch):

@@ -13,6 +13,8 @@ LENS_EXPORT(enum, lens_probe);
 /* Events that end in one slice and are short enough fold, so that no folded span lasts over a second. */
 #define SLICE_NS 600000000ULL
 #define FOLDABLE_NS 400000000ULL
+/* Past this many spans of a workload in one tick its failures fold, whatever the budget, to spare the table. */
+#define MOST_FAILURES 2048
 
 struct lens_event {
 	struct lens_span_key key;
@@ -119,7 +121,7 @@ LENS_INLINE void lens_add_to_span(struct lens_state *lens, struct lens_event *ev
 
 	if (lens->level < (outlier || failed || event->key.origin.traced ? LEVEL_TRACED : LEVEL_ALL))
 		return;
-	if (outlier || ns > FOLDABLE_NS || (failed && *spent < lens->allowance / 2))
+	if (outlier || ns > FOLDABLE_NS || (failed && *spent < lens->allowance / 2 && *spent < MOST_FAILURES))
 		event->key.slice = event->end;
 	else
 		event->key.slice = (event->end - lens->epoch_began) / SLICE_NS;

@@ -118,16 +118,19 @@ LENS_FUNC int lens_find_variables(u32 pid, u64 pointers)
 		return 0;
 	NO_UNROLL
 	for (int i = 0; i < VARIABLES_A_STEP; i++) {
-		u64 text, head;
+		u64 text = lens_user_word(pointers + 8 * i), head[3];
 
-		bpf_probe_read_user(&text, sizeof(text), (u64 *)pointers + i);
 		if (!text)
 			return 0;
-		if (bpf_probe_read_user(&head, sizeof(head), (void *)text))
-			continue;
-		for (int wanted = 0; wanted < LENS_VARIABLES; wanted++)
-			process->variables[wanted] |= text & -lens_equal(head, lens->variables[wanted]) &
-						      -lens_equal(process->variables[wanted], 0);
+		bpf_probe_read_user(head, sizeof(head), (void *)text);
+		for (int wanted = 0; wanted < LENS_VARIABLES; wanted++) {
+			struct lens_variable *variable = &lens->variables[wanted];
+			u64 differs = process->variables[wanted]; /* the first of a name counts */
+
+			for (int word = 0; word < 3; word++)
+				differs |= (head[word] ^ variable->text[word]) & variable->mask[word];
+			process->variables[wanted] |= text & -lens_equal(differs, 0);
+		}
 	}
 	return 1;
 }

@@ -6,7 +6,7 @@
 #define LENS_PROBES 32
 #define LENS_SHARES 256
 #define LENS_HIERARCHIES 16
-#define LENS_VARIABLES 4
+#define LENS_VARIABLES 2
 #define LENS_FILES 16
 #define LENS_COMMANDS 2
 #define LENS_BUCKETS 26
@@ -35,6 +35,11 @@ enum lens_drop {
 	DROP_REASONS = 8,
 };
 
+/* An environment variable that we read: its name and `=`, and the bytes that those fill. */
+struct lens_variable {
+	u64 text[3], mask[3];
+};
+
 /* The agent maps this. Each tick it flips `epoch`, waits for running programs to end, and takes the old
  * epoch's entries, which nothing writes any more. */
 struct lens_state {
@@ -47,8 +52,8 @@ struct lens_state {
 	u32 publishing;	   /* whether any process is known to publish its spans */
 	u64 epoch_began;
 	u64 slow_ns[LENS_PROBES];
-	u64 variables[LENS_VARIABLES]; /* the first 8 bytes of the environment variables that we read */
-	u64 files[LENS_FILES];	       /* the same of the files whose mapping we want to hear of */
+	struct lens_variable variables[LENS_VARIABLES];
+	u64 files[LENS_FILES];	       /* the first 8 bytes of the files whose mapping we want to hear of */
 	u64 commands[LENS_COMMANDS];   /* and of the executables whose command line we want */
 	u32 spent[2][LENS_SHARES];
 	u64 drops[LENS_PROBES][DROP_REASONS];

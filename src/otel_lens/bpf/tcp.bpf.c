@@ -10,7 +10,7 @@
 #define IPPROTO_TCP 6
 #define EADDRNOTAVAIL 99
 #define ECANCELED 125
-enum { TCP_ESTABLISHED = 1, TCP_SYN_SENT = 2, TCP_TIME_WAIT = 6, TCP_CLOSE, TCP_LISTEN = 10, TCP_NEW_SYN_RECV = 12 };
+enum { TCP_ESTABLISHED = 1, TCP_SYN_SENT, TCP_SYN_RECV, TCP_TIME_WAIT = 6, TCP_CLOSE, TCP_LISTEN = 10, TCP_NEW_SYN_RECV = 12 };
 
 KERNEL_TYPES_BEGIN
 struct in6_addr { u8 unused; };
@@ -65,7 +65,8 @@ struct listener_key {
 };
 
 struct listener {
-	u64 owner, socket;
+	u64 owner;
+	u64 sockets; /* several can share a port */
 };
 
 LENS_MAP(connects, MAP_HASH, u64, struct connecting, 16384);  /* by socket */
@@ -73,6 +74,7 @@ LENS_MAP(routing, MAP_HASH, u64, struct connecting, 1024);    /* by task, until 
 LENS_MAP(connections, MAP_HASH, u64, struct connection, 65536); /* by socket */
 LENS_MAP(listeners, MAP_HASH, struct listener_key, struct listener, 4096);
 
+#define AGENTS_OWN 1 /* as an owner: it would else be taken for its cgroup's */
 #define MAPPED_IPV4 0xffff0000
 
 LENS_INLINE void read_address(struct sock_common *common, struct tcp_peer *peer)
@@ -139,7 +141,7 @@ LENS_INLINE void catch_up(u64 socket, struct connection *connection)
 	struct tcp_sock *tcp = (void *)socket;
 	u32 total = KREAD(tcp, total_retrans);
 
-	if (total > connection->retransmits)
+	if (total > connection->retransmits && connection->owner != AGENTS_OWN)
 		count_retransmits(socket, connection->owner, connection->port, total - connection->retransmits);
 	connection->retransmits = total;
 }
@@ -172,6 +174,41 @@ LENS_FUNC int end_connect(u64 socket, int failed)
 	return 0;
 }
 
+LENS_FUNC int keep_listener(u64 socket, u64 owner)
+{
+	struct listener_key key = listener_key((void *)socket);
+	struct lens_state *lens = lens_state();
+	struct listener *listener;
+
+	if (!lens || !key.port) /* it was never bound, and has no port yet */
+		return 0;
+	bpf_map_update_elem(MAP(listeners), &key, lens->zeros, MAP_IF_NEW);
+	listener = bpf_map_lookup_elem(MAP(listeners), &key);
+	if (!listener || bpf_map_update_elem(MAP(connections), &socket, &(struct connection){owner}, MAP_REPLACE)) {
+		lens_drop(lens, DROP_PENDING_FULL);
+		return 0;
+	}
+	if (!listener->sockets)
+		listener->owner = owner;
+	ADD(listener->sockets, 1);
+	return 0;
+}
+
+/* An accepted socket can outlive its listener, so it takes the owner now. */
+LENS_FUNC int accept_socket(u64 socket)
+{
+	struct listener_key key = listener_key((void *)socket);
+	struct listener *listener = bpf_map_lookup_elem(MAP(listeners), &key);
+	struct tcp_sock *tcp = (void *)socket;
+
+	if (listener) /* without room it is looked for again, at its first retransmit */
+		bpf_map_update_elem(MAP(connections), &socket,
+				    &(struct connection){listener->owner, KREAD(tcp, total_retrans)}, MAP_REPLACE);
+	else
+		bpf_map_delete_elem(MAP(connections), &socket);
+	return 0;
+}
+
 /* The two changes of state that happen in the caller's own context. */
 LENS_FUNC int open_socket(u64 socket, int listening)
 {
@@ -181,13 +218,15 @@ LENS_FUNC int open_socket(u64 socket, int listening)
 	u64 task = bpf_get_current_task();
 
 	if (!lens || !lens_origin(lens, &connecting.origin)) {
+		u32 pid = lens ? lens_pid(lens) : 0;
+		struct lens_process *process = bpf_map_lookup_elem(MAP(processes), &pid);
+
 		bpf_map_delete_elem(MAP(connects), &socket); /* a reused address inherits no owner */
 		bpf_map_delete_elem(MAP(connections), &socket);
+		if (process && process->role == ROLE_AGENT && !listening)
+			bpf_map_update_elem(MAP(connections), &socket, &(struct connection){AGENTS_OWN}, MAP_REPLACE);
 	} else if (listening) {
-		struct listener_key key = listener_key(common);
-		struct listener listener = {connecting.origin.owner, socket};
-
-		LENS_KEEP(lens, listeners, &key, &listener);
+		keep_listener(socket, connecting.origin.owner);
 	} else {
 		struct connection connection = {connecting.origin.owner, 0, __builtin_bswap16(KREAD(common, skc_dport))};
 
@@ -204,21 +243,26 @@ LENS_FUNC int open_socket(u64 socket, int listening)
 
 LENS_INLINE void close_socket(u64 socket, int listening)
 {
+	struct connection *connection = bpf_map_lookup_elem(MAP(connections), &socket);
+
+	if (listening)
+		count_last_overflows(socket);
+	if (!connection)
+		return;
 	if (listening) {
 		struct listener_key key = listener_key((void *)socket);
 		struct listener *listener = bpf_map_lookup_elem(MAP(listeners), &key);
 
-		if (listener && listener->socket == socket)
+		if (listener)
+			ADD(listener->sockets, -1);
+		if (listener && !listener->sockets)
 			bpf_map_delete_elem(MAP(listeners), &key);
-		count_last_overflows(socket);
 	} else {
-		struct connection *connection = bpf_map_lookup_elem(MAP(connections), &socket);
-
-		if (connection) {
-			catch_up(socket, connection);
-			bpf_map_delete_elem(MAP(connections), &socket);
-		}
+		catch_up(socket, connection);
+		if (connection->port) /* in case its connect's end was missed */
+			bpf_map_delete_elem(MAP(connects), &socket);
 	}
+	bpf_map_delete_elem(MAP(connections), &socket);
 }
 
 LENS_HOOK(inet_sock_set_state, 3)
@@ -226,13 +270,16 @@ LENS_HOOK(inet_sock_set_state, 3)
 	struct sock *sk = (void *)ctx[0];
 	int from = ctx[1], to = ctx[2];
 	bool opens = from == TCP_CLOSE && (to == TCP_SYN_SENT || to == TCP_LISTEN);
+	bool accepted = from == TCP_SYN_RECV && to == TCP_ESTABLISHED;
 
-	if (from == to || !(opens || from == TCP_SYN_SENT || from == TCP_LISTEN || to == TCP_CLOSE))
+	if (from == to || !(opens || accepted || from == TCP_SYN_SENT || from == TCP_LISTEN || to == TCP_CLOSE))
 		return 0;
 	if (KREAD(sk, sk_protocol) != IPPROTO_TCP)
 		return 0;
 	if (opens)
 		open_socket((u64)sk, to == TCP_LISTEN);
+	if (accepted)
+		accept_socket((u64)sk);
 	if (from == TCP_SYN_SENT)
 		end_connect((u64)sk, to == TCP_CLOSE);
 	if (to == TCP_CLOSE)

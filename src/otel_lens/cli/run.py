@@ -7,7 +7,7 @@ import shutil
 import signal
 import sys
 import time
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import click
 
@@ -44,27 +44,33 @@ def run(command: tuple[str, ...], **options: Any) -> None:
 
     Exits with the command's status, or 125 if otel-lens fails. Exports only if an OTLP endpoint is set.
     """
-    sys.exit(watch_command(command, settings_from(options, launching=True), sys.stderr))
+    leave(watch_command(command, settings_from(options, launching=True), sys.stderr))
 
 
-def watch_command(command: tuple[str, ...], settings: Settings, out: TextIO, name: str | None = None) -> int:
+def leave(status: int) -> NoReturn:
+    """Python's own exit would change the status if it could not flush the report."""
+    os._exit(status)
+
+
+def watch_command(
+    command: tuple[str, ...], settings: Settings, out: TextIO | None, name: str | None = None
+) -> int:
     from otel_lens.agent import Agent
     from otel_lens.export import endpoint_is_set
     from otel_lens.probes.shared.scope import Targets
     from otel_lens.report import Report
     from otel_lens.run_trace import RunTrace
+    from otel_lens.workload import procfs
 
     mask = hold(_PASSED_ON)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would lose the command's status
     report = Report()
     agent = Agent(settings, Targets(), network=endpoint_is_set(), listener=report.add)
-    environment = agent.sensor.environment(os.environ)
+    environment = agent.sensor.environment(procfs.environment("self"))  # Python has changed its own locale
     started = time.time_ns()
     try:
         with agent.sensor.scope.launching():
-            pid = os.posix_spawnp(
-                command[0], command, environment, setsigmask=mask, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ)
-            )
+            pid = _spawn(command, environment, mask)
     except (OSError, ValueError) as error:
         log.error(
             "Cannot run `%s` (%s). Check its name, mode and PATH.",
@@ -85,8 +91,19 @@ def watch_command(command: tuple[str, ...], settings: Settings, out: TextIO, nam
         _status(pid)
         return _OWN_FAILURE
     with contextlib.suppress(OSError):
-        report.print(out)
+        if out:  # it may be closed
+            report.print(out)
     return _status(pid)
+
+
+def _spawn(command: tuple[str, ...], environment: dict[str, str], mask: set[int]) -> int:
+    ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
+    try:
+        return os.posix_spawnp(command[0], command, environment, setsigmask=mask, setsigdef=ignored_by_python)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC or not (script := shutil.which(command[0])):
+            raise
+    return _spawn(("/bin/sh", script, *command[1:]), environment, mask)  # it has no #! line
 
 
 def _status(pid: int) -> int:

@@ -9,6 +9,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+from otel_lens.workload import memfd
+
 _LOOP_CONFIGURE, _LOOP_GET_FREE, _AUTOCLEAR = 0x4C0A, 0x4C82, 4
 _MIB = 1 << 20
 
@@ -17,7 +19,7 @@ _MIB = 1 << 20
 def scratch_disk(size: int = 8 * _MIB) -> Iterator[tuple[int, int]]:
     """The descriptors of the device, opened for direct I/O, and of the memory behind it."""
     with contextlib.ExitStack() as stack:
-        memory = os.memfd_create("otel-lens-disk", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        memory = memfd.create("otel-lens-disk")
         stack.callback(os.close, memory)
         os.ftruncate(memory, size)
         with open("/dev/loop-control", "rb") as control:
@@ -50,6 +52,6 @@ def stalling(faulty: bool) -> None:
 def failing(faulty: bool) -> None:
     with scratch_disk() as (device, memory):
         if faulty:
-            fcntl.fcntl(memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE)
+            fcntl.fcntl(memory, memfd.ADD_SEALS, memfd.SEAL_WRITE)
         with contextlib.suppress(OSError):
             os.pwrite(device, mmap.mmap(-1, 4096), 0)

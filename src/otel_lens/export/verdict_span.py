@@ -13,7 +13,13 @@ _EVIDENCE = common.VERDICT_EVIDENCE.removesuffix("*")
 
 def to_span(verdict: Verdict) -> tuple[Interval, Attributes]:
     """The span, and the attributes of its event."""
-    searchable = {common.VERDICT_KIND: verdict.kind, common.VERDICT_LEVEL: verdict.level}
+    # Jaeger cannot search an event's name, and shows a span's own attributes first.
+    searchable = {
+        common.VERDICT_KIND: verdict.kind,
+        common.VERDICT_LEVEL: verdict.level,
+        common.VERDICT_SUMMARY: verdict.summary,
+        common.VERDICT_NEXT_STEP: verdict.next_step,
+    }
     optional = {
         common.VERDICT_CAUSED_BY: verdict.caused_by,
         common.VERDICT_LOSSY: verdict.lossy,
@@ -21,8 +27,6 @@ def to_span(verdict: Verdict) -> tuple[Interval, Attributes]:
         common.INCIDENT_STATE: verdict.incident_state,
     }
     event: dict[str, Value] = {
-        common.VERDICT_SUMMARY: verdict.summary,
-        common.VERDICT_NEXT_STEP: verdict.next_step,
         common.VERDICT_CULPRIT: verdict.culprit,
         common.VERDICT_CASE: verdict.case,
         **searchable,

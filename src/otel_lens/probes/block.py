@@ -1,6 +1,7 @@
 """Block requests, from issue to completion."""
 
 import errno
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from otel_lens.probes.shared.probe import Probe, Signal, errno_name, slow
 from otel_lens.semconv import block, common
 
 _DISKSTATS = Path("/proc/diskstats")
+#: NVMe multipath sends the requests of nvme0n1 through hidden disks such as nvme0c1n1.
+_NVME_PATH = re.compile(r"^(nvme\d+)c\d+")
 #: The kernel's blk_status_t, from 1, as the errno that an application gets. Later values vary by release.
 _STATUS = (
     *(errno.EOPNOTSUPP, errno.ETIMEDOUT, errno.ENOSPC, errno.ENOLINK, errno.EREMOTEIO, errno.EBADE),
@@ -63,7 +66,10 @@ class Block(Probe):
 
     def _describe(self, request: Any) -> tuple[str, Attributes]:
         operation = self._operations(request.operation).name.removeprefix("OPERATION_").lower()
-        attributes: dict[str, Value] = {block.DEVICE: decode(request.device), block.OPERATION: operation}
+        attributes: dict[str, Value] = {
+            block.DEVICE: _NVME_PATH.sub(r"\1", decode(request.device)),
+            block.OPERATION: operation,
+        }
         if operation in ("read", "write"):
             attributes[block.DIRECTION] = operation
         if request.writeback:

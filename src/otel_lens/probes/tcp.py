@@ -46,6 +46,7 @@ class Tcp(Probe):
         named = self.object.layouts.named
         self._reasons = named("tcp_drop_reason")
         self._any_crowded = False
+        self.shared.owners.holders.append(self._socket_owners)
         self.shared.notices.subscribe(named("tcp_signal").NOTICE_CROWDING, named("tcp_crowding"), self._crowd)
 
     def signals(self) -> tuple[Signal, ...]:
@@ -65,6 +66,10 @@ class Tcp(Probe):
             if packets := self.shared.kernel.call(self.object, "take_overflows", socket):
                 owner = self.shared.owners[listener.owner]
                 batch.tallies.append(Tally(drop.DROP, owner, self._where(listener.drop), Totals(packets)))
+
+    def _socket_owners(self) -> set[int]:
+        maps = self.shared.kernel.maps
+        return {socket.owner for name in ("connections", "listeners") for _, socket in maps[name].items()}
 
     def _crowd(self, _notice: Any) -> None:
         self._any_crowded = True

@@ -39,6 +39,8 @@ VERDICT_SPAN = span(
     "Bears one verdict, as an event named `lens.verdict`, and links to example spans.",
     VERDICT_KIND,
     VERDICT_LEVEL,
+    VERDICT_SUMMARY,
+    VERDICT_NEXT_STEP,
 )
 
 VERDICTS = metric(Metric("lens.verdicts", "counter", "{verdict}", "Verdicts.", (VERDICT_KIND, VERDICT_LEVEL)))

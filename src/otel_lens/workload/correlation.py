@@ -25,7 +25,7 @@ def explain(pid: int) -> tuple[str, str | None]:
 
     remedy = _FOR_PYTHON if any("python" in mapping.name for mapping in mapped) else _FOR_OTHERS
     try:
-        text = procfs.variable(pid, "TRACEPARENT")
+        text = procfs.environment(pid).get("TRACEPARENT")
         parent = traceparent.parse(text)
     except OSError:
         raise process_gone(pid) from None

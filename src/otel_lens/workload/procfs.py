@@ -60,10 +60,10 @@ def process_of(pid: int) -> int:
         raise LensError(f"There is no process {pid}", "Give a pid as `ps` shows it here") from None
 
 
-def variable(pid: int, name: str) -> str | None:
-    """A variable of the environment that a process started with."""
-    entries = _read(f"/proc/{pid}/environ").split("\0")
-    return next((entry.partition("=")[2] for entry in entries if entry.startswith(f"{name}=")), None)
+def environment(process: int | str) -> dict[str, str]:
+    """The environment that a process started with."""
+    entries = os.fsdecode(Path(f"/proc/{process}/environ").read_bytes()).split("\0")
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}
 
 
 def pids() -> list[int]:

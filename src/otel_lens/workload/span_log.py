@@ -4,7 +4,6 @@ The writer is not trusted. The log is read with pread and never mapped, so nothi
 can raise SIGBUS here, and the ring adds nothing to the agent's resident memory.
 """
 
-import ctypes
 import fcntl
 import functools
 import os
@@ -17,7 +16,7 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from otel_lens.model.errors import LensError
-from otel_lens.workload import mappings
+from otel_lens.workload import mappings, memfd
 from otel_lens.workload.failure import not_permitted, process_gone
 
 MAGIC = b"LENSSPAN"
@@ -34,9 +33,7 @@ MAX_HANDOVERS = 256
 _PATH = "/memfd:otel_lens_spans (deleted)"
 _NO_SPAN = bytes(8)
 _CREDENTIALS = struct.Struct("iII")
-# Pythons built for old glibc, as conda's are, have none of these.
-_F_GET_SEALS, _F_SEAL_SHRINK = 1034, 2
-_SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
+
 
 Reason = Literal["span_log_lost", "span_log_torn", "span_log_version", "span_log_malformed"]
 
@@ -109,7 +106,7 @@ class SpanLog:
 
     def _check(self) -> tuple[int, int, int]:
         try:
-            sealed = _is_memfd(self._fd) and fcntl.fcntl(self._fd, _F_GET_SEALS) & _F_SEAL_SHRINK
+            sealed = _is_memfd(self._fd) and fcntl.fcntl(self._fd, memfd.GET_SEALS) & memfd.SEAL_SHRINK
             header = os.pread(self._fd, HEADER.size, 0) if sealed else b""
         except OSError:
             header = b""
@@ -192,11 +189,8 @@ def _mount_id(fd: int) -> str:
 
 @functools.cache
 def _memfd_mount_id() -> str:
-    fd = ctypes.CDLL(None, use_errno=True).syscall(_SYS_MEMFD_CREATE[os.uname().machine], b"sample", 0)
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), "memfd_create failed")
-    with open(fd, "rb") as memfd:
-        return _mount_id(memfd.fileno())
+    with open(memfd.create("sample"), "rb") as sample:
+        return _mount_id(sample.fileno())
 
 
 def _is_memfd(fd: int) -> bool:

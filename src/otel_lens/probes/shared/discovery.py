@@ -55,12 +55,14 @@ class Discovery:
             self.later(0, self._survey, pid)
         self._thread.start()
 
-    def close(self) -> None:
+    def stop(self) -> bool:
+        """Whether the thread has ended. It may be in the middle of a slow look."""
         with self._changed:
             self._closed = True
             self._changed.notify()
         if self._thread.is_alive():
             self._thread.join(0.5)
+        return not self._thread.is_alive()
 
     def _read(self, notice: Any) -> None:
         for look in self._lookers.get(notice.file.to_bytes(8, "little"), ()):

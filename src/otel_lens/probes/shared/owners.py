@@ -1,8 +1,10 @@
 """Turns the kernel's owner ids into owners, from what it noted at each process's first event."""
 
+import ctypes
 import functools
 import time
 from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,10 +17,11 @@ from otel_lens.probes.shared.notices import Notices
 from otel_lens.probes.shared.scope import hierarchy_in
 from otel_lens.workload import identify, procfs, traceparent
 
-#: The kernel matches their first 8 bytes, and reads the sampled flag from the first.
+#: The kernel reads the sampled flag from the first.
 _VARIABLES = ("TRACEPARENT", "OTEL_SERVICE_NAME")
 #: A closed socket goes on retransmitting after its process has gone.
 _LINGER_S = 120
+_SWEEP_S = 60
 _MOST_KEPT = 2048
 _LONGEST_NAME = 128
 
@@ -31,6 +34,12 @@ class _Process(NamedTuple):
 class Owners:
     def __init__(self, kernel: Kernel, notices: Notices, losses: Losses) -> None:
         self._cgroup_names, self._losses = kernel.maps["cgroups"], losses
+        self._maps = kernel.maps
+        #: Each gives owners that a probe's maps still name, such as a daemon's parent that made its socket.
+        self.holders: list[Callable[[], Iterable[int]]] = []
+        self._swept = time.monotonic()
+        #: The processes that had exited, and were not yet freed, at the last sweep.
+        self._exited: set[tuple[int, int]] = set()
         self._hierarchies = procfs.hierarchies()
         self._paths = functools.lru_cache(maxsize=1024)(self._find_paths)
         self._processes: dict[int, _Process] = {}
@@ -40,7 +49,9 @@ class Owners:
         self._services: OrderedDict[int, tuple[str, int]] = OrderedDict()
         self._nobody = Owner(identify({}, "unknown", None))
         for slot, name in enumerate(_VARIABLES):
-            kernel.state.variables[slot] = int.from_bytes(name.encode()[:8], "little")
+            wanted, text = kernel.state.variables[slot], f"{name}=".encode()
+            ctypes.memmove(wanted.text, text, len(text))
+            ctypes.memset(wanted.mask, 0xFF, len(text))
         named = kernel.core.layouts.named
         notices.subscribe(named("lens_notice").NOTICE_ARRIVAL, named("lens_arrival"), self._arrive)
         notices.subscribe(named("lens_notice").NOTICE_DEPARTURE, named("lens_departure"), self._depart)
@@ -79,6 +90,8 @@ class Owners:
     def forget_departed(self) -> None:
         """Call it after a tick's events have been given their owners."""
         now = time.monotonic()
+        if now - self._swept >= _SWEEP_S:
+            self._sweep(now)
         while self._departed:
             identifier, when = next(iter(self._departed.items()))
             # Events from just before a departure may be in the next tick.
@@ -88,6 +101,27 @@ class Owners:
             process = self._processes.pop(identifier, None)
             if process and self._latest.get(process.owner.pid or 0) == identifier:
                 del self._latest[process.owner.pid or 0]
+
+    def _sweep(self, now: float) -> None:
+        """Ends the owners whose departure was lost, whose last task was freed unseen, or that lost a race
+        between two threads' first events."""
+        before, self._exited, self._swept, present = self._exited, set(), now, set()
+        for pid, process in list(self._maps["processes"].items()):
+            if (pid, process.last_task) in before:
+                self._maps["leaving"].discard(process.last_task)
+                self._maps["publishers"].discard(pid)
+                self._maps["processes"].discard(pid)
+                continue
+            present.add(process.owner)
+            if process.last_task:
+                self._exited.add((pid, process.last_task))
+        absent = self._processes.keys() - present
+        held = {identifier for holder in self.holders for identifier in holder()} if absent else set()
+        for identifier in absent:
+            if identifier in held:
+                self._departed.pop(identifier, None)
+            else:
+                self._departed.setdefault(identifier, now)
 
     def _arrive(self, arrival: Any) -> None:
         variables = dict(decode(text.value).partition("=")[::2] for text in arrival.variables)

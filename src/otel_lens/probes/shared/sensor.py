@@ -31,7 +31,7 @@ class Sensor:
             held = stack.enter_context(contextlib.ExitStack())
             self.scope = Scope(kernel, targets)
             notices, losses = Notices(kernel), Losses()
-            discovery = stack.enter_context(contextlib.closing(Discovery(kernel, notices)))
+            discovery = Discovery(kernel, notices)
             owners = Owners(kernel, notices, losses)
             self.shared = Shared(settings, kernel, self.scope, owners, notices, discovery, losses, held)
             self._tables = Tables(self.shared)
@@ -45,7 +45,8 @@ class Sensor:
         discovery.begin(self.scope.running())
 
     def close(self) -> None:
-        self._held.close()
+        if self.shared.discovery.stop():  # else it still uses all this, which the process's exit will free
+            self._held.close()
 
     def fileno(self) -> int:
         """Signals, by edge, when `serve` cannot wait for the next `read`."""
