@@ -14,6 +14,8 @@ from lab.backends import eventually
 import otel_lens.context
 
 MIB, WORKERS, EACH = 1 << 20, 2, 3
+#: In MiB. The kernel may merge two threads' reads, and Python may have to read its own files.
+SLACK = 16
 #: Each route's cause, connects, lost SYNs and MiB read.
 ROUTES = {
     "/login": ("cpu", 0, 0, 0),
@@ -79,6 +81,16 @@ def correlated_workers(jaeger):
     return {tags["process.pid"] for tags in budgets if not tags.get("lens.time.partial")}
 
 
+def arrived(traces):
+    """Jaeger stores the last spans a moment after it has taken them."""
+    return all(
+        len(traces[route]) >= EACH
+        and all(total(trace, "tcp connect", "lens.count") >= connects for trace in traces[route])
+        and all(total(trace, "block read", "lens.io.size") / MIB >= mib - SLACK for trace in traces[route])
+        for route, (_, connects, _, mib) in ROUTES.items()
+    )
+
+
 @pytest.fixture(scope="module")
 def venv():
     return str(shop.environment())
@@ -103,7 +115,7 @@ def traces(request, venv, netns, tmp_path):
             recent = [t for t in jaeger.traces("shop") if min(span["startTime"] for span in t) > began_us]
             return {route: [t for t in recent if named(t, f"GET {route}")] for route in ROUTES}
 
-        return eventually(by_route, lambda found: all(len(traces) >= EACH for traces in found.values()))
+        return eventually(by_route, arrived)
 
 
 def assert_one_whole_request(trace, route):
@@ -126,8 +138,7 @@ def test_each_request_is_one_trace_that_shows_why_it_was_slow(traces):
             assert_one_whole_request(trace, route)
             assert total(trace, "tcp connect", "lens.count") == connects, route
             assert total(trace, "tcp connect", "lens.tcp.syn_retransmits") >= lost, route
-            # The kernel may merge two threads' reads, and Python may have to read its own files.
-            assert total(trace, "block read", "lens.io.size") / MIB == pytest.approx(mib, abs=16), route
+            assert total(trace, "block read", "lens.io.size") / MIB == pytest.approx(mib, abs=SLACK), route
 
         spent = sum(map(parts, traces[route]), Counter())
         del spent["runqueue"]  # the machine's doing
