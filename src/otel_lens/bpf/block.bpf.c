@@ -105,7 +105,7 @@ LENS_FUNC u32 complete_bio(u64 address, u32 left, int status, int last)
 	struct queued_bio *queued = bpf_map_lookup_elem(MAP(bios), &address), *next = NULL;
 	struct lens_state *lens = lens_state();
 
-	if (!queued || !lens)
+	if (!queued || !lens || (size && !taken)) /* SCSI completes no bytes before it retries or fails */
 		return taken;
 	if (taken < left) {
 		u64 following = (u64)KREAD(bio, bi_next);
@@ -154,12 +154,15 @@ LENS_HOOK(block_rq_complete, 3)
 	return 0;
 }
 
-/* Bios that end without a request: those of stacked devices, and those refused. */
+/* Bios that end without a request: those of stacked devices, and those refused. NVMe multipath also reports
+ * a bio here just before its request completes. */
 LENS_HOOK(block_bio_complete, 2)
 {
 	u64 bio = ctx[1];
+	struct queued_bio *queued = bpf_map_lookup_elem(MAP(bios), &bio);
 
-	bpf_map_delete_elem(MAP(bios), &bio);
+	if (queued && !queued->issued)
+		bpf_map_delete_elem(MAP(bios), &bio);
 	return 0;
 }
 
