@@ -1,5 +1,5 @@
 import pytest
-from verdicts.batches import APP, MS, NEIGHBOUR, Watch, requests
+from verdicts.batches import APP, MS, NEIGHBOUR, Watch, connects, requests
 
 from otel_lens.model import Interval, SpanRef
 from otel_lens.model.block import DiskLoad
@@ -56,6 +56,15 @@ def test_it_is_an_alarm_only_if_its_cause_is_a_fault_in_that_workload():
     told = watch.tick(slow(disk={"sda": 500}), slow(sleep=400), slow(NEIGHBOUR, disk=300))
     assert [verdict.level for verdict in told] == [fault.level, "ok", "ok"]
     assert fault.level == "warning" and "`disk_slow`" in told[0].next_step
+
+
+def test_a_network_fault_concerns_only_the_spans_that_waited_for_its_peer():
+    watch = Watch()
+    (fault,) = watch.tick(connects(1, ms=1000, syns=1))
+    same, other = watch.tick(slow(network={"10.0.0.7:6379": 500}), slow(network={"10.0.0.8:80": 400}))
+    assert (same.level, same.caused_by) == ("caution", fault.kind)
+    assert same.next_step.endswith(fault.next_step)
+    assert (other.level, other.caused_by) == ("ok", None)
 
 
 def test_a_flood_is_limited_to_the_slowest_and_hides_no_other_cause_or_workload():

@@ -60,7 +60,7 @@ class Judge:
 
     def readings(self) -> list[Reading]:
         """Every series with open incidents, and a zero, once, for each that no longer has any."""
-        values = Counter(alarm._replace(next_step="") for alarm in self._alarms())
+        values = Counter(Alarm(*alarm[:3]) for alarm in self._alarms())
         series, self._gauged = self._gauged.union(values), set(values)
         return [
             Reading(
@@ -89,7 +89,7 @@ class Judge:
 
     def _alarms(self) -> list[Alarm]:
         return [
-            Alarm(kind, incident.level, incident.owner.workload, incident.next_step)
+            Alarm(kind, incident.level, incident.owner.workload, incident.next_step, incident.culprit)
             for kind, incidents in self._incidents.items()
             for incident in incidents.followed.values()
             if incident.level and incident.level != "ok"

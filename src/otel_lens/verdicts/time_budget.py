@@ -125,6 +125,8 @@ def _finding(window: Window, span: SlowSpan, part: str) -> Finding:
     fault = None
     for alarm in window.alarms:
         related = alarm.workload == budget.owner.workload and alarm.kind in _FAULTS.get(part, ())
+        if part == "network" and culprits and alarm.kind != "dns_slow":  # it must be about this span's peer
+            related = related and any(peer in alarm.culprit for peer in culprits)
         if related and SEVERITY[alarm.level] > SEVERITY[level]:
             level, fault = alarm.level, alarm.kind
             evidence |= {"fault": fault, "fault_step": alarm.next_step}

@@ -47,6 +47,7 @@ class Alarm(NamedTuple):
     level: Level
     workload: Workload
     next_step: str = ""
+    culprit: tuple[str, ...] = ()
 
 
 class Window:
