@@ -53,5 +53,6 @@ def host_left_with(size):
         pool.write_text("0")
 
 
-def first_victim(command):
-    return ["sh", "-c", 'echo 1000 >/proc/self/oom_score_adj && exec "$@"', "sh", *command]
+def scored(adjustment, command):
+    """The OOM killer takes the highest first."""
+    return ["sh", "-c", 'echo $0 >/proc/self/oom_score_adj && exec "$@"', str(adjustment), *command]

@@ -239,9 +239,9 @@ def test_a_victim_with_no_event_before_is_not_the_trigger(watch):
         (folder / "cgroup.procs").write_text(str(victim))  # the move ends what was known of it
         with open(f"/proc/{victim}/oom_score_adj", "w") as score:
             score.write("1000")
-        with subprocess.Popen(cgroups.inside(folder, memory.hog(64))) as unwatched:
+        with subprocess.Popen(memory.scored(-900, cgroups.inside(folder, memory.hog(64)))) as unwatched:
             assert unwatched.wait() == -signal.SIGKILL
-        parent.wait()
+        parent.wait(60)
         (ended,) = facts(watch.read(), Exit)
     assert (ended.owner.pid, ended.oom.trigger.pid, ended.oom.scope) == (victim, unwatched.pid, "cgroup")
     assert ended.owner.workload.resource["process.linux.cgroup"].endswith(folder.name)
@@ -251,6 +251,6 @@ def test_a_victim_with_no_event_before_is_not_the_trigger(watch):
 @pytest.mark.guest("6.1")
 def test_the_host_can_run_out_around_a_cgroup_with_room(watch):
     with memory.limited(1024 * MIB) as folder, memory.host_left_with(100 * MIB):
-        seen = ending(watch, memory.first_victim(cgroups.inside(folder, memory.hog(1000))))
+        seen = ending(watch, memory.scored(1000, cgroups.inside(folder, memory.hog(1000))))
     assert (seen.alarms["oom_kill"].case, seen.alarms["oom_kill"].owner.pid) == ("host", seen.process.pid)
     assert seen.total(RECLAIM, {CAUSE: "host_reclaim"}).count == seen.total(RECLAIM).count > 0

@@ -181,10 +181,12 @@ def test_a_vm_waits_behind_a_neighbour_and_not_alone(watch, tmp_path):
     assert down.evidence["cpu_wait"] >= 3 and "waiting for a CPU" in down.summary
 
 
-@pytest.mark.guest("6.1")
+@pytest.mark.guest("6.12")
 def test_a_vm_at_its_cgroups_limit_is_down_for_that(watch, tmp_path):
-    with memory.limited(8 * memory.MIB) as folder:
-        options = ("-m", "64", "-mem-prealloc")
-        watch.start(cgroups.inside(folder, [*QEMU, "-S", "-machine", "isapc", *options, *NAMED])).wait()
+    with (
+        memory.limited(512 * memory.MIB) as folder,
+        qemu(watch.start, tmp_path, *EMPTY, *NAMED, wrap=lambda command: cgroups.inside(folder, command)),
+    ):
+        (folder / "memory.max").write_text("4096")
         down = until_down(watch).down
     assert (down.evidence["cause"], down.caused_by, down.culprit) == ("cgroup_oom", "oom_kill", ("web",))

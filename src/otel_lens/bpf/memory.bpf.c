@@ -162,8 +162,12 @@ LENS_FUNC int count_untimed_faults(u64 faults)
 }
 
 /* Reports the faults that the current thread has finished since it last left a CPU. Only one can have slept. */
-LENS_INLINE void report_faults(struct faulter *faulter, u64 faults)
+LENS_INLINE void report_faults(struct faulter *faulter, struct fault_slot *slot, u64 faults)
 {
+	if (faulter->asleep_since) { /* the switch to it was missed, so that sleep has no end */
+		faulter->asleep_since = 0;
+		ADD(slot->asleep, -1);
+	}
 	if (faulter->queued) { /* the wait for a CPU after the sleep is not memory's doing */
 		u64 waited = time_queued(bpf_get_current_task()) - faulter->queued;
 
@@ -202,7 +206,7 @@ LENS_FUNC int leave_cpu(u64 faults, int blocked)
 	if (!faulter)
 		return 0;
 
-	report_faults(faulter, faults);
+	report_faults(faulter, slot, faults);
 	if (minor == NO_FAULT || minor != faulter->minor)
 		faulter->slept_ns = 0;
 	if (blocked && lens_origin(lens, &faulter->origin)) {
@@ -248,7 +252,7 @@ LENS_HOOK(sched_process_exit, 1)
 		follow(faults);
 	faulter = bpf_map_lookup_elem(MAP(faulters), &task);
 	if (slot && faulter) {
-		report_faults(faulter, faults);
+		report_faults(faulter, slot, faults);
 		bpf_map_delete_elem(MAP(faulters), &task);
 		slot->settled = 0;
 	}
