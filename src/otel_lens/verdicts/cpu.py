@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from otel_lens.model import Owner, Tally, Totals, Workload
 from otel_lens.model.cpu import CpuHeld, CpuThrottled, CpuUse
+from otel_lens.model.vm import is_qemu
 from otel_lens.semconv.cpu import CPU_THROTTLED, CPU_WAIT, WAIT
 from otel_lens.semconv.resource import VM_NAME
 from otel_lens.verdicts.measures import by_process, by_workload, culprits, grouped, tail, total
@@ -43,8 +44,7 @@ _POOL = Wording(
 
 
 def is_vm(owner: Owner) -> bool:
-    executable = owner.executable or ""
-    return executable.startswith("qemu") or executable == "kvm" or VM_NAME in owner.workload.resource
+    return is_qemu(owner) or VM_NAME in owner.workload.resource
 
 
 @dataclass
