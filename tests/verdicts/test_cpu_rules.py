@@ -63,7 +63,11 @@ def test_a_job_that_fills_its_own_cpus_is_ok():
 
 @pytest.mark.parametrize(
     "machine",
-    [process("qemu-system-x86_64"), process("kvm"), Owner(Workload("id", "db", {"lens.vm.name": "db"}), 7)],
+    [
+        process("qemu-system-x86_64"),
+        process("qemu-kvm"),
+        Owner(Workload("id", "db", {"lens.vm.name": "db"}), 7),
+    ],
 )
 def test_a_virtual_machine_is_left_to_its_own_rule(machine):
     assert "cpu_wait" not in alarms(*second(150, 4, owner=machine))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from otel_lens import context
-from otel_lens.model import Batch, Interval, LensError, Owner, Reading, SpanRef
+from otel_lens.model import Attributes, Batch, Interval, LensError, Owner, Reading, SpanRef
 from otel_lens.model.settings import Setting, boolean, duration
 from otel_lens.model.time_budget import SlowSpan
 from otel_lens.probes.shared.probe import Probe
@@ -148,7 +148,7 @@ class TimeBudget(Probe):
             for (part, _), ns in causes.items():
                 seconds[names.TIME[part]] += ns / 1e9
                 spent[part] += ns * outermost
-            attributes = {
+            attributes: Attributes = {
                 names.SUMMARY: _summary(seconds, (end - start) / 1e9),
                 **seconds,
                 names.PARTIAL: partial,
