@@ -20,9 +20,12 @@ from lab.receiver import Receiver
 from otel_lens.workload import procfs
 
 SECONDS = 20
+#: So that its calls become spans.
+TRACED = {"TRACEPARENT": f"00-{'4b' * 16}-{'7c' * 8}-01"}
 TRAINER = """
-    import os, time
+    import itertools, os, time
     cuda = Driver()
+    kernels = itertools.cycle([cuda.kernel(f"kernel_{number}") for number in range(300)])
     cuda.allocate(1 << 30)
     for _ in range(4):
         if not os.fork():
@@ -33,7 +36,7 @@ TRAINER = """
     while True:
         for _ in range(10):
             for _ in range(7):
-                cuda.launch(1)
+                cuda.launch(1, next(kernels))
             cuda.sync()
         due += 0.01
         time.sleep(max(due - time.monotonic(), 0))
@@ -52,7 +55,7 @@ def main(count="1"):
     with tempfile.TemporaryDirectory() as folder, Receiver() as receiver:
         env = Gpus(folder, int(count)).env | receiver.env
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(cuda.python(TRAINER), env={**os.environ, **env}, **pipes) as trainer:
+        with subprocess.Popen(cuda.python(TRAINER), env={**os.environ, **env, **TRACED}, **pipes) as trainer:
             try:
                 trainer.stdout.readline()
                 with lens.agent(folder, "--pid", trainer.pid, env=env) as recording:

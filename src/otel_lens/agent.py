@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import resource
 import select
 import time
 from collections.abc import Callable
@@ -63,6 +64,8 @@ class Agent:
         os.eventfd_write(self._stopped, 1)
 
     def watch(self) -> None:
+        # Uprobes take many descriptors. Only now, so that a launched command does not inherit the limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
         with select.epoll() as waiting:
             waiting.register(self._stopped, select.EPOLLIN)
             waiting.register(self.sensor, select.EPOLLIN | select.EPOLLET)

@@ -202,6 +202,16 @@ def test_kernels_have_demangled_names_in_spans_only(run):
     assert len(seen.of(CALL)) == 1
 
 
+def test_all_but_the_first_kernels_fold_into_one_span(run):
+    seen = run("""
+        kernels = [d.kernel(f"kernel_{number}") for number in range(101)]
+        [d.launch(0, kernel) for _ in range(3) for kernel in kernels]
+    """)
+    spans = seen.spans("cuda launch")
+    assert set(launched_names(seen)) == {None, *(f"kernel_{number}" for number in range(16))}
+    assert sum(span.attributes[COUNT] for span in spans if KERNEL_NAME not in span.attributes) == 3 * 85
+
+
 def test_a_name_that_doubles_with_each_argument_stays_mangled(run):
     steps = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ"
     name = "_Z1f1pIiiE" + "".join(f"S_IS{step}_S{step}_E" for step in steps)

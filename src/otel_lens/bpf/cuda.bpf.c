@@ -40,10 +40,14 @@ struct cuda_state {
 	u64 names_lost;
 };
 
-/* A thread's timed launches in its last burst. */
+#define NAMED_KERNELS 16
+
+/* A thread's timed launches in its last burst, and the kernels that have spans of their own. */
 struct cuda_launcher {
 	u64 burst, count, busy_ns;
 	u64 last; /* when its latest launch ended */
+	u64 sample_ns;
+	u64 named_for, named, kernels[NAMED_KERNELS];
 };
 
 LENS_EXPORT(enum, cuda_signal);
@@ -153,13 +157,50 @@ LENS_FUNC int learn(u64 start, u64 end)
 	if (ns < QUICK_NS)
 		state->usual_ns = state->usual_ns ? (7 * state->usual_ns + ns) / 8 : ns;
 	if (thread->last && ns < LOADING_NS) { /* a thread's first launch sets it up */
-		if (state->burst && state->burst != thread->burst)
-			*thread = (struct cuda_launcher){.burst = state->burst};
+		u64 most = QUICK_NS + 4 * thread->sample_ns; /* only a run of slow launches says that more will be */
+
+		if (state->burst && state->burst != thread->burst) {
+			thread->burst = state->burst;
+			thread->count = thread->busy_ns = 0;
+		}
+		thread->sample_ns = ns < most ? ns : most;
 		thread->count++;
-		thread->busy_ns += ns;
+		thread->busy_ns += thread->sample_ns;
 	}
 	thread->last = end;
 	return 0;
+}
+
+/* A model launches hundreds of kernels. In each tick and parent span the first few keep their handles, and the
+ * rest get 0, so that they fold into one span. */
+LENS_FUNC u64 named_kernel(u64 kernel, u64 parent)
+{
+	struct lens_state *lens = lens_state();
+	struct cuda_launcher *thread = lens ? launcher(lens) : NULL;
+	u64 known = 0, named;
+
+	if (!thread)
+		return 0;
+	if (thread->named_for != (lens->epoch_began ^ parent)) {
+		thread->named_for = lens->epoch_began ^ parent;
+		thread->named = 0;
+		__builtin_memset(thread->kernels, 0, sizeof(thread->kernels));
+	}
+	for (int i = 0; i < NAMED_KERNELS; i++)
+		known |= lens_equal(kernel, thread->kernels[i]);
+	named = thread->named;
+	if (known || named >= NAMED_KERNELS)
+		return kernel & -known;
+	thread->kernels[named] = kernel;
+	thread->named = named + 1;
+	return kernel;
+}
+
+LENS_INLINE u64 kernel_in_span(struct lens_state *lens, struct lens_event *event, u64 kernel)
+{
+	bool folds = (lens->level == LEVEL_ALL || event->key.origin.traced) && !event->key.series.error;
+
+	return folds ? named_kernel(kernel, event->key.origin.parent.span_id) : kernel;
 }
 
 LENS_INLINE int count_launch(u64 function, u64 kernel, u64 stream)
@@ -174,7 +215,7 @@ LENS_INLINE int count_launch(u64 function, u64 kernel, u64 stream)
 	lens_begin(&event, SIGNAL_LAUNCH, &origin, 0);
 	event.start = event.end - estimate(lens, state, event.end);
 	*LENS_DETAIL(&event, struct cuda_detail) = (struct cuda_detail){.function = function, .estimated = true};
-	*LENS_NOTE(&event, struct cuda_note) = (struct cuda_note){kernel, stream};
+	*LENS_NOTE(&event, struct cuda_note) = (struct cuda_note){kernel_in_span(lens, &event, kernel), stream};
 	lens_record(lens, &event);
 	return 0;
 }
@@ -261,6 +302,7 @@ LENS_INLINE int record(struct gpu_call *call, s16 result, bool timed, bool launc
 	event.size = result && call->operation == OPERATION_MEMCPY ? 0 : call->size;
 	if (launches) {
 		learn(event.start, event.end);
+		call->handle = kernel_in_span(lens, &event, call->handle);
 	} else if (call->operation <= OPERATION_SYNC) {
 		ns = lens_duration(&event);
 		event.queue_ns = ns > event.size ? ns - event.size : 0; /* 1 GB/s is a byte a nanosecond */

@@ -17,7 +17,7 @@ from typing import BinaryIO
 from otel_lens.model import LensError
 from otel_lens.model.text import decode, printable
 from otel_lens.probes.shared.probe import Probe
-from otel_lens.workload import elf, mappings
+from otel_lens.workload import elf, mappings, memfd
 from otel_lens.workload.failure import ReadError
 
 log = logging.getLogger(__name__)
@@ -264,7 +264,7 @@ def _shares_inode(file: BinaryIO, library: Library) -> bool:
     with (
         mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as mapped,
         memoryview(mapped) as view,
-        open(os.memfd_create("page"), "r+b", buffering=0) as copy,
+        open(memfd.create("page"), "r+b", buffering=0) as copy,
     ):
         copy.write(view[at : at + 4])  # if the file shrinks, the kernel's read fails where ours would crash
         return os.pread(copy.fileno(), 4, 0) != os.pread(file.fileno(), 4, at)

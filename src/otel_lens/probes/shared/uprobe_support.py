@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from otel_lens.bpf import attach
 from otel_lens.model import LensError
+from otel_lens.workload import memfd
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def returns_are_safe() -> bool:
 def _probed(*, at_return: bool) -> Iterator[int]:
     """A file that holds an empty function, with a probe on it."""
     with contextlib.ExitStack() as held:
-        code = held.enter_context(open(os.memfd_create("function"), "wb", buffering=0))
+        code = held.enter_context(open(memfd.create("function"), "wb", buffering=0))
         code.write(_RETURN[platform.machine()])
         path, multi = f"/proc/self/fd/{code.fileno()}", attach.has_uprobe_multi()
         return_zero = struct.pack("B7xB7x", 0xB7, 0x95)
