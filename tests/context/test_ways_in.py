@@ -1,3 +1,4 @@
+import ast
 import os
 import shutil
 import sys
@@ -78,6 +79,19 @@ def test_entry_point(python):
 def test_folder_under_opentelemetry_instrument(python, bare_python):
     env = context.environment(os.environ | NO_EXPORT)
     assert python(INSTRUMENT, bare_python, "-c", PUBLISHES_ONCE, env=env) == "ok"
+
+
+def test_the_folders_entry_point_does_nothing_on_an_old_python(python):
+    ast.parse((context.FOLDER / "_otel_lens_publisher/__init__.py").read_text(), feature_version=(3, 6))
+    script = f"""
+import sys
+sys.path.insert(0, {str(context.FOLDER)!r})
+import _otel_lens_publisher
+sys.version_info, finders = (3, 8, 20), sys.meta_path[:]
+_otel_lens_publisher.install()
+print(sys.meta_path == finders)
+"""
+    assert python("-c", script, env={}) == "True"
 
 
 def test_every_way_at_once(python, copy):

@@ -1,6 +1,7 @@
 """The publisher. It runs inside the application, on Python 3.9 or later, with the standard library alone.
 
 Every Python process under `otel-lens run` loads this file, so it imports nothing that is not loaded already.
+`opentelemetry-instrument` loads it on older Pythons too, so it keeps to the syntax of 3.6.
 """
 
 import sys
@@ -18,7 +19,8 @@ def attempt(action: "Callable[..., object]", *args: object) -> None:
     try:
         action(*args)
     except Exception as error:
-        if native := sys.modules.get(f"{__name__}.native"):
+        native = sys.modules.get(f"{__name__}.native")
+        if native:
             native.stop()
         if sys.flags.verbose:
             print(f"# otel-lens publishes nothing: {error!r}", file=sys.stderr)
@@ -40,7 +42,8 @@ class _Loader:
         if getattr(module, "__loader__", None) is self:
             module.__loader__ = self._loader
         self._loader.exec_module(module)
-        if action := _waiting.pop(self._spec.name, None):
+        action = _waiting.pop(self._spec.name, None)
+        if action:
             attempt(action, module)
 
 
@@ -84,7 +87,7 @@ def _watch_providers(sdk: "ModuleType") -> None:
 
 def install() -> None:
     global _installed
-    if _installed:
+    if _installed or sys.version_info < (3, 9):
         return
     _installed = True
     sys.meta_path.insert(0, _Finder)
