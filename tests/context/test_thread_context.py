@@ -19,6 +19,7 @@ THREADS = [
     "ended_while_current",
     "forked",
     "forked_by_c",
+    "forked_without_handlers",
     "fork_spares_a_reused_descriptor",
     "greenlets",
     "odd_contexts",

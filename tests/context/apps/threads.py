@@ -160,6 +160,22 @@ def forked_by_c():
     _forked(ctypes.PyDLL(None).fork)
 
 
+def forked_without_handlers():
+    """Not even the C library's fork handlers run."""
+
+    def child():
+        with tracer.start_as_current_span("in child") as span:
+            expect(span)
+            assert len(mapped("OTEL_CTX")) == len(mapped("otel_lens_spans")) == 1
+            in_child(lambda: contextvars.copy_context().run(expect, None), fork)
+        expect(None)
+
+    fork = ctypes.PyDLL(None)._Fork
+    with tracer.start_as_current_span("in parent") as span:
+        in_child(child, fork)
+        expect(span)
+
+
 def fork_spares_a_reused_descriptor():
     os.closerange(3, 100)
     ours = [os.open(os.devnull, os.O_RDONLY) for _ in range(20)]

@@ -1,14 +1,37 @@
 /* The functions that the publisher's Python half calls. native.pyi describes them. */
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include "publisher.h"
 
 #define parse _PyArg_ParseTuple_SizeT
 
+enum { WIPE_ON_FORK = 18 }; /* MADV_WIPEONFORK, from Linux 4.14 */
+
+/* `_Fork` and `clone` run no fork handlers, but the kernel clears this in the child. */
+static bool *same_process;
+
 static void forked(void)
 {
+	*same_process = true;
 	process_forked();
 	threads_forked();
+}
+
+void notice_fork(void)
+{
+	if (!*same_process)
+		forked();
+}
+
+static bool follow_forks(void)
+{
+	same_process = mmap(NULL, sizeof(bool), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	if (same_process == MAP_FAILED)
+		return false;
+	madvise(same_process, sizeof(bool), WIPE_ON_FORK);
+	*same_process = true;
+	return pthread_atfork(NULL, NULL, forked) == 0;
 }
 
 static void finalized(void)
@@ -31,7 +54,7 @@ static PyObject *py_start(PyObject *module, PyObject *args)
 	if (sdk.variable)
 		return require(false, "publish a second time");
 	spans_init();
-	if (PyErr_Occurred() || !follow_contexts(set, reset, run) || pthread_atfork(NULL, NULL, forked))
+	if (PyErr_Occurred() || !follow_contexts(set, reset, run) || !follow_forks())
 		return require(false, "follow context switches");
 	Py_AtExit(finalized);
 	Py_IncRef(args); /* keeps what `sdk` points to */

@@ -20,6 +20,9 @@ struct sdk {
 	PyObject *ending; /* the set of spans that are inside end() */
 };
 
+/* module.c */
+void notice_fork(void);
+
 /* process.c: the process context and the span log */
 extern unsigned long generation; /* forks between the process that loaded us and this one */
 bool process_describe(const char *payload, size_t size, const char *service_name, const char *handover);
@@ -57,5 +60,8 @@ void redirect_context_calls(int (*enter)(PyObject *), int (*leave)(PyObject *));
 
 static inline bool active(void)
 {
-	return sdk.interpreter == PyInterpreterState_Get();
+	if (sdk.interpreter != PyInterpreterState_Get())
+		return false;
+	notice_fork();
+	return true;
 }

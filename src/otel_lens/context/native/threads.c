@@ -57,6 +57,7 @@ static void store(struct thread *thread, const struct span *span)
 static void retire(PyObject *capsule)
 {
 	struct thread *thread = PyCapsule_GetPointer(capsule, NULL);
+	notice_fork();
 	store(thread, &(struct span){0});
 	if (thread != otel_thread_ctx_v1)
 		return;
