@@ -93,7 +93,7 @@ def test_a_run_reports_its_faults(tmp_path, disk):
     assert "Memory stalls" in recording.result.stderr
 
 
-@pytest.mark.guest
+@pytest.mark.guest("5.10")
 def test_faults_on_a_slow_disk_are_timed_and_are_a_stall_until_cached(watch):
     with disks.null_blk("irqmode=2", "completion_nsec=20000000") as disk, open(disk.path, "rb"):
         watch(memory.faults(disk.path, 1))  # the interpreter's own pages

@@ -230,7 +230,7 @@ def test_an_oom_kill_names_the_cgroup_that_ran_out(watch):
     assert [reading.value for reading in seen.readings if reading.metric is OOM_KILLS] == [1]
 
 
-@pytest.mark.guest
+@pytest.mark.guest("5.10")
 def test_a_victim_with_no_event_before_is_not_the_trigger(watch):
     code = "import os; os.fork() or (print(os.getpid(), flush=True), os.read(0, 1)); os.wait()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "start_new_session": True}
