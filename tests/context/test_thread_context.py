@@ -17,6 +17,8 @@ THREADS = [
     "idle_pool_worker",
     "ended_elsewhere",
     "ended_while_current",
+    "span_in_thread_teardown",
+    "c_thread_calls_twice",
     "forked",
     "forked_by_c",
     "forked_without_handlers",
@@ -44,7 +46,8 @@ def test_one_library_serves_every_python(python, sdk_python):
     has_eager_tasks = python("-c", "import sys; print(sys.version_info >= (3, 12))", executable=sdk_python)
     for scenario in ["callbacks", "loop_inside_span"] + ["eager_tasks"] * (has_eager_tasks == "True"):
         assert python("loops.py", scenario, "asyncio", env=env, executable=sdk_python) == "ok"
-    assert python("threads.py", "forked", env=env, executable=sdk_python) == "ok"
+    for scenario in ["forked", "span_in_thread_teardown"]:
+        assert python("threads.py", scenario, env=env, executable=sdk_python) == "ok"
 
 
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])

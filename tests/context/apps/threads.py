@@ -134,6 +134,44 @@ def ended_while_current():
         expect(None)
 
 
+def span_in_thread_teardown():
+    """A record made after Python has dropped the thread's state would never be freed."""
+    variable, records = contextvars.ContextVar("connection"), []
+
+    class Connection:
+        def __del__(self):
+            with tracer.start_as_current_span("close"):
+                records.append(slot().value)
+
+    def work():
+        variable.set(Connection())
+        nested()
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    while not records:
+        time.sleep(0.001)
+    assert records == [None]
+
+
+def c_thread_calls_twice():
+    """Each call from C gets a new Python state on the same thread: here the routine, then a destructor."""
+    libc, key, thread, calls = ctypes.CDLL(None), ctypes.c_uint(), ctypes.c_ulong(), []
+
+    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+    def call(_):
+        nested()
+        calls.append(threading.get_native_id())
+        if len(calls) == 1:
+            libc.pthread_setspecific(key, ctypes.c_void_p(1))
+
+    libc.pthread_key_create(ctypes.byref(key), call)
+    libc.pthread_create(ctypes.byref(thread), None, call, None)
+    libc.pthread_join(thread, None)
+    assert calls == [calls[0]] * 2
+
+
 def _forked(fork):
     def child():
         expect(None)

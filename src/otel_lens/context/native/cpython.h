@@ -3,6 +3,7 @@
  * public, and have not changed since they appeared. */
 #pragma once
 #include <stddef.h>
+#include <stdint.h>
 #include <sys/types.h>
 
 typedef struct object {
@@ -64,7 +65,9 @@ int PyObject_SetAttr(PyObject *, PyObject *, PyObject *);
 int PySet_Add(PyObject *, PyObject *);
 int PySet_Contains(PyObject *, PyObject *);
 ssize_t PySet_Size(PyObject *);
+void *PyThreadState_Get(void);
 PyObject *PyThreadState_GetDict(void);
+uint64_t PyThreadState_GetID(void *);
 PyObject *PyTuple_GetItem(PyObject *, ssize_t);
 void *PyType_GetSlot(PyObject *, int);
 int PyType_IsSubtype(PyObject *, PyObject *);

@@ -14,6 +14,7 @@ struct thread {
 	} record;
 	struct span span;
 	uint32_t tid;
+	uint64_t state_id; /* of the Python thread state that owns this */
 	struct thread *next, **link;
 };
 
@@ -21,6 +22,7 @@ EXPORT __thread struct thread *otel_thread_ctx_v1;
 
 static __thread uint32_t tid;
 static __thread bool announced;
+static __thread uint64_t retired_state_id;
 static struct thread *threads;
 
 /* `otel-lens run` has a uprobe here, to learn where a thread's slot is before the thread's first span. */
@@ -62,6 +64,7 @@ static void retire(PyObject *capsule)
 	if (thread != otel_thread_ctx_v1)
 		return;
 	otel_thread_ctx_v1 = NULL;
+	retired_state_id = thread->state_id;
 	*thread->link = thread->next;
 	if (thread->next)
 		thread->next->link = thread->link;
@@ -70,6 +73,10 @@ static void retire(PyObject *capsule)
 
 static bool enrol(void)
 {
+	/* Finalizers still run after `retire`, and nothing would free a record made for them. */
+	uint64_t state_id = PyThreadState_GetID(PyThreadState_Get());
+	if (state_id == retired_state_id)
+		return false;
 	PyObject *state = PyThreadState_GetDict();
 	if (otel_thread_ctx_v1) /* by a finalizer that the line above ran */
 		return true;
@@ -79,6 +86,7 @@ static bool enrol(void)
 		free(thread);
 		return false;
 	}
+	thread->state_id = state_id;
 	thread->next = threads;
 	thread->link = &threads;
 	if (threads)
