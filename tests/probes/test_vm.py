@@ -80,7 +80,7 @@ def test_a_shutdown_is_no_alarm_and_its_series_expire(watch, tmp_path):
 
     with qemu(watch.start, tmp_path, *EMPTY, *NAMED) as process:
         seen = watch.read()
-        assert ups(seen) == [("web", 1)] and {"lens.vm.up", "lens.cpu.time"} <= exported(seen)
+        assert ups(seen) == [("web", 1)] and {"lens.vm.up", "lens.process.execs"} <= exported(seen)
         process.ask("quit")
         seen = until_down(watch)
     assert (seen.down.evidence["cause"], seen.down.level, ups(seen)[-1]) == ("shutdown", "ok", ("web", 0))
