@@ -63,6 +63,22 @@ async def serve():
     assert python("-c", script) == "ok"
 
 
+def test_a_loop_that_is_only_marked_as_running_publishes_nothing(python):
+    """As under Playwright's sync API. It cannot be told from a loop whose switches go unseen."""
+    script = """
+import asyncio, kit
+loop = asyncio.new_event_loop()
+asyncio._set_running_loop(loop)
+with kit.tracer.start_as_current_span("request") as span:
+    kit.expect(None)
+    asyncio._set_running_loop(None)
+    kit.expect(span)
+loop.close()
+kit.done()
+"""
+    assert python("-c", script) == "ok"
+
+
 def test_a_pool_of_greenlets(python):
     script = """
 from gevent import monkey; monkey.patch_all()
