@@ -73,3 +73,9 @@ def test_a_flood_is_limited_to_the_slowest_and_hides_no_other_cause_or_workload(
     assert len(told) == MOST_A_WORKLOAD + 1
     assert {verdict.case for verdict in told} == {"sleep", "disk", "lock"}
     assert min(verdict.evidence["duration"] for verdict in told if verdict.case == "sleep") > 0.68
+
+
+def test_a_span_that_is_not_current_for_its_work_points_to_its_parent():
+    (verdict,) = Watch().tick(slow(cpu=1, **{"await": 200}))
+    assert "while another span is current" in verdict.summary
+    assert "its parent's time budget" in verdict.next_step and "event loop" not in verdict.next_step

@@ -53,9 +53,10 @@ _CAUSES = {
         "larger batches.",
     ),
     "await": Wording(
-        "Awaiting, with no thread working for it, takes",
-        "Look at the spans beneath and beside this one for what it awaits. If that answers quickly, another "
-        "task is holding up the event loop: PYTHONASYNCIODEBUG=1 logs which.",
+        "Awaiting, or working while another span is current, takes",
+        "If this span is not made current for its work, as a database client's often is not, its parent's "
+        "time budget has the cause. In async code, look at the spans beneath and beside it for what it "
+        "awaits; PYTHONASYNCIODEBUG=1 logs any task that delays it.",
     ),
     "other": Wording(
         "Waiting for {culprit:something other than a disk, socket, lock or timer} takes",
