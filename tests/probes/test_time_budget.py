@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -11,9 +12,12 @@ from lab import compile, cuda, disks, lens, publishers
 from lab.watching import Watcher
 
 from otel_lens import context
+from otel_lens.model import LensError
 from otel_lens.model.time_budget import SlowSpan
 from otel_lens.probes.shared.scope import Targets
+from otel_lens.probes.time_budget.sieve import Sieve
 from otel_lens.semconv.time_budget import PARTIAL, TIME
+from otel_lens.workload.span_log import END, RECORD
 
 PROBES = ["block"]
 APP = [sys.executable, str(compile.PROGRAMS / "time_budget_app.py")]
@@ -246,3 +250,48 @@ def test_a_short_scripts_last_span_gets_its_budget_and_verdict(tmp_path):
     assert verdict["summary"] in recording.result.stderr
     assert budget.attributes["lens.budget.summary"].startswith("sleep ")
     assert "Time in application spans" in recording.result.stderr
+
+
+def looked_at(watch, command, env):
+    """Has `on_request` make a span once the agent has looked at the process, and returns all budgets."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with watch.start([*command, "on_request"], env=env, **pipes) as process:
+        process.stdout.readline()
+        logs, deadline = watch.probe("time_budget")._logs, time.monotonic() + 60
+        while not logs._found:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        told = [json.loads(line) for line in process.communicate("\n")[0].splitlines()]
+    seen = watch.read()
+    return [budget_of(seen, one) for one in told]
+
+
+@pytest.mark.parametrize("obstacle", ["copy", "no uprobe"])
+def test_spans_that_run_could_not_see_from_their_start_are_partial(obstacle, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise LensError("No uprobes", "None")
+
+    with contextlib.closing(Watcher({"probes": PROBES})) as watch:
+        if obstacle == "no uprobe":
+            monkeypatch.setattr(watch.sensor.shared.kernel, "attach_uprobes", refuse)
+        env = watch.sensor.environment(os.environ)
+        if obstacle == "copy":
+            env["PYTHONPATH"] = str(shutil.copytree(context.FOLDER, tmp_path / "copy"))
+        last, first = undisturbed(
+            lambda: looked_at(watch, [*APP, "sleep"], env), lambda both: both[1].partial
+        )
+    assert not first.parts["cpu"]
+    assert not last.partial and last.parts["sleep"] > 0.1
+
+
+@pytest.mark.parametrize("offset", ["-5", "1000"])
+def test_a_time_namespace_is_allowed_for(watch, offset):
+    command = ["unshare", "--time", "--fork", "--boottime", offset, *APP]
+    (budget,) = looked_at(watch, command, watch.sensor.environment(os.environ))
+    assert not budget.partial and budget.parts["sleep"] > 0.1
+
+
+def test_a_worker_whose_spans_are_all_short_is_known_to_make_spans():
+    sieve = Sieve(10)
+    assert not list(sieve((), memoryview(RECORD.pack(1, END << 24, 5, b"a", b"", b"", 1, 5))))
+    assert sieve.saw_spans

@@ -20,20 +20,20 @@ FRONT, ENGINE, STRANGER = (
 )
 
 
-def summaries(part, tracing):
+def summaries(part, tracing, busy_ns=SECOND // 4, span_ns=SECOND // 2):
     """Of a span in the second of three ticks, in each of which this process computes for 20 ms."""
     elsewhere = Elsewhere()
     for tick in (1, 2, 3):
         began = time.process_time()
         while time.process_time() < began + 0.02:
             pass
-        totals = Totals(count=tick, size=100, busy_ns=SECOND // 4)
+        totals = Totals(count=tick, size=100, busy_ns=busy_ns)
         copies = [
             Tally("cuda.call", who, {"lens.cuda.operation": "memcpy"}, totals) for who in (ENGINE, STRANGER)
         ]
         elsewhere.note(Batch(tick * SECOND, SECOND, copies), tick * SECOND, [FRONT])
-    causes = defaultdict(int, {(part, ""): SECOND // 2})
-    budget = Budget(SpanRef(bytes(16), bytes(8)), SECOND + 1, SECOND * 3 // 2 + 1, causes, False)
+    causes = defaultdict(int, {(part, ""): span_ns})
+    budget = Budget(SpanRef(bytes(16), bytes(8)), SECOND + 1, SECOND + 1 + span_ns, causes, False)
     return list(elsewhere.summaries(FRONT, [budget], tracing))
 
 
@@ -54,3 +54,8 @@ def test_it_sums_the_other_processes_of_the_container_in_the_ticks_of_the_span()
 def test_a_span_that_did_its_own_work_gets_none_and_a_fellow_worker_is_no_engine():
     assert not summaries("cpu", {FRONT.pid})
     assert not summaries("await", {FRONT.pid, ENGINE.pid})
+
+
+def test_a_short_span_needs_as_busy_a_neighbour_as_a_long_one():
+    assert not summaries("await", {FRONT.pid}, busy_ns=0, span_ns=SECOND // 50)
+    assert summaries("await", {FRONT.pid}, span_ns=SECOND // 50)

@@ -13,7 +13,8 @@ from otel_lens.probes.shared.probe import Probe
 from otel_lens.probes.time_budget.elsewhere import Elsewhere
 from otel_lens.probes.time_budget.foreign import Foreign
 from otel_lens.probes.time_budget.ledger import Budget, Unfinished
-from otel_lens.probes.time_budget.logs import Logs, alive
+from otel_lens.probes.time_budget.logs import Logs
+from otel_lens.probes.time_budget.procfs import alive
 from otel_lens.probes.time_budget.waits import Decoder, Waits
 from otel_lens.semconv import time_budget as names
 
@@ -85,11 +86,11 @@ class TimeBudget(Probe):
         processes = self._logs.processes.values()
         if any(drop.probe == self.name and drop.lossy for drop in batch.drops):
             for process in processes:
-                process.ledger.whole_since = cut
+                process.ledger.whole_since = max(process.ledger.whole_since, cut)
         publishers = {owner for process in processes if (owner := self.shared.owners.of_pid(process.pid))}
         self._elsewhere.note(batch, cut, publishers)
 
-        tracing = {process.pid for process in processes if process.makes_spans}
+        tracing = {process.pid for process in processes if process.sieve.saw_spans}
         for owner, budgets in self._settle(cut, batch.end_ns - cut):
             self._send(batch, owner, budgets)
             batch.intervals += self._elsewhere.summaries(owner, budgets, tracing)

@@ -81,15 +81,15 @@ class Elsewhere:
         """`tracing` are the processes that make spans of their own, and so work for no other's."""
 
         @functools.cache
-        def summary(first: int, last: int, everyone: bool) -> tuple[int, Attributes]:
+        def summary(first: int, last: int, everyone: bool) -> tuple[bool, Attributes]:
             ticks = list(self._ticks)[first : last + 1]
             return _summed(ticks, _container(owner), () if everyone else tracing)
 
         ends = [tick.end_ns for tick in self._ticks]
         for budget in budgets:
             start, end, late = budget.start_ns, budget.end_ns, budget.after_the_fact
-            busy_ns, attributes = summary(bisect(ends, start), bisect(ends, end), late)
-            if late or (10 * busy_ns >= end - start and not budget.partial and _mostly_waits(budget)):
+            busy, attributes = summary(bisect(ends, start), bisect(ends, end), late)
+            if late or (busy and not budget.partial and _mostly_waits(budget)):
                 yield Interval(names.SHARED_SPAN, owner, start, end, attributes, budget.span)
 
 
@@ -98,8 +98,8 @@ def _mostly_waits(budget: Budget) -> bool:
     return 2 * waited >= budget.end_ns - budget.start_ns
 
 
-def _summed(ticks: list[_Tick], container: Hashable, but: Collection[int]) -> tuple[int, Attributes]:
-    """The time for which the container's processes were busy, and a summary's attributes."""
+def _summed(ticks: list[_Tick], container: Hashable, but: Collection[int]) -> tuple[bool, Attributes]:
+    """Whether the container's processes were busy for a tenth of these ticks, and a summary's attributes."""
     processes: dict[Owner, Counter[str]] = defaultdict(Counter)
     for tick in ticks:
         for worker, sums in tick.work.get(container, {}).items():
@@ -107,9 +107,10 @@ def _summed(ticks: list[_Tick], container: Hashable, but: Collection[int]) -> tu
                 processes[worker].update(sums)
     total: Counter[str] = sum(processes.values(), Counter())
     busiest = sorted(processes, key=lambda worker: -_busy_ns(processes[worker]))[:5]
-    return _busy_ns(total), {
+    window_ns = sum(tick.duration_ns for tick in ticks)
+    return 10 * _busy_ns(total) > window_ns, {
         names.SHARED: True,
-        names.SHARED_WINDOW: sum(tick.duration_ns for tick in ticks) / 1e9,
+        names.SHARED_WINDOW: window_ns / 1e9,
         names.SHARED_PROCESSES: tuple(worker.label for worker in busiest),
         **{key: amount / 1e9 if _is_time(key) else amount for key, amount in total.items()},
     }

@@ -1,63 +1,22 @@
 """The span logs of the watched processes: found, handed over, read and closed."""
 
 import functools
-import os
-import struct
 from collections import deque
-from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
+from otel_lens.probes.context import announcing
 from otel_lens.probes.shared.clock import boot_ns
 from otel_lens.probes.shared.probe import Shared
 from otel_lens.probes.time_budget.ledger import Ledger
+from otel_lens.probes.time_budget.procfs import alive, clock_lead_ns, uses_our_library
+from otel_lens.probes.time_budget.sieve import Sieve
 from otel_lens.probes.time_budget.waits import NEVER
 from otel_lens.workload import span_log
-from otel_lens.workload.span_log import CURRENT, END, START, Handover, SpanLog, SpanLogError
+from otel_lens.workload.span_log import Handover, SpanLog, SpanLogError
 
 #: Each takes a descriptor.
 MOST_LOGS = 512
 _PROBE = "time_budget"
-#: A record's tag, span, parent, start and end.
-_GLANCE = struct.Struct("=4xI8x8s8s16xQQ")
-
-
-def alive(pid: int) -> bool:
-    """A zombie is not."""
-    try:
-        os.readlink(f"/proc/{pid}/exe")
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-    except PermissionError:
-        pass
-    return True
-
-
-class Sieve:
-    """Passes over the spans that are too short for a budget and are part of none, which are nearly all."""
-
-    def __init__(self, shortest_ns: int) -> None:
-        self._shortest_ns = shortest_ns
-        self._busy_threads: set[int] = set()
-
-    def __call__(self, known: Container[bytes], records: memoryview) -> Iterator[int]:
-        rows = list(_GLANCE.iter_unpack(records))
-        shortest, busy, kept = self._shortest_ns, self._busy_threads, set()
-        short = {span for _, span, _, start, end in rows if end and end - start <= shortest}
-        for number, (tag, span, parent, _, _) in enumerate(rows):
-            kind = tag >> 24 & 15
-            if kind == CURRENT:  # so the tag is the same for all of one thread's
-                if span in kept or span in known:
-                    busy.add(tag)
-                    yield number
-                elif tag in busy:
-                    busy.remove(tag)
-                    yield number
-            elif kind == START:
-                if span not in short or parent in kept or parent in known:
-                    kept.add(span)
-                    yield number
-            elif kind != END or span not in short or span in kept or span in known:
-                yield number
 
 
 @dataclass
@@ -67,7 +26,7 @@ class Process:
     ledger: Ledger
     sieve: Sieve
     service: str = ""
-    makes_spans: bool = False
+    clock_lead_ns: int = 0
     #: It has exited, or become another program, and the whole of its log has been read.
     over: bool = False
 
@@ -75,7 +34,8 @@ class Process:
 class Logs:
     def __init__(self, shared: Shared, shortest_ns: int) -> None:
         self._shared, self._shortest_ns = shared, shortest_ns
-        self._found: deque[tuple[int, SpanLog, int]] = deque()
+        self._found: deque[tuple[int, SpanLog, int, int]] = deque()
+        self._saw_other_library = False
         self._handover: Handover | None = None
         #: By the log's inode, oldest first.
         self.processes: dict[int, Process] = {}
@@ -95,8 +55,13 @@ class Logs:
         try:
             if len(self._found) >= MOST_LOGS:
                 self._shared.losses.add(_PROBE, "span_logs_full")
-            elif log := span_log.find(pid):
-                self._found.append((pid, log, self._correlated_since(pid)))
+                return
+            announced = self._shared.kernel in announcing and uses_our_library(pid)
+            lead_ns = clock_lead_ns(pid)
+            # It is asked last, since a process that has exited gives false answers to the others.
+            if alive(pid) and (log := span_log.find(pid)):
+                self._saw_other_library |= not announced
+                self._found.append((pid, log, 0 if announced else self._correlated_since(pid), lead_ns))
         except SpanLogError as error:
             self._shared.losses.add(_PROBE, error.reason)
 
@@ -104,7 +69,12 @@ class Logs:
         """Takes in the logs that have come since the last call, and names their services."""
         self._receive()
         while self._found:
-            self._keep(*self._found.popleft())
+            pid, log, since, lead_ns = self._found.popleft()
+            if self._handover and (handed := self.processes.get(log.inode)):
+                presumed = handed.ledger.whole_since
+                handed.ledger.whole_since = since if presumed == NEVER else max(presumed, since)
+                handed.clock_lead_ns = lead_ns
+            self._keep(pid, log, since, lead_ns)
         for process in self.processes.values():
             if not process.service:
                 process.service = process.log.service_name()
@@ -115,13 +85,15 @@ class Logs:
         for process in self.processes.values():
             ledger = process.ledger
             process.over = latest[process.pid] is not process or not alive(process.pid)
-            if ledger.watched_since == NEVER:
-                ledger.watched_since = ledger.whole_since = self._correlated_since(process.pid)
+            if ledger.whole_since == NEVER:
+                ledger.whole_since = self._correlated_since(process.pid)
+                ledger.watched_since = min(ledger.watched_since, ledger.whole_since)
             records, dropped = process.log.drain(functools.partial(process.sieve, ledger.spans))
             if dropped:
                 ledger.forget()
+            if process.clock_lead_ns:
+                records = [record._replace(time=record.time - process.clock_lead_ns) for record in records]
             ledger.read(records)
-            process.makes_spans |= bool(records)
             for reason, count in (*dropped.items(), ("open_spans_full", ledger.evicted)):
                 if count:
                     self._shared.losses.add(_PROBE, reason, count)
@@ -133,13 +105,13 @@ class Logs:
                 self.processes.pop(inode).log.close()
 
     def _correlated_since(self, pid: int) -> int:
-        if self._handover:  # `run` sees every thread from its first span
-            return 0
         return boot_ns() if self._shared.kernel.maps["publishers"].get(pid) else NEVER
 
     def _receive(self) -> None:
         if not self._handover:
             return
+        # Until `find` knows better. It never does of a process that exits at once.
+        since = 0 if self._shared.kernel in announcing and not self._saw_other_library else NEVER
         for _ in range(MOST_LOGS // span_log.MAX_HANDOVERS):
             handed, dropped = self._handover.receive()
             for reason, count in dropped.items():
@@ -149,16 +121,20 @@ class Logs:
             self._shared.notices.read()  # a process may have arrived only just now
             for pid, _uid, log in handed:
                 if pid and self._shared.owners.of_pid(pid):
-                    self._keep(pid, log, 0)
+                    self._keep(pid, log, since, clock_lead_ns(pid))
                 else:
                     log.close()
 
-    def _keep(self, pid: int, log: SpanLog, since: int) -> None:
+    def _keep(self, pid: int, log: SpanLog, since: int, lead_ns: int) -> None:
         if log.inode in self.processes:
             log.close()
         elif len(self.processes) >= MOST_LOGS:
             log.close()
             self._shared.losses.add(_PROBE, "span_logs_full")
         else:
-            ledger, sieve = Ledger(self._shortest_ns, since), Sieve(self._shortest_ns)
-            self.processes[log.inode] = Process(pid, log, ledger, sieve)
+            ledger, sieve = (
+                Ledger(self._shortest_ns, 0 if self._handover else since),
+                Sieve(self._shortest_ns),
+            )
+            ledger.whole_since = since
+            self.processes[log.inode] = Process(pid, log, ledger, sieve, clock_lead_ns=lead_ns)

@@ -1,0 +1,39 @@
+"""Picks the records of a span log that are worth parsing."""
+
+import struct
+from collections.abc import Container, Iterator
+
+from otel_lens.workload.span_log import CURRENT, END, START
+
+#: A record's tag, span, parent, start and end.
+_GLANCE = struct.Struct("=4xI8x8s8s16xQQ")
+
+
+class Sieve:
+    """Passes over the spans that are too short for a budget and are part of none, which are nearly all."""
+
+    def __init__(self, shortest_ns: int) -> None:
+        self._shortest_ns = shortest_ns
+        self._busy_threads: set[int] = set()
+        self.saw_spans = False
+
+    def __call__(self, known: Container[bytes], records: memoryview) -> Iterator[int]:
+        rows = list(_GLANCE.iter_unpack(records))
+        self.saw_spans |= bool(rows)
+        shortest, busy, kept = self._shortest_ns, self._busy_threads, set()
+        short = {span for _, span, _, start, end in rows if end and end - start <= shortest}
+        for number, (tag, span, parent, _, _) in enumerate(rows):
+            kind = tag >> 24 & 15
+            if kind == CURRENT:  # so the tag is the same for all of one thread's
+                if span in kept or span in known:
+                    busy.add(tag)
+                    yield number
+                elif tag in busy:
+                    busy.remove(tag)
+                    yield number
+            elif kind == START:
+                if span not in short or parent in kept or parent in known:
+                    kept.add(span)
+                    yield number
+            elif kind != END or span not in short or span in kept or span in known:
+                yield number
