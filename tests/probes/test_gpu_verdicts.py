@@ -4,6 +4,7 @@ Those that need time share a run, each on a GPU of its own, so each is also judg
 """
 
 import contextlib
+import os
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from lab.gpus import Gpus, workloads
 from lab.watching import Watcher
 from verdicts.batches import AGENT
 
+from otel_lens.model.gpu import GpuHealth
 from otel_lens.verdicts import Judge
 
 DEMO = [sys.executable, "-m", "otel_lens.demo", "trainer"]
@@ -41,9 +43,10 @@ def alarms(recording, name):
 def training(tmp_path_factory):
     folder = tmp_path_factory.mktemp("training")
     names = ("workers_compute", "workers_read", "no_workers", "well_fed", "mixed", "polls", "reserves")
+    names += ("warms_up",)
     with disks.loop() as disk, slow_reads(disk) as cgroup:
         command = cgroups.inside(cgroup, workloads(14, *names))
-        env = {**Gpus(folder, 7, capped=0b1000).env, "SLOW_DISK": disk.path}
+        env = {**Gpus(folder, 8, capped=0b1000).env, "SLOW_DISK": disk.path}
         recording = lens.run(folder, command, "--probes", "gpu,block", env=env)
     recording.disk = disk.name
     return recording
@@ -93,6 +96,30 @@ def test_what_is_normal_is_ok(training, name, state):
     assert not alarms(training, name)
 
 
+def test_an_allocator_that_warms_up_is_no_leak(training):
+    assert states(training, "warms_up") and not alarms(training, "warms_up")
+    assert not [v for v in training.verdicts if v["kind"] == "vram_full"]
+
+
+@pytest.fixture(scope="module")
+def families(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("families")
+    command = workloads(7, "workers_download", "idle_helpers", "sleeping_helper")
+    return lens.run(folder, command, "--probes", "cuda,gpu", env=Gpus(folder, 3).env)
+
+
+@pytest.mark.parametrize(
+    ("name", "state"),
+    [
+        ("workers_download", ("gpu_waiting", "workers_network")),
+        ("idle_helpers", ("gpu_cpu_bound", "no_workers")),
+        ("sleeping_helper", ("gpu_waiting", "own_poll")),
+    ],
+)
+def test_workers_are_the_children_that_compute_or_wait_for_data(families, name, state):
+    assert state in states(families, name)
+
+
 @pytest.fixture(scope="module")
 def waiting(tmp_path_factory):
     folder = tmp_path_factory.mktemp("waiting")
@@ -123,15 +150,38 @@ def test_forty_large_copies_are_transfer_bound_with_or_without_nvml(tmp_path, nv
 @pytest.fixture(scope="module")
 def faults(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
-    names = ("leaks", "asks_too_much", "hangs", "short_syncs", "rank_2_is_late", "ranks_take_turns")
+    names = ("asks_too_much", "hangs", "short_syncs", "rank_2_is_late", "ranks_take_turns")
     env = {**Gpus(folder, 7, hot=1 << 6).env, "OTEL_LENS_VERDICTS_GPU_STALLED_CAUTION": "4s"}
     return lens.run(folder, workloads(8, *names), "--probes", "cuda,gpu,nccl", env=env)
 
 
-def test_memory_that_creeps_past_the_limit(faults):
-    assert alarms(faults, "leaks") == {"vram_full"}
-    full = told(faults, "leaks", "vram_full")
-    assert (full["case"], full["level"], full["culprit"][0]) == ("growing", "caution", "GPU 0")
+def test_memory_that_creeps_past_the_limit(tmp_path, monkeypatch):
+    """It leaks once for each of NVML's samples, which are taken faster than the agent would."""
+    for name, value in Gpus(tmp_path).env.items():
+        monkeypatch.setenv(name, value)
+    code = """
+        import os
+        cuda = Driver()
+        size = 14 << 30
+        while os.read(0, 1):
+            assert cuda.allocate(size)
+            size = 24 << 20
+    """
+    with contextlib.closing(Watcher({"probes": "cuda,gpu"})) as watch:
+        judge, full, used = Judge(watch.settings, AGENT, False), [], None
+        with watch.start(cuda.python(code), stdin=subprocess.PIPE) as leaker:
+            deadline = time.monotonic() + 120
+            while not full:
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
+                batch = watch.read()
+                full = [v for v in judge.observe(batch) if v.kind == "vram_full"]
+                for fact in batch.facts:
+                    if isinstance(fact, GpuHealth) and fact.used != used:
+                        used = fact.used
+                        os.write(leaker.stdin.fileno(), b".")
+    assert (full[0].case, full[0].level, full[0].culprit[0]) == ("growing", "caution", "GPU 0")
+    assert full[0].owner.pid == leaker.pid
 
 
 def test_an_allocation_that_fails(faults):

@@ -3,8 +3,11 @@
 import contextlib
 import itertools
 import mmap
+import multiprocessing
 import os
 import select
+import signal
+import socket
 import subprocess
 import sys
 import time
@@ -52,6 +55,35 @@ def no_workers(cuda, steps):
     train(cuda, steps, lambda: compute(0.1), 0)
 
 
+def workers_download(cuda, steps):
+    """The server never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        fork(2, lambda: socket.create_connection(server.getsockname()).recv(1))
+        serve(cuda, steps)
+
+
+def idle_helpers(cuda, steps):
+    fork(8, signal.pause)
+    no_workers(cuda, steps)
+
+
+def sleeping_helper(cuda, steps):
+    fork(7, signal.pause)
+    fork(1, lambda: time.sleep(600))
+    serve(cuda, steps)
+
+
+def fork(count, target):
+    for _ in range(count):
+        multiprocessing.get_context("fork").Process(target=target, daemon=True).start()
+
+
+def serve(cuda, steps):
+    for _ in steps:
+        select.select([], [], [], 0.9)
+        cuda.launch(2000)
+
+
 def well_fed(cuda, steps):
     """It computes all the time too, but the GPU has the next kernel before it ends the last."""
     for _ in steps:
@@ -97,11 +129,13 @@ def reserves(cuda, steps):
         time.sleep(0.1)
 
 
-def leaks(cuda, steps):
-    assert cuda.allocate(14 * GIB + 256 * MIB)
+def warms_up(cuda, steps):
+    """As PyTorch's allocator does, to 92% of the memory."""
+    for _ in range(5):
+        assert cuda.allocate(2970 * MIB)
+        time.sleep(1.2)
     for _ in steps:
-        time.sleep(0.25)
-        assert cuda.allocate(8 * MIB)
+        time.sleep(0.1)
 
 
 def asks_too_much(cuda, steps):

@@ -1,7 +1,7 @@
 """The edges of the GPU rules, which real workloads cannot be held on."""
 
 import pytest
-from verdicts.batches import APP, MS, NEIGHBOUR, SECOND, Watch, process, steady
+from verdicts.batches import AGENT, APP, MS, NEIGHBOUR, SECOND, Watch, process, steady
 
 from otel_lens.model import Tally, Totals
 from otel_lens.model.cuda import Collective, OpenCall, RankEntry
@@ -71,6 +71,11 @@ def test_what_workers_wait_for_is_what_their_trainer_waits_for(cause):
     assert (verdict.case, verdict.evidence["waiting"]) == (f"workers_{cause}", 0.75)
 
 
+def test_one_sleeping_worker_of_eight_is_not_blamed():
+    waits = HostWait(APP, False, "poll", SECOND), HostWait(APP, True, "sleep", SECOND)
+    assert said(steady(LAUNCHES, host(count=8), busy(0.1), *waits)) == [("gpu_waiting", "own_poll")]
+
+
 def test_a_state_is_told_each_time_it_changes():
     watch, phases = Watch(), [(LAUNCHES, host(1), busy(1)), (host(), busy(0))] * 2
     kinds = [verdict.kind for phase in phases for verdict in watch.tick(*phase, times=15)]
@@ -115,23 +120,42 @@ def test_a_sync_that_spins_on_is_a_stall_and_not_computing():
     assert told == {("gpu_waiting", "ok"): 4, ("gpu_stalled", "caution"): 30, ("gpu_stalled", "warning"): 300}
 
 
+def filling(percents, own=lambda used: used - 50):
+    """The verdicts on a GPU that is this full each second. A watched neighbour holds a constant half."""
+    watch, health, verdicts = Watch(), Health(), []
+    for used in percents:
+        sample = {"index": 0, "used": round(used * GIB), "size": 100 * GIB}
+        sample["holders"] = {APP.pid: round(own(used) * GIB), NEIGHBOUR.pid: 50 * GIB}
+        verdicts += watch.tick(health.of(sample, {APP.pid: APP, NEIGHBOUR.pid: NEIGHBOUR}))
+    return [verdict for verdict in verdicts if verdict.level != "ok"]
+
+
+def ramp(first, last, seconds):
+    return [first + (last - first) * second / seconds for second in range(seconds + 1)]
+
+
 @pytest.mark.parametrize(
     ("percents", "levels"),
     [
-        ([0, 20, 95, 95, 95, 95], []),
-        ([50, 60, 70, 80, 89], []),
-        ([95, 96, 95, 96, 95, 96], []),
-        ([87, 88, 89, 91, 93, 98], ["caution", "warning"]),
-        ([87, *[88] * 60, *[89] * 60, 91], ["caution"]),
+        pytest.param([50, 60, *[95] * 60], [], id="reservation"),
+        pytest.param(ramp(50, 89, 100), [], id="below the limit"),
+        pytest.param([95, 96] * 60, [], id="up and down"),
+        pytest.param([70] * 60 + ramp(70, 92, 6) + [92] * 60 + ramp(92, 92.1, 60), [], id="warm-up"),
+        pytest.param(ramp(50, 92, 20) + [92] * 60, [], id="loading a model"),
+        pytest.param([50, 55, *ramp(89, 90.5, 40), *[90.5] * 3600, 90.502], [], id="graph capture"),
+        pytest.param(ramp(85, 89.9, 60) + [89.9] * 3600 + [91], [], id="old rises"),
+        pytest.param(ramp(60, 100, 40), ["caution", "warning"], id="fast leak"),
+        pytest.param(ramp(87, 98, 110), ["caution", "warning"], id="leak"),
+        pytest.param(ramp(87, 90.4, 1800), ["caution"], id="slow leak"),
     ],
 )
-def test_memory_must_grow_past_the_limit(percents, levels):
-    watch, health, verdicts = Watch(), Health(), []
-    for used in percents:
-        sample = {"index": 0, "used": used * GIB, "size": 100 * GIB}
-        sample["holders"] = {APP.pid: used * GIB // 4, NEIGHBOUR.pid: 50 * GIB}
-        verdicts += watch.tick(health.of(sample, {APP.pid: APP, NEIGHBOUR.pid: NEIGHBOUR}))
-    assert [(verdict.level, verdict.owner) for verdict in verdicts] == [(level, APP) for level in levels]
+def test_memory_must_keep_growing_past_the_limit(percents, levels):
+    assert [(verdict.level, verdict.owner) for verdict in filling(percents)] == [(x, APP) for x in levels]
+
+
+def test_an_unwatched_processs_growth_names_only_the_gpu():
+    (verdict,) = filling(ramp(85, 95, 50), own=lambda used: 2 + used / 1000)
+    assert (verdict.case, verdict.culprit, verdict.owner) == ("growing_elsewhere", ("GPU 0",), AGENT)
 
 
 def test_only_the_gpus_own_memory_can_run_out():
@@ -166,7 +190,15 @@ def test_a_small_context_on_another_gpu_does_not_make_it_the_processs_own():
 
 @pytest.mark.parametrize(
     ("late_ms", "seen", "made", "levels"),
-    [(30, 10, 10, ["caution"]), (0.5, 10, 10, []), (0.6, 10, 1000, ["warning"]), (200, 1, 1, ["caution"])],
+    [
+        (30, 10, 10, ["caution"]),
+        (60, 10, 10, ["warning"]),
+        (200, 1, 1, ["caution"]),
+        (6, 10, 10, []),
+        (4, 50, 50, []),
+        (1, 63, 600, []),
+        (20, 63, 600, []),
+    ],
 )
 def test_a_straggler_must_cost_the_others_time(late_ms, seen, made, levels):
     watch, slow, verdicts = Watch(), process("job", 9), []

@@ -6,6 +6,15 @@ from otel_lens.model.owner import Owner
 
 
 @dataclass(frozen=True, slots=True)
+class Growth:
+    """What a GPU's memory in use has gained over its last few rises."""
+
+    size: int
+    #: The process that took half of that or more, watched or not.
+    pid: int | None
+
+
+@dataclass(frozen=True, slots=True)
 class GpuHealth:
     """One GPU now. What NVML does not offer is None."""
 
@@ -16,9 +25,8 @@ class GpuHealth:
     celsius: int | None = None
     used: int | None = None
     size: int | None = None
-    #: If its use has just risen: by how many steps and bytes, since it last fell or leapt.
-    rises: int = 0
-    grown: int = 0
+    #: Only when its use has just risen again, as a leak's does.
+    growth: Growth | None = None
     #: The watched processes on it with their bytes, the largest first.
     holders: tuple[tuple[Owner, int], ...] = ()
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from otel_lens.model import Owner, Value
+from otel_lens.model import Value
 from otel_lens.model.cuda import OpenCall
 from otel_lens.model.gpu import GpuHealth
 from otel_lens.semconv import cuda, gpu
@@ -12,8 +12,6 @@ from otel_lens.verdicts.measures import count, grouped
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
-#: Fewer steps than this are a program setting itself up.
-_RISES = 3
 _BRAKES = {
     "hardware_thermal": "heat",
     "software_thermal": "heat",
@@ -75,12 +73,19 @@ _SMALLER = (
     "`PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`. `nvidia-smi` lists who else holds memory."
 )
 _FAILED = "{affected} ran out of GPU memory: {failures:#allocation} for {asked:size} failed"
+_GROWING = (
+    "The memory of {gpu} is {use:percent} full and growing: it has risen by {grown:size} to "
+    "{used:size} of {size:size}"
+)
 _FULL = {
     "growing": Wording(
-        "The memory of {gpu} is {use:percent} full and growing: it has risen by {grown:size} to "
-        "{used:size} of {size:size}, of which {affected} holds {held:size}.",
+        _GROWING + ", of which {affected} holds {held:size}.",
         "Look for tensors that are kept from step to step: write `total += loss.item()`, not "
         "`total += loss`, and `.detach()` what you store. `torch.cuda.memory_summary()` shows what is held.",
+    ),
+    "growing_elsewhere": Wording(
+        _GROWING + ", and no one watched process took most of that.",
+        "See whose grows with `nvidia-smi --query-compute-apps=pid,name,used_memory --format=csv -l 5`.",
     ),
     "failed": Wording(_FAILED + ".", _SMALLER),
     "failed_on": Wording(_FAILED + " on {gpu}, where {used:size} of {size:size} is in use.", _SMALLER),
@@ -100,16 +105,17 @@ _FULL = {
 def vram_full(window: Window, limits: Limits) -> Iterator[Finding]:
     gpus = _by_gpu(window)
     for name, samples in gpus.items():
-        grew = next((one for one in reversed(samples) if one.rises >= _RISES and one.holders), None)
-        if grew and grew.used and grew.size and (level := limits.level(100 * grew.used / grew.size)):
-            owner, held = _grower(samples, grew)
-            evidence = {
-                **_memory(name, grew),
-                "use": grew.used / grew.size,
-                "grown": grew.grown,
-                "held": held,
-            }
-            yield Finding(level, "growing", (name, owner.label), evidence, (), name, True, owner)
+        grew = next((one for one in reversed(samples) if one.growth and one.holders), None)
+        if not (grew and grew.growth and grew.used and grew.size):
+            continue
+        if level := limits.level(100 * grew.used / grew.size):
+            evidence = {**_memory(name, grew), "use": grew.used / grew.size, "grown": grew.growth.size}
+            owner, held = next((one for one in grew.holders if one[0].pid == grew.growth.pid), (None, 0))
+            if owner:
+                evidence["held"] = held
+                yield Finding(level, "growing", (name, owner.label), evidence, (), name, True, owner)
+            else:
+                yield Finding(level, "growing_elsewhere", (name,), evidence, (), name, True)
 
     failed = [
         tally
@@ -136,12 +142,6 @@ def vram_full(window: Window, limits: Limits) -> Iterator[Finding]:
 
 def _memory(name: str, health: GpuHealth) -> dict[str, Value]:
     return {"gpu": name, "used": health.used or 0, "size": health.size or 0}
-
-
-def _grower(samples: list[GpuHealth], now: GpuHealth) -> tuple[Owner, int]:
-    """The process whose memory grew most, else the one that holds most."""
-    before = {owner.pid: held for owner, held in samples[0].holders}
-    return max(now.holders, key=lambda holder: holder[1] - before.get(holder[0].pid, 0))
 
 
 _CUT = "{gpu} had its clocks cut for {throttled:percent} of the last {window:time} by "

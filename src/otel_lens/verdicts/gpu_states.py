@@ -58,7 +58,8 @@ def _waits_for(process: Activity) -> Case:
     who, waits = "own", process.own_waits
     # A trainer waits for its loaders on a pipe or a lock. Loaders that have nothing to do wait likewise.
     theirs = {cause: share for cause, share in process.workers_waits.items() if cause in wording.WORKERS_WAIT}
-    if commonest(waits) in (None, "pipe", "poll", "lock", "child") and theirs:
+    held_up = process.workers and sum(theirs.values()) >= 0.5
+    if held_up and commonest(waits) in (None, "pipe", "poll", "lock", "child"):
         who, waits = "workers", theirs
     if not (cause := commonest(waits)):
         return "unknown", {}

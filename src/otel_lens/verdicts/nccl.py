@@ -5,18 +5,19 @@ from collections.abc import Iterator
 
 from otel_lens.model.cuda import Collective
 from otel_lens.semconv import gpu, nccl
-from otel_lens.verdicts.measures import count
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
 _FEWEST = 5
 _MOSTLY = 0.75
+#: Calls only queue work, so healthy ranks enter a few milliseconds apart and nobody waits.
+_LEAST_LEAD_NS = 5_000_000
 _NOT_COLLECTIVE = ("send", "recv", "group_end", "group_start", "init")
 
 _STRAGGLER = {
     "late": Wording(
         "Rank {rank}, {affected}, was the last of this host's {ranks} ranks to enter {last:percent} of "
-        "{collectives:#collective}, typically by {late:time}, which keeps the others waiting "
+        "{collectives:#collective}, typically by {late:time}, which may keep the others waiting "
         "{waiting:percent} of the time.",
         "Compare `py-spy top --pid {pid}` with another rank's. Give the ranks equal work with "
         "`DistributedSampler(dataset, drop_last=True)` and samples of like length, and move logging and "
@@ -25,14 +26,16 @@ _STRAGGLER = {
 }
 
 
-def _alone_ns(collectives: list[Collective]) -> int:
-    """The time in which all but the last rank had entered. Calls do not block, so these overlap."""
-    total = reached = 0
+def _ahead_ns(collectives: list[Collective]) -> int:
+    """The others' leads, summed. A lead that they carry into the next collective is one lead, not two."""
+    leads: list[int] = []
+    reached = 0
     for one in sorted(collectives, key=lambda one: one.began_ns):
         start, end = (one.began_ns + entry.late_ns for entry in one.entries[-2:])
-        total += max(end - max(start, reached), 0)
-        reached = max(reached, end)
-    return total
+        carried = leads.pop() if start < reached else 0
+        leads.append(max(end - start, carried))
+        reached = end
+    return sum(leads)
 
 
 @rule(
@@ -47,7 +50,7 @@ def _alone_ns(collectives: list[Collective]) -> int:
 )
 def collective_straggler(window: Window, limits: Limits) -> Iterator[Finding]:
     communicators = defaultdict(list)
-    for collective in (every := window.facts(Collective)):
+    for collective in window.facts(Collective):
         communicators[collective.communicator].append(collective)
     for collectives in communicators.values():
         ((rank, times),) = Counter(one.entries[-1].rank for one in collectives).most_common(1)
@@ -60,18 +63,16 @@ def collective_straggler(window: Window, limits: Limits) -> Iterator[Finding]:
             for tally in window.tallies(nccl.CALL)
             if tally.owner == owner and tally.attributes[nccl.OPERATION] not in _NOT_COLLECTIVE
         ]
-        # Of frequent collectives only some are seen, and they stand for the rest.
-        seen = sum(entry.owner == owner for one in every for entry in one.entries)
-        waiting = min(_alone_ns(late) * max(count(calls) / seen, 1) / 1e9 / window.seconds, 1.0)
-        if level := limits.level(100 * waiting):
-            leads = sorted(one.entries[-1].late_ns - one.entries[-2].late_ns for one in late)
+        leads = sorted(one.entries[-1].late_ns - one.entries[-2].late_ns for one in late)
+        lead_ns, waiting = leads[len(leads) // 2], min(_ahead_ns(late) / 1e9 / window.seconds, 1.0)
+        if lead_ns >= _LEAST_LEAD_NS and (level := limits.level(100 * waiting)):
             evidence = {
                 "rank": rank,
                 "pid": owner.pid or 0,
                 "ranks": len(late[-1].entries),
                 "collectives": len(collectives),
                 "last": times / len(collectives),
-                "late": leads[len(leads) // 2] / 1e9,
+                "late": lead_ns / 1e9,
                 "waiting": waiting,
             }
             culprit = (f"rank {rank}", owner.label)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from otel_lens.workload import procfs
 
 _TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
 MOST_WORKERS = 256
+#: A descendant is a worker if, in this many samples, it used this much CPU time or was held up like this.
+_RECENT, _WORKING_NS, _HELD_UP = 10, 20_000_000, ("storage", "network", "stopped")
 
 #: By a part of the name of the kernel function that a thread sleeps in. The first match wins.
 _CAUSES = {
@@ -81,6 +83,16 @@ class _Usage(NamedTuple):
     waits_for: str | None
 
 
+def _sleeps_for(pid: int) -> str | None:
+    function = _read(f"/proc/{pid}/wchan")
+    if function == b"wait_woken":  # a read from TCP, but also from a terminal
+        with contextlib.suppress(OSError, IndexError):
+            descriptor = int(_read(f"/proc/{pid}/syscall").split()[1], 16)
+            if os.readlink(f"/proc/{pid}/fd/{descriptor}").startswith("socket:"):
+                return "network"
+    return next((cause for cause, parts in _CAUSES.items() if any(p in function for p in parts)), None)
+
+
 def _usage(pid: int) -> _Usage | None:
     if not (fields := _stat(pid)):
         return None
@@ -88,8 +100,7 @@ def _usage(pid: int) -> _Usage | None:
     queued = _read(f"/proc/{pid}/schedstat").split()[1:2] or [b"0"]
     cause = {b"D": "storage", b"T": "stopped", b"t": "stopped"}.get(fields[0])
     if fields[0] == b"S":
-        function = _read(f"/proc/{pid}/wchan")
-        cause = next((cause for cause, parts in _CAUSES.items() if any(p in function for p in parts)), None)
+        cause = _sleeps_for(pid)
     faults = int(fields[7]) + int(fields[9])
     return _Usage(user + kernel, kernel, reaped_user + reaped_kernel, int(queued[0]), faults, cause)
 
@@ -98,14 +109,22 @@ class Family:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._own: _Usage | None = None
-        self._workers: dict[int, _Usage] = {}
+        self._samples: deque[dict[int, _Usage]] = deque(maxlen=_RECENT)
 
-    def measure(self, work: HostWork, workers: list[int]) -> list[HostWork | HostWait]:
+    def _works(self, pid: int) -> bool:
+        """Idle helpers, such as a compiler's pool or a logger, load no data."""
+        first, last = self._samples[0].get(pid), self._samples[-1][pid]
+        return last.cpu_ns - (first.cpu_ns if first else 0) >= _WORKING_NS or any(
+            pid in sample and sample[pid].waits_for in _HELD_UP for sample in self._samples
+        )
+
+    def measure(self, work: HostWork, descendants: list[int]) -> list[HostWork | HostWait]:
         """Fills in `work`, which covers the time since the last call."""
         owner, duration_ns = work.owner, work.duration_ns
-        was, were = self._own, self._workers
+        was, were = self._own, self._samples[-1] if self._samples else {}
         self._own = own = _usage(self._pid)
-        self._workers = now = {pid: usage for pid in workers if (usage := _usage(pid))}
+        now = {pid: usage for pid in descendants if (usage := _usage(pid))}
+        self._samples.append(now)
         if not (was and own):
             return [HostWork(owner, duration_ns)]
 
@@ -118,6 +137,7 @@ class Family:
             queued_ns = max(after.queued_ns - before.queued_ns, 0)
             return queued_ns if 2 * (queued_ns + after.cpu_ns - before.cpu_ns) >= duration_ns else 0
 
+        workers = [usage for pid, usage in now.items() if self._works(pid)]
         work = replace(
             work,
             measured_ns=duration_ns,
@@ -129,9 +149,9 @@ class Family:
                 max(theirs(own, now) - theirs(was, were), 0), duration_ns * (os.cpu_count() or 1)
             ),
             workers_queued_ns=sum(queued(were[pid], now[pid]) for pid in now.keys() & were),
-            workers_ns=len(now) * duration_ns,
+            workers_ns=len(workers) * duration_ns,
         )
-        waits = Counter([(False, own.waits_for), *((True, usage.waits_for) for usage in now.values())])
+        waits = Counter([(False, own.waits_for), *((True, usage.waits_for) for usage in workers)])
         return [
             work,
             *(HostWait(owner, who, cause, n * duration_ns) for (who, cause), n in waits.items() if cause),

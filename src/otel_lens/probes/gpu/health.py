@@ -1,44 +1,64 @@
 """From NVML's samples to what the rules on heat and memory read."""
 
+from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from otel_lens.model import Owner
-from otel_lens.model.gpu import GpuHealth
+from otel_lens.model.gpu import GpuHealth, Growth
 from otel_lens.probes.gpu.nvml import Sample
 from otel_lens.semconv.gpu import REASONS
 
 _IDLE = 0x1
-#: To take this much of a GPU's memory at once is to reserve it.
+#: A leak is this many rises in a row, each of at least this share of the memory.
+_RISES, _LEAST = 4, 0.005
+#: In samples, which come once a second: the least time between rises, and the most for them all.
+_APART, _RECENT = 4, 1800
+#: To take this much of the memory in so few rises is to reserve it, or to set up.
 _LEAP = 0.25
 
 
-@dataclass(slots=True)
+class _Mark(NamedTuple):
+    at: int
+    used: int
+    held: dict[int, int]
+
+
 class Health:
     """One GPU's. It remembers for longer than the rules do, since a leak may rise once in minutes."""
 
-    _used: int | None = None
-    _celsius: int | None = None
-    _rises: int = 0
-    _grown: int = 0
+    def __init__(self) -> None:
+        self._samples = self._used = 0
+        self._celsius: int | None = None
+        #: Its memory before the last rises, and after each.
+        self._marks: deque[_Mark] = deque(maxlen=_RISES + 1)
 
     def of(self, sample: Sample, owners: Mapping[int, Owner]) -> GpuHealth:
-        used, mask = sample.get("used"), sample.get("reasons", 0)
-        step = 0 if used is None or self._used is None else used - self._used
-        self._used, self._celsius = used, sample.get("celsius", self._celsius)
-        if step < 0 or step > _LEAP * sample.get("size", 0):
-            self._rises = self._grown = 0
-        elif step:
-            self._rises, self._grown = self._rises + 1, self._grown + step
-        held = [(owners[pid], size or 0) for pid, size in sample.get("holders", {}).items() if pid in owners]
+        used, size, mask = sample.get("used"), sample.get("size"), sample.get("reasons", 0)
+        self._samples, self._celsius = self._samples + 1, sample.get("celsius", self._celsius)
+        held = {pid: amount or 0 for pid, amount in sample.get("holders", {}).items()}
+        watched = [(owners[pid], amount) for pid, amount in held.items() if pid in owners]
         return GpuHealth(
             sample["index"],
             tuple(reason for bit, reason in REASONS.items() if mask & bit),
             bool(mask & _IDLE),
             self._celsius,
             used,
-            sample.get("size"),
-            self._rises if step else 0,
-            self._grown,
-            tuple(sorted(held, key=lambda holder: -holder[1])),
+            size,
+            self._growth(_Mark(self._samples, used, held), size) if used is not None and size else None,
+            tuple(sorted(watched, key=lambda holder: -holder[1])),
         )
+
+    def _growth(self, now: _Mark, size: int) -> Growth | None:
+        marks, step, self._used = self._marks, now.used - self._used, now.used
+        if not marks or now.used < marks[-1].used or step > _LEAP * size:
+            marks.clear()
+            marks.append(now)
+        if step <= 0 or now.used - marks[-1].used < _LEAST * size or now.at - marks[-1].at < _APART:
+            return None
+        marks.append(now)
+        grown = now.used - marks[0].used
+        if len(marks) <= _RISES or now.at - marks[1].at > _RECENT or grown > _LEAP * size:
+            return None
+        gains = {pid: amount - marks[0].held.get(pid, 0) for pid, amount in now.held.items()}
+        return Growth(grown, next((pid for pid, gain in gains.items() if 2 * gain >= grown), None))
