@@ -1,5 +1,6 @@
 """NAME [NUMBER]: PyTorch programs, one for each state. Those that measure print JSON."""
 
+import ctypes
 import json
 import os
 import sys
@@ -69,8 +70,13 @@ def workers_compute(seconds):
     train(seconds, compute, 2)
 
 
+def nanosleep(seconds):
+    """Before Python 3.11, `time.sleep` waits in `select`, which reads as waiting for input."""
+    ctypes.CDLL(None).nanosleep((ctypes.c_long * 2)(*divmod(round(seconds * 1e9), 10**9)), None)
+
+
 def workers_wait(seconds):
-    train(seconds, time.sleep, 2)
+    train(seconds, nanosleep, 2)
 
 
 def no_workers(seconds):
