@@ -16,7 +16,7 @@ from otel_lens.model import LensError
 from otel_lens.model.time_budget import SlowSpan
 from otel_lens.probes.shared.scope import Targets
 from otel_lens.probes.time_budget.sieve import Sieve
-from otel_lens.semconv.time_budget import PARTIAL, TIME
+from otel_lens.semconv.time_budget import PARTIAL, SPAN_TIME, TIME
 from otel_lens.workload.span_log import END, RECORD
 
 PROBES = ["block"]
@@ -234,6 +234,9 @@ def test_a_budget_that_is_not_sent_gets_no_verdict():
     with contextlib.closing(Watcher({"probes": PROBES, "spans.per_second": 0.1})) as watch:
         seen = watch([*APP, "sleep", "sleep", "sleep"], env=watch.sensor.environment(os.environ))
     assert len(seen.spans("time budget")) == 1
+    assert [(drop.probe, drop.count) for drop in seen.drops if drop.reason == "span_budget"] == [
+        ("time_budget", 2)
+    ]
     assert [fact.budget for fact in seen.facts if isinstance(fact, SlowSpan)] == seen.spans("time budget")
 
 
@@ -293,5 +296,13 @@ def test_a_time_namespace_is_allowed_for(watch, offset):
 
 def test_a_worker_whose_spans_are_all_short_is_known_to_make_spans():
     sieve = Sieve(10)
-    assert not list(sieve((), memoryview(RECORD.pack(1, END << 24, 5, b"a", b"", b"", 1, 5))))
+    assert not list(sieve((), 1, memoryview(RECORD.pack(1, END << 24, 5, b"a", b"", b"", 1, 5))))
     assert sieve.saw_spans
+
+
+def test_absurd_times_add_no_more_to_the_counter_than_was_observed(watch):
+    env, began = watch.sensor.environment(os.environ), time.monotonic()
+    seen = watch([*APP, "sleep", "absurd"], env=env)
+    assert len(seen.spans("time budget")) == 2
+    counted = sum(reading.value for reading in seen.readings if reading.metric == SPAN_TIME)
+    assert 0.19 < counted < time.monotonic() - began

@@ -1,13 +1,30 @@
 """The ledger on logs made by hand, and on hostile ones."""
 
+import contextlib
+import fcntl
+import os
 import random
 
 import pytest
 
 from otel_lens.probes.time_budget import ledger as module
 from otel_lens.probes.time_budget.ledger import Ledger
+from otel_lens.probes.time_budget.logs import Process
+from otel_lens.probes.time_budget.sieve import Sieve
 from otel_lens.probes.time_budget.waits import Waits
-from otel_lens.workload.span_log import Current, Ended, Started
+from otel_lens.workload import memfd
+from otel_lens.workload.span_log import (
+    END,
+    HEADER,
+    MAGIC,
+    RECORD,
+    START,
+    VERSION,
+    Current,
+    Ended,
+    SpanLog,
+    Started,
+)
 
 UNIX, LATER = 10**18, 10**9
 
@@ -57,10 +74,65 @@ def test_time_that_was_not_watched_is_never_called_computing():
     assert settled(ledger) == {b"a": ({"other": 100}, True), b"b": ({"other": 100}, True)}
 
 
-def test_spans_that_never_end_are_bounded():
+def name(number):
+    return number.to_bytes(8, "big")
+
+
+def test_spans_that_never_end_share_one_cap_and_the_worst_process_pays():
+    ledgers = [Ledger(10, 0) for _ in range(3)]
+    for ledger, count in zip(ledgers, (5, module.MOST_OPEN - 10, 100), strict=True):
+        ledger.read(start(n, name(n)) for n in range(count))
+    assert module.make_room(ledgers) == module.MOST_OPEN - 10
+    assert [len(ledger.spans) for ledger in ledgers] == [5, 0, 100]
+
+
+def test_ancestors_that_end_before_too_many_descendants_are_partial():
     ledger = Ledger(10, 0)
-    ledger.read(start(n, n.to_bytes(8, "big"), (n - 1).to_bytes(8, "big")) for n in range(1, 40_000))
-    assert len(ledger.spans) <= module.MOST_OPEN and len(ledger.spans) + ledger.evicted == 39_999
+    ledger.read(start(0, name(n), name(n - 1)) for n in range(1, 11))
+    ledger.read(start(0, name(100 + n), name(10)) for n in range(module.MOST_COPIES // 3))
+    ledger.read([Current(0, 1, name(100)), *(end(100, name(n), 0) for n in range(10, 0, -1))])
+    assert list(settled(ledger).values()) == [({"cpu": 100}, False)] * 3 + [({"other": 100}, True)] * 7
+
+
+def test_only_the_slowest_get_budgets_and_theirs_are_whole():
+    one, other = Ledger(10, 0), Ledger(10, 0)
+    one.read([start(0, b"slow"), start(0, b"child", b"slow"), start(0, b"late", b"slow")])
+    one.read([Current(0, 1, b"child"), end(40, b"child", 0), Current(40, 1, b"late")])
+    one.read([end(100, b"slow", 0), end(101, b"late", 90)])
+    other.read([start(0, b"fast"), start(0, b"its", b"fast"), end(5, b"its", 0), end(50, b"fast", 0)])
+    assert module.keep_slowest([one, other], LATER, 1) == 3
+    assert not other.spans and not other.unsettled
+    one.spans[b"child"].waited.add(wait("disk", 0, 40, 40))
+    one.spans[b"late"].waited.add(wait("sleep", 40, 100, 100))
+    assert settled(one) == {b"slow": ({"disk": 40, "sleep": 60}, False)}
+
+
+def logged(rows):
+    """A process whose log holds these records: kind, span, parent and duration."""
+    fd = memfd.create("log")
+    os.write(fd, HEADER.pack(MAGIC, VERSION, RECORD.size, len(rows) + 1, 1, len(rows), b""))
+    for n, (kind, span, parent, ns) in enumerate([*rows, (0, 0, 0, 0)]):
+        ids = name(span), name(parent), b""
+        os.write(fd, RECORD.pack(n + 1, kind << 24, n, *ids, UNIX, UNIX + ns if kind == END else 0))
+    fcntl.fcntl(fd, memfd.ADD_SEALS, memfd.SEAL_SHRINK)
+    return Process(1, SpanLog(fd), Ledger(10, 0), Sieve(10))
+
+
+def test_a_flood_under_one_root_is_cut_short_and_counted():
+    children = [(kind, n, 1, 5) for n in range(2, 102) for kind in (START, END)]
+    process = logged([(START, 1, 0, 0), *children, (END, 1, 0, 1000)])
+    with contextlib.closing(process.log):
+        assert process.read(50, 100)["span_log_excess"] == 152
+    assert settled(process.ledger) == {name(1): ({"other": 1000}, True)}
+
+
+def test_spans_that_cannot_be_sent_are_counted_without_being_parsed():
+    process = logged([(kind, n, 0, n) for n in range(1, 101) for kind in (START, END)])
+    with contextlib.closing(process.log):
+        refused = process.read(1000, 3)["span_budget"]
+    assert process.load <= 8
+    assert refused + module.keep_slowest([process.ledger], LATER, 3) == 87
+    assert list(settled(process.ledger)) == [name(98), name(99), name(100)]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -77,6 +149,7 @@ def test_any_log_gives_parts_that_add_up(seed):
             instants = sorted(now + chance.randrange(-900, 900) for _ in range(3))
             ledger.spans[span].waited.add(wait(chance.choice(["disk", "lock"]), *instants))
         if chance.random() < 0.1:
+            module.keep_slowest([ledger], now, 2)
             budgets += ledger.settle(now, {})
     assert budgets
     for budget in budgets:

@@ -201,6 +201,10 @@ def brief():
         tell("brief", span)
 
 
+def absurd():
+    tracer.start_span("absurd", start_time=int(time.time())).end()
+
+
 def unsampled():
     with TracerProvider(ALWAYS_OFF).get_tracer("test").start_as_current_span("unsampled"):
         time.sleep(T)

@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from otel_lens import context
-from otel_lens.model import Attributes, Batch, Interval, LensError, Owner, Reading, SpanRef
+from otel_lens.model import Attributes, Batch, Interval, LensError, Owner, Reading, SpanRef, Workload
 from otel_lens.model.settings import Setting, boolean, duration
 from otel_lens.model.time_budget import SlowSpan
 from otel_lens.probes.shared.probe import Probe
 from otel_lens.probes.time_budget.elsewhere import Elsewhere
 from otel_lens.probes.time_budget.foreign import Foreign
-from otel_lens.probes.time_budget.ledger import Budget, Unfinished
+from otel_lens.probes.time_budget.ledger import Budget, Ledger, Unfinished, keep_slowest
 from otel_lens.probes.time_budget.logs import Logs
 from otel_lens.probes.time_budget.procfs import alive
 from otel_lens.probes.time_budget.waits import Decoder, Waits
@@ -82,6 +82,7 @@ class TimeBudget(Probe):
             return
         cut = self.shared.kernel.state.epoch_began
         self._logs.read()
+        self._keep_slowest(cut)
         self._take_waits()
         processes = self._logs.processes.values()
         if any(drop.probe == self.name and drop.lossy for drop in batch.drops):
@@ -100,6 +101,16 @@ class TimeBudget(Probe):
         """A verdict must not hang from a budget that is not sent."""
         gone = {span.span_id for span in dropped if span.name == names.BUDGET_SPAN}
         batch.facts = [f for f in batch.facts if not (isinstance(f, SlowSpan) and f.budget.span_id in gone)]
+
+    def _keep_slowest(self, cut: int) -> None:
+        """No budget is built that the span budget is sure to drop."""
+        ledgers: dict[Workload, list[Ledger]] = defaultdict(list)
+        for process in self._logs.processes.values():
+            if process.ledger.unsettled and (owner := self.shared.owners.of_pid(process.pid)):
+                ledgers[owner.workload].append(process.ledger)
+        for own in ledgers.values():
+            refused = keep_slowest(own, cut, self.shared.kernel.state.allowance)
+            self.shared.losses.add(self.name, "span_budget", refused)
 
     def _take_waits(self) -> None:
         kernel, owners = self.shared.kernel, self.shared.owners
@@ -143,12 +154,13 @@ class TimeBudget(Probe):
 
     def _send(self, batch: Batch, owner: Owner, budgets: list[Budget]) -> None:
         slow_ns = self.shared.settings["time_budget.slow"]
-        spent: dict[str, int] = defaultdict(int)
-        for parent, start, end, causes, partial, outermost, after_the_fact in budgets:
+        spent: dict[str, float] = defaultdict(float)
+        for parent, start, end, causes, partial, outermost, after_the_fact, observed_ns in budgets:
+            counted = outermost * min(observed_ns / (end - start), 1)
             seconds = _NO_TIME.copy()
             for (part, _), ns in causes.items():
                 seconds[names.TIME[part]] += ns / 1e9
-                spent[part] += ns * outermost
+                spent[part] += ns * counted
             attributes: Attributes = {
                 names.SUMMARY: _summary(seconds, (end - start) / 1e9),
                 **seconds,

@@ -43,6 +43,7 @@ class Foreign:
             if end - start > self._shortest_ns:
                 causes = waited.before(NEVER)
                 causes[OTHER] += max(end - start - sum(causes.values()), 0)
-                budget = Budget(span, start + to_unix, end + to_unix, scaled(causes, end - start), True)
+                times = start + to_unix, end + to_unix
+                budget = Budget(span, *times, scaled(causes, end - start), True, observed_ns=end - start)
                 budgets.setdefault(owner, []).append(budget)
         return budgets

@@ -6,7 +6,8 @@ Each instant of a span belongs to its children if any of them is running, else t
 
 import copy
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from otel_lens.model import SpanRef
@@ -14,7 +15,10 @@ from otel_lens.probes.shared.clock import boot_ns
 from otel_lens.probes.time_budget.waits import AWAIT, CPU, OTHER, Causes, Waited, Waits, merge, scaled
 from otel_lens.workload.span_log import Current, Ended, Record, Started
 
+#: In all processes together.
 MOST_OPEN = 16_384
+#: Of open spans whose ancestors end, in one tick.
+MOST_COPIES = 4096
 DEEPEST = 128
 
 _LOCK = ("lock", "")
@@ -32,6 +36,8 @@ class Budget(NamedTuple):
     outermost: bool = True
     #: It was given its times after its work was done, and was never current.
     after_the_fact: bool = False
+    #: From its start to its end by the log's clock, whatever times the application gave it.
+    observed_ns: int = 0
 
 
 class _Span:
@@ -40,6 +46,12 @@ class _Span:
     #: Time with a child running; else with a thread of its own; and its own threads' time, summed.
     below_ns = alone_ns = threads_ns = 0
     ended: Ended | None = None
+    #: Its duration, if it has ended and is to get a budget.
+    wanted_ns = 0
+    #: An ancestor has ended, and has a copy that shares its waits.
+    copied = False
+    #: It has lost descendants, for lack of room to copy them.
+    pruned = False
 
     def __init__(self, span_id: bytes, started: Started | None, parent: "_Span | None") -> None:
         self.id, self.started, self.parent = span_id, started, parent
@@ -65,8 +77,24 @@ class _Span:
             threads, running = 0, bool(span.threads or span.running) - bool(was_active)
             span = span.parent if running else None
 
+    def descendants(self, most: int) -> int:
+        """How many are open. It stops counting once past `most`."""
+        count, unvisited = 0, [self]
+        while unvisited and (count := count + len(unvisited[-1].children)) <= most:
+            unvisited += unvisited.pop().children
+        return count
+
+    def prune(self) -> None:
+        for child in self.children:
+            child.parent = None
+        self.children = set()
+        span: _Span | None = self
+        while span:
+            span.pruned, span = True, span.parent
+
     def frozen(self, now: int) -> "_Span":
         self.change(now, 0, 0)
+        self.copied = True
         frozen = copy.copy(self)
         frozen.children = {child.frozen(now) for child in self.children}
         return frozen
@@ -98,12 +126,16 @@ class Ledger:
         self.spans: dict[bytes, _Span] = {}
         self._current: dict[int, _Span] = {}
         self._ended: deque[_Span] = deque()
-        #: Spans that were forgotten for lack of room.
-        self.evicted = 0
+        #: How many more spans it may copy.
+        self.copies_left = MOST_COPIES
 
     @property
     def unsettled(self) -> bool:
         return bool(self._ended)
+
+    @property
+    def open_spans(self) -> int:
+        return len(self.spans) - sum(span.id in self.spans for span in self._ended)
 
     def read(self, records: Iterable[Record]) -> None:
         for record in records:
@@ -119,27 +151,39 @@ class Ledger:
         self.spans = {span.id: span for span in self._ended}
         self._current.clear()
 
+    def due(self, cut: int) -> list[_Span]:
+        """The spans that ended by `cut`. A time in the future is false, and must not hold up the rest."""
+        now = boot_ns()
+        return list(takewhile(lambda span: span.ended and not cut < span.ended.time <= now, self._ended))
+
+    def discard_unwanted(self, due: list[_Span]) -> None:
+        """Those that get no budget and are part of none."""
+        gone: set[_Span] = set()
+        for span in reversed(due):
+            if not (span.wanted_ns or span.copied) and (not span.parent or span.parent in gone):
+                gone.add(span)
+                self.spans.pop(span.id, None)
+        self._ended = deque(span for span in self._ended if span not in gone)
+
     def settle(self, cut: int, unfinished: Unfinished) -> Iterator[Budget]:
         """Budgets of the spans that ended by `cut`, up to which the kernel's sums have been added."""
-        while self._ended and (ended := self._ended[0].ended):
-            if cut < ended.time <= boot_ns():  # a time in the future is false, and must not hold up the rest
-                return
-            span = self._ended.popleft()
+        for span in self.due(cut):
+            self._ended.popleft()
             self.spans.pop(span.id, None)
-            duration = ended.end_unix - ended.start_unix
-            wanted = duration > self._shortest_ns and ended.start_unix and ended.time >= self.watched_since
-            if not (wanted or span.parent):
-                continue
+            started, ended, duration = span.started, span.ended, span.wanted_ns
+            assert ended
             causes = span.causes(ended.time, unfinished)
-            if partial := not span.started or span.started.time < self.whole_since:
+            if partial := not started or started.time < self.whole_since or span.pruned:
                 causes[OTHER] += causes.pop(CPU, 0)
             if span.parent:
                 merge(span.parent.inherited, causes)
-            if wanted:
-                late = bool(span.started and span.started.explicit_time and not any(causes.values()))
-                causes[AWAIT if span.started else OTHER] += max(duration - sum(causes.values()), 0)
+            if duration:
+                late = bool(started and started.explicit_time and not any(causes.values()))
+                rest = AWAIT if started and not span.pruned else OTHER
+                causes[rest] += max(duration - sum(causes.values()), 0)
                 ref, times = SpanRef(ended.trace_id, span.id), (ended.start_unix, ended.end_unix)
-                yield Budget(ref, *times, scaled(causes, duration), partial, not span.parent, late)
+                observed = max(ended.time - started.time, 0) if started else 0
+                yield Budget(ref, *times, scaled(causes, duration), partial, not span.parent, late, observed)
 
     def _switch(self, now: int, tid: int, span_id: bytes | None) -> None:
         old, new = self._current.pop(tid, None), self.spans.get(span_id or b"")
@@ -152,9 +196,6 @@ class Ledger:
     def _start(self, started: Started) -> None:
         if started.span_id in self.spans:
             return
-        if len(self.spans) - len(self._ended) >= MOST_OPEN:  # an application may never end its spans
-            self.evicted += len(self.spans) - len(self._ended)
-            self.forget()
         parent = self.spans.get(started.parent_id or b"")
         if parent and (parent.ended or parent.depth >= DEEPEST):
             parent = None
@@ -166,6 +207,13 @@ class Ledger:
         span = self.spans.get(ended.span_id) or _Span(ended.span_id, None, None)
         if span.ended:
             return
+        duration = ended.end_unix - ended.start_unix
+        if duration > self._shortest_ns and ended.start_unix and ended.time >= self.watched_since:
+            span.wanted_ns = duration
+        if span.children:
+            self.copies_left -= span.descendants(self.copies_left)
+            if self.copies_left < 0:
+                span.prune()
         now, parent, outliving = ended.time, span.parent, span.children
         if span.threads or span.running:
             span.change(now, -span.threads, -span.running)
@@ -180,3 +228,25 @@ class Ledger:
             if parent:
                 parent.children |= outliving
                 parent.change(now, 0, sum(bool(child.threads or child.running) for child in outliving))
+
+
+def make_room(ledgers: Collection[Ledger]) -> int:
+    """An application may never end its spans. Those with the most forget theirs; returns how many."""
+    before = left = sum(ledger.open_spans for ledger in ledgers)
+    while left > MOST_OPEN:
+        fullest = max(ledgers, key=lambda ledger: ledger.open_spans)
+        left -= fullest.open_spans
+        fullest.forget()
+    return before - left
+
+
+def keep_slowest(ledgers: Iterable[Ledger], cut: int, most: int) -> int:
+    """Of the spans that ended by `cut`, only so many will get budgets. Returns how many more wanted one."""
+    due = {ledger: ledger.due(cut) for ledger in ledgers}
+    wanted = [span for spans in due.values() for span in spans if span.wanted_ns]
+    refused = sorted(wanted, key=lambda span: -span.wanted_ns)[most:]
+    for span in refused:
+        span.wanted_ns = 0
+    for ledger, spans in due.items():
+        ledger.discard_unwanted(spans)
+    return len(refused)

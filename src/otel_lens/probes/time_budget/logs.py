@@ -1,13 +1,12 @@
 """The span logs of the watched processes: found, handed over, read and closed."""
 
-import functools
 from collections import deque
 from dataclasses import dataclass
 
 from otel_lens.probes.context import announcing
 from otel_lens.probes.shared.clock import boot_ns
 from otel_lens.probes.shared.probe import Shared
-from otel_lens.probes.time_budget.ledger import Ledger
+from otel_lens.probes.time_budget.ledger import MOST_COPIES, Ledger, make_room
 from otel_lens.probes.time_budget.procfs import alive, clock_lead_ns, uses_our_library
 from otel_lens.probes.time_budget.sieve import Sieve
 from otel_lens.probes.time_budget.waits import NEVER
@@ -16,6 +15,8 @@ from otel_lens.workload.span_log import Handover, SpanLog, SpanLogError
 
 #: Each takes a descriptor.
 MOST_LOGS = 512
+#: Parsed in one tick, from all logs together.
+MOST_RECORDS = 20_000
 _PROBE = "time_budget"
 
 
@@ -29,6 +30,25 @@ class Process:
     clock_lead_ns: int = 0
     #: It has exited, or become another program, and the whole of its log has been read.
     over: bool = False
+    #: The records that passed the sieve in the last tick.
+    load: int = 0
+
+    def read(self, most_records: int, most_budgets: int) -> dict[str, int]:
+        """Takes the newest records into the ledger. Returns what was dropped, by reason."""
+
+        def newest(data: memoryview) -> list[int]:
+            places = list(self.sieve(self.ledger.spans, most_budgets, data))
+            self.load = len(places)
+            return places[max(self.load - most_records, 0) :]
+
+        records, dropped = self.log.drain(newest)
+        excess = max(self.load - most_records, 0)
+        if dropped or excess:
+            self.ledger.forget()
+        if self.clock_lead_ns:
+            records = [record._replace(time=record.time - self.clock_lead_ns) for record in records]
+        self.ledger.read(records)
+        return dict([*dropped.items(), ("span_log_excess", excess), ("span_budget", self.sieve.refused)])
 
 
 class Logs:
@@ -81,23 +101,21 @@ class Logs:
                 self._shared.owners.name_service(process.pid, process.service)
 
     def read(self) -> None:
+        """The quiet go first, so that a flood in one process takes only what they leave."""
         latest = {process.pid: process for process in self.processes.values()}
-        for process in self.processes.values():
+        records_left, copies_left = MOST_RECORDS, MOST_COPIES
+        for process in sorted(self.processes.values(), key=lambda process: process.load):
             ledger = process.ledger
             process.over = latest[process.pid] is not process or not alive(process.pid)
             if ledger.whole_since == NEVER:
                 ledger.whole_since = self._correlated_since(process.pid)
                 ledger.watched_since = min(ledger.watched_since, ledger.whole_since)
-            records, dropped = process.log.drain(functools.partial(process.sieve, ledger.spans))
-            if dropped:
-                ledger.forget()
-            if process.clock_lead_ns:
-                records = [record._replace(time=record.time - process.clock_lead_ns) for record in records]
-            ledger.read(records)
-            for reason, count in (*dropped.items(), ("open_spans_full", ledger.evicted)):
-                if count:
-                    self._shared.losses.add(_PROBE, reason, count)
-            ledger.evicted = 0
+            ledger.copies_left = copies_left
+            for reason, count in process.read(records_left, self._shared.kernel.state.allowance).items():
+                self._shared.losses.add(_PROBE, reason, count)
+            records_left, copies_left = max(records_left - process.load, 0), ledger.copies_left
+        forgotten = make_room([process.ledger for process in self.processes.values()])
+        self._shared.losses.add(_PROBE, "open_spans_full", forgotten)
 
     def close_finished(self) -> None:
         for inode, process in list(self.processes.items()):

@@ -1,5 +1,6 @@
 """Picks the records of a span log that are worth parsing."""
 
+import heapq
 import struct
 from collections.abc import Container, Iterator
 
@@ -10,19 +11,28 @@ _GLANCE = struct.Struct("=4xI8x8s8s16xQQ")
 
 
 class Sieve:
-    """Passes over the spans that are too short for a budget and are part of none, which are nearly all."""
+    """Passes over the spans that are too short for a budget and are part of none, which are nearly all.
+
+    If more end than can be sent, all but the slowest are too short.
+    """
 
     def __init__(self, shortest_ns: int) -> None:
         self._shortest_ns = shortest_ns
         self._busy_threads: set[int] = set()
         self.saw_spans = False
+        #: In the last call, the spans over the threshold that it passed over.
+        self.refused = 0
 
-    def __call__(self, known: Container[bytes], records: memoryview) -> Iterator[int]:
+    def __call__(self, known: Container[bytes], most: int, records: memoryview) -> Iterator[int]:
         rows = list(_GLANCE.iter_unpack(records))
         self.saw_spans |= bool(rows)
         shortest, busy, kept = self._shortest_ns, self._busy_threads, set()
+        long = [end - start for _, _, _, start, end in rows if start and end - start > shortest]
+        if len(long) > most:
+            shortest = heapq.nlargest(most + 1, long)[-1] - 1
+        self.refused = 0
         short = {span for _, span, _, start, end in rows if end and end - start <= shortest}
-        for number, (tag, span, parent, _, _) in enumerate(rows):
+        for number, (tag, span, parent, start, end) in enumerate(rows):
             kind = tag >> 24 & 15
             if kind == CURRENT:  # so the tag is the same for all of one thread's
                 if span in kept or span in known:
@@ -37,3 +47,5 @@ class Sieve:
                     yield number
             elif kind != END or span not in short or span in kept or span in known:
                 yield number
+            elif start and end - start > self._shortest_ns:
+                self.refused += 1
