@@ -15,8 +15,8 @@ from otel_lens.workload.span_log import Handover, SpanLog, SpanLogError
 
 #: Each takes a descriptor.
 MOST_LOGS = 512
-#: Parsed in one tick, from all logs together.
-MOST_RECORDS = 20_000
+#: Parsed in one tick, from all logs together: so many, and more for each span a second that may be sent.
+MOST_RECORDS, RECORDS_A_SPAN = 20_000, 10
 _PROBE = "time_budget"
 
 
@@ -103,7 +103,8 @@ class Logs:
     def read(self) -> None:
         """The quiet go first, so that a flood in one process takes only what they leave."""
         latest = {process.pid: process for process in self.processes.values()}
-        records_left, copies_left = MOST_RECORDS, MOST_COPIES
+        records_left = MOST_RECORDS + int(RECORDS_A_SPAN * self._shared.settings["spans.per_second"])
+        copies_left = MOST_COPIES
         for process in sorted(self.processes.values(), key=lambda process: process.load):
             ledger = process.ledger
             process.over = latest[process.pid] is not process or not alive(process.pid)
