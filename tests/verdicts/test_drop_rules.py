@@ -34,7 +34,7 @@ def test_every_reason_has_words():
     for reason in reasons:
         own_queue = reason in (LISTEN_OVERFLOW, "SOCKET_RCVBUFF")
         attributes = {REASON: reason, **({LOCAL_ADDRESS: "::1", LOCAL_PORT: 53} if own_queue else {})}
-        (verdict,) = Watch().tick(Tally(DROP, APP, attributes, Totals(23)))
+        (verdict,) = Watch().tick(Tally(DROP, APP, attributes, Totals(23)), retransmits(1))
         assert reason in verdict.summary and verdict.culprit == ("[::1]:53" if own_queue else reason,)
 
 
@@ -69,3 +69,7 @@ def test_a_full_send_queue_explains_its_own_workloads_retransmits():
         (APP, "net_drop"),
         (SERVER, None),
     }
+
+
+def test_tcp_that_a_bandwidth_limit_only_slows_down_is_healthy():
+    assert not steady(Tally(DROP, APP, {REASON: "QDISC_DROP"}, Totals(300)))

@@ -113,12 +113,14 @@ LENS_FUNC int note_parent(void)
 {
 	struct thread *thread = current_thread();
 	struct lens_process *process;
+	struct lens_origin found = {};
 
 	if (!thread || !(process = bpf_map_lookup_elem(MAP(processes), &thread->pid)))
 		return 0;
-	thread->origin.parent = (struct lens_parent){};
-	thread->origin.traced = process->traced;
-	lens_read_parent(thread->pid, &thread->origin);
+	found.traced = process->traced;
+	lens_read_parent(thread->pid, &found);
+	thread->origin.parent = found.parent;
+	thread->origin.traced = found.traced;
 	return 0;
 }
 

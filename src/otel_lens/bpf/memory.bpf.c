@@ -191,13 +191,14 @@ LENS_FUNC int leave_cpu(u64 faults, int blocked)
 	u64 task = bpf_get_current_task(), minor = NO_FAULT;
 	struct fault_slot *slot = slot_of(task);
 	struct lens_state *lens = lens_state();
+	struct lens_origin origin;
 	struct faulter *faulter;
 
 	if (!slot || !lens || KREAD((struct task_struct *)task, flags) & (PF_KTHREAD | PF_EXITING))
 		return 0;
 	if (lens_syscall_number(lens_user_registers()) < 0)
 		minor = KREAD((struct task_struct___memory *)task, min_flt);
-	else if (!faults) /* few sleeps in a system call are faults: only those of known faulters are timed */
+	else if (!faults)
 		return 0;
 	slot->settled = settled(task, faults);
 	if (!bpf_map_lookup_elem(MAP(faulters), &task))
@@ -209,7 +210,9 @@ LENS_FUNC int leave_cpu(u64 faults, int blocked)
 	report_faults(faulter, slot, faults);
 	if (minor == NO_FAULT || minor != faulter->minor)
 		faulter->slept_ns = 0;
-	if (blocked && lens_origin(lens, &faulter->origin)) {
+	/* A sleep in a system call is seldom a fault's, and cannot be told from one that is. */
+	if (blocked && minor != NO_FAULT && lens_origin(lens, &origin)) {
+		faulter->origin = origin;
 		faulter->minor = minor;
 		faulter->queued = time_queued(task);
 		faulter->asleep_since = bpf_ktime_get_boot_ns();

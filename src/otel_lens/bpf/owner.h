@@ -148,9 +148,15 @@ LENS_INLINE void lens_read_environment(u32 pid, struct lens_process *process, st
 	for (int step = 0; step < VARIABLE_STEPS; step++)
 		if (!lens_find_variables(pid, stack + 8 * (arguments + 2 + step * VARIABLES_A_STEP)))
 			break;
-	for (int i = 0; i < LENS_VARIABLES; i++)
-		bpf_probe_read_user_str(arrival->variables[i], sizeof(arrival->variables[i]),
-					(void *)process->variables[i]);
+	for (int i = 0; i < LENS_VARIABLES; i++) {
+		u64 text = process->variables[i], *words = (u64 *)arrival->variables[i];
+
+		if (!text)
+			continue;
+		NO_UNROLL
+		for (u32 word = 0; word < sizeof(arrival->variables[i]) / 8; word++)
+			words[word] = lens_user_word(text + 8 * word);
+	}
 
 	/* The first variable is TRACEPARENT, whose last hex digit is odd if it is sampled. The agent parses it. */
 	flags = arrival->variables[0][sizeof("TRACEPARENT=") + 53];
@@ -196,25 +202,14 @@ LENS_INLINE void lens_note_exit(u32 pid, struct lens_process *process)
 	bpf_map_update_elem(MAP(leaving), &address, &pid, MAP_REPLACE);
 }
 
-/* Copies the current process's arguments, as far as they fit. Returns their size. */
-LENS_INLINE u32 lens_read_arguments(void *to, u64 room)
-{
-	struct task_struct *task = CURRENT;
-	struct mm_struct *mm = KREAD(task, mm);
-	u64 start = KREAD(mm, arg_start), size = KREAD(mm, arg_end) - start;
-
-	OPAQUE(size);
-	if (size > room)
-		size = room;
-	return bpf_probe_read_user(to, size, (void *)start) ? 0 : size;
-}
-
-/* `name` is the first 8 bytes of the executable's. */
+/* `name` is the first 8 bytes of the executable's. Returns whether the agent wants to be told and was not. */
 LENS_FUNC int lens_tell_command_line(u64 owner, u64 name)
 {
 	struct lens_state *lens = lens_state();
+	struct task_struct *task = CURRENT;
+	struct mm_struct *mm = KREAD(task, mm);
 	struct lens_command_line *line;
-	u64 wanted = 0;
+	u64 wanted = 0, start, size;
 
 	if (!lens || !name)
 		return 0;
@@ -225,11 +220,23 @@ LENS_FUNC int lens_tell_command_line(u64 owner, u64 name)
 	line = bpf_ringbuf_reserve(MAP(notices), sizeof(*line), 0);
 	if (!line) {
 		lens_drop(lens, DROP_RING_FULL);
-		return 0;
+		return 1;
 	}
 	line->notice = NOTICE_COMMAND_LINE;
 	line->owner = owner;
-	line->size = lens_read_arguments(line->text, sizeof(line->text));
+	start = KREAD(mm, arg_start);
+	size = KREAD(mm, arg_end) - start;
+	line->size = size < sizeof(line->text) ? size : sizeof(line->text);
+	NO_UNROLL
+	for (u32 at = 0; at < sizeof(line->text); at += 32) {
+		u64 words[4];
+
+		FORGET_MEMORY();
+		if (at >= line->size)
+			break;
+		bpf_probe_read_user(words, sizeof(words), (void *)start + at);
+		__builtin_memcpy((u64 *)(line->text + at), words, sizeof(words));
+	}
 	bpf_ringbuf_submit(line, RING_QUIETLY);
 	return 0;
 }
@@ -282,8 +289,11 @@ LENS_FUNC int lens_introduce(u32 pid)
 		bpf_probe_read_kernel_str(arrival->executable, sizeof(arrival->executable), &leader->comm);
 	}
 	process->share = lens_share((u64)KREAD(leader, cgroups) ^ (u64)executable);
+	if (lens_tell_command_line(arrival->owner, *(u64 *)arrival->executable)) { /* its next event tries again */
+		bpf_ringbuf_discard(arrival, RING_AND_WAKE);
+		return 0;
+	}
 	process->owner = arrival->owner;
-	lens_tell_command_line(arrival->owner, *(u64 *)arrival->executable);
 	bpf_ringbuf_submit(arrival, lens_ring_flags());
 	return 0;
 }

@@ -10,6 +10,8 @@ struct lens_thread_context {
 	u8 flags;
 } __attribute__((packed));
 
+/* User memory is read onto the stack, never into a map or the ring. With hardened usercopy, Linux 5.19 to 6.3
+ * take a lock to check those, which can deadlock in the scheduler's hooks. So keep origins on the stack too. */
 LENS_INLINE u64 lens_user_word(u64 address)
 {
 	u64 word;

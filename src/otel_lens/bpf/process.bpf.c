@@ -203,6 +203,19 @@ LENS_HOOK(sched_process_exit, 1)
 	return 0;
 }
 
+/* Copies the current process's arguments, as far as they fit. Returns their size. No lock is held at an exec. */
+LENS_INLINE u32 read_arguments(void *to, u64 room)
+{
+	struct task_struct *task = CURRENT;
+	struct mm_struct *mm = KREAD(task, mm);
+	u64 start = KREAD(mm, arg_start), size = KREAD(mm, arg_end) - start;
+
+	OPAQUE(size);
+	if (size > room)
+		size = room;
+	return bpf_probe_read_user(to, size, (void *)start) ? 0 : size;
+}
+
 LENS_HOOK(sched_process_exec, 3)
 {
 	u32 zero = 0, *wanted = bpf_map_lookup_elem(MAP(send_arguments), &zero);
@@ -224,7 +237,7 @@ LENS_HOOK(sched_process_exec, 3)
 	}
 	arguments->notice = NOTICE_ARGUMENTS;
 	arguments->owner = origin.owner;
-	arguments->size = lens_read_arguments(arguments->text, sizeof(arguments->text));
+	arguments->size = read_arguments(arguments->text, sizeof(arguments->text));
 	bpf_ringbuf_submit(arguments, lens_ring_flags());
 	return 0;
 }

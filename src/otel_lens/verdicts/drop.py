@@ -5,7 +5,7 @@ import functools
 from otel_lens.model import Tally, Value
 from otel_lens.model.drop import socket_name
 from otel_lens.semconv.drop import DROP, LISTEN_OVERFLOW, LOCAL_ADDRESS, LOCAL_PORT, NET_DROP, REASON
-from otel_lens.semconv.tcp import NET_CONNECT_FAIL, NET_CONNECT_SLOW, NET_RETRANS
+from otel_lens.semconv.tcp import NET_CONNECT_FAIL, NET_CONNECT_SLOW, NET_RETRANS, RETRANSMIT
 from otel_lens.verdicts.measures import count, culprits, each_workload, heaviest
 from otel_lens.verdicts.peers import address, port
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
@@ -115,4 +115,13 @@ def net_drop(window: Window, limits: Limits) -> list[Finding]:
             level, _CASES.get(reason, "memory"), named, evidence, drops, at_once=True, causes=causes
         )
 
-    return each_workload(window.tallies(DROP), judge)
+    def is_back_pressure(tally: Tally) -> bool:
+        """A full queue on its own host only makes TCP slow down: nothing is lost until it sends again."""
+        return (
+            tally.attributes[REASON] == "QDISC_DROP"
+            and bool(tally.owner.pid)
+            and tally.owner not in resending
+        )
+
+    resending = {tally.owner for tally in window.tallies(RETRANSMIT)}
+    return each_workload([tally for tally in window.tallies(DROP) if not is_back_pressure(tally)], judge)

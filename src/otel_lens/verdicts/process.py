@@ -93,7 +93,9 @@ _CRASH_CASES = {
 }
 
 
-@rule(CRASH, probe="process", reads=(Exit,), wording=_CRASHES, whole_life=False, explains=(VM_DOWN,))
+@rule(
+    CRASH, probe="process", reads=(Exit,), wording=_CRASHES, whole_life=False, explains=(VM_DOWN, CRASH_LOOP)
+)
 def crash(window: Window, _: Limits) -> Iterator[Finding]:
     for first, *_others in _alike(window, lambda ended: ended.crashes, _manner):
         if first.sender:

@@ -10,7 +10,7 @@ import os
 import platform
 import re
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -88,11 +88,14 @@ class Pools:
     def _look(self, pid: int) -> None:
         if not (suspect := self._suspects.get(pid)):
             return
-        words: list[int] = []
+        code = [mapping for mapping in mappings.read(pid, b"/lib") if mapping.executable]
+        pools: Counter[tuple[str, str] | None] = Counter()
         for pointer in suspect.thread_pointers:
             with contextlib.suppress(ReadError):  # the thread has ended
-                words += filter(None, memory.words(pid, pointer + _DESCRIPTOR_AT, _DESCRIPTOR // 8))
-        code = [mapping for mapping in mappings.read(pid, b"/lib") if mapping.executable]
-        starters = [one.name for one in code if any(one.start <= word < one.end for word in words)]
-        pool, affinity = _name_pool(starters, [one.name for one in code]), _affinity(pid)
+                words = list(filter(None, memory.words(pid, pointer + _DESCRIPTOR_AT, _DESCRIPTOR // 8)))
+                starters = [one.name for one in code if any(one.start <= word < one.end for word in words)]
+                pools[_name_pool(starters, [one.name for one in code])] += 1
+        # A server's own threads may wait beside a pool of the right size.
+        pool = max(filter(None, pools), key=pools.__getitem__) if 2 * pools[None] < pools.total() else None
+        affinity = _affinity(pid)
         suspect.found = (*pool, affinity) if pool and affinity else None
