@@ -29,7 +29,7 @@ LENS_INLINE u32 end_of_type(u32 type)
 #define COPY_3D ENDS(32, 120), .size = AT(1, 176) * AT(1, 184) * AT(1, 192)
 
 #define BATCH_STEP 64
-#define BATCH_STEPS LENS_LOOP(256, 4)
+#define BATCH_STEPS LENS_LOOP(256, 1)
 #define OPERATION_3D 112
 
 /* The bytes of some entries of a batch: each is a size, or a 3D operation with its extent at +80. */
@@ -38,7 +38,8 @@ LENS_FUNC u64 batch_step(u64 entry, u64 left, u64 stride)
 	u64 size = 0, extent[3];
 
 	NO_UNROLL
-	for (int i = 0; i < BATCH_STEP && i < left; i++, entry += stride) {
+	for (int i = 0; i < BATCH_STEP && left; i++, left--, entry += stride) {
+		OPAQUE(left); /* or the two bounds become one, which the verifier cannot follow */
 		extent[1] = extent[2] = 1;
 		if (stride == OPERATION_3D)
 			bpf_probe_read_user(extent, 24, (void *)entry + 80);
