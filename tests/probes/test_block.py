@@ -135,15 +135,17 @@ def test_dd_is_charged_all_where_a_kworker_dispatches(watch):
 
 @pytest.mark.guest("6.1")
 def test_nvme_multipath_is_counted_on_its_namespace(watch, disk):
-    """The kernel's own NVMe target serves the disk back to it."""
+    """The kernel's own NVMe target serves the disk back to it, over the guest's loopback."""
     script = f"""
-        modprobe nvme-loop; mount -t configfs none /sys/kernel/config; cd /sys/kernel/config/nvmet
+        modprobe -a nvmet-tcp nvme-tcp; mount -t configfs none /sys/kernel/config; cd /sys/kernel/config/nvmet
         mkdir subsystems/lens subsystems/lens/namespaces/1 ports/1
         echo 1 >subsystems/lens/attr_allow_any_host
         printf {disk.path} >subsystems/lens/namespaces/1/device_path
         echo 1 >subsystems/lens/namespaces/1/enable
-        echo loop >ports/1/addr_trtype; ln -s $PWD/subsystems/lens ports/1/subsystems/
-        echo transport=loop,nqn=lens >/dev/nvme-fabrics
+        cd ports/1; echo tcp >addr_trtype; echo ipv4 >addr_adrfam
+        echo 127.0.0.1 >addr_traddr; echo 4420 >addr_trsvcid
+        ln -s /sys/kernel/config/nvmet/subsystems/lens subsystems/
+        echo transport=tcp,traddr=127.0.0.1,trsvcid=4420,nqn=lens >/dev/nvme-fabrics
         until [ -b /dev/nvme0n1 -a -d /sys/block/nvme0c0n1 ]; do sleep 0.1; done
     """
     subprocess.run(["sh", "-ec", script], check=True)
