@@ -6,7 +6,7 @@ export PYTHONDONTWRITEBYTECODE :=
 
 DEMO_PACKAGES := libbpf1
 TEST_PACKAGES := $(DEMO_PACKAGES) busybox-static crun dmsetup e2fsprogs file g++ gcc iproute2 kmod libbpfcc musl-tools \
-	libopenblas0-pthread python3-numpy nftables qemu-system-x86 udev util-linux
+	libopenblas0-pthread nftables openssl python3-numpy qemu-system-x86 udev util-linux
 
 # Installs whichever of the named Debian packages are missing. Other distributions are left alone.
 apt-install = if command -v dpkg >/dev/null && ! dpkg -s $(1) >/dev/null 2>&1; then apt-get update -qq && \
