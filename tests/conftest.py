@@ -5,8 +5,6 @@ import pytest
 from lab import netns as network_namespace
 from lab.watching import Watcher
 
-from otel_lens.probes import PROBES
-
 GUEST = os.environ.get("LENS_TEST_GUEST")
 LOADER = os.environ.get("LENS_TEST_LOADER", "libbpf")
 
@@ -24,9 +22,8 @@ def netns():
 
 @pytest.fixture(scope="session")
 def _bcc_watcher():
-    """One for all modules, as BCC takes a minute to compile each probe in a guest."""
-    probes = [name for name, probe in PROBES.items() if probe.bcc]
-    with contextlib.closing(Watcher({"probes": probes, "block.slow": "1h"})) as watcher:
+    """One for all modules, as BCC takes minutes to compile each probe in a guest."""
+    with contextlib.closing(Watcher({"probes": "block,tcp,cuda", "block.slow": "1h"})) as watcher:
         yield watcher
 
 

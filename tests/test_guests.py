@@ -10,12 +10,11 @@ from lab import guests
 
 #: The longest go first.
 BOOTS = {
-    "6.1": ("6.1", "libbpf", "v2"),
     "6.1-bcc": ("6.1", "bcc", "v2"),
     **{kernel: (kernel, "libbpf", "v2") for kernel in guests.KERNELS},
     "6.1-cgroup-v1": ("6.1", "libbpf", "v1"),
 }
-TIMEOUT_S = 1800
+TIMEOUT_S = 2400
 
 
 def boot(kernel, loader, cgroups):
@@ -33,7 +32,7 @@ def boot(kernel, loader, cgroups):
         "-q",
         "-p",
         "no:cacheprovider",
-        "--timeout=900",
+        "--timeout=1500",
         *map(str, files),
     ]
     return guests.run(kernel, command, timeout=TIMEOUT_S, env={"LENS_TEST_LOADER": loader}, cgroups=cgroups)
