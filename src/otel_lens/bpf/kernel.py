@@ -7,6 +7,7 @@ import os
 import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO
 
 from otel_lens.bpf import attach, bcc, host
@@ -17,6 +18,9 @@ from otel_lens.model import LensError
 
 #: The place of `recursion_misses` among the 64-bit words of bpf_prog_info.
 _RECURSION_MISSES = 26
+
+#: Groups of hooks that a probe can do without.
+OptionalHooks = Mapping[str, Collection[str]]
 
 
 @contextlib.contextmanager
@@ -35,7 +39,9 @@ class Kernel:
             bcc.compiler()
         else:
             host.require_btf()
-        self._load = bcc.load if loader == "bcc" else ProbeObject.load
+        self._loader = bcc.load if loader == "bcc" else _load_with_libbpf
+        self._opened: dict[str, ProbeObject] = {}
+        self._ahead: dict[str, Future[dict[Program, int]]] = {}
         self._held = contextlib.ExitStack()
         self._attached: dict[str, list[int]] = defaultdict(list)
         self._unattached: dict[tuple[str, str], tuple[Program, int]] = {}
@@ -51,7 +57,9 @@ class Kernel:
 
     def open(self, name: str) -> ProbeObject:
         """Reads a compiled probe, and creates those of its maps that no other probe has."""
-        probe = self._held.enter_context(contextlib.closing(ProbeObject(name)))
+        if name not in self._opened:
+            self._opened[name] = self._held.enter_context(contextlib.closing(ProbeObject(name)))
+        probe = self._opened[name]
         for map_name in probe.map_names:
             if map_name not in self.maps:
                 with explained(f"the map `{map_name}`"):
@@ -59,25 +67,29 @@ class Kernel:
                 self.maps[map_name] = self._held.enter_context(contextlib.closing(created))
         return probe
 
-    def start(self, probe: ProbeObject, optional: Mapping[str, Collection[str]] = {}) -> dict[str, LensError]:
+    def load_ahead(self, probes: Mapping[str, OptionalHooks]) -> None:
+        """Begins to load these probes side by side, for `start`, which also reports their errors."""
+        if self._loader is bcc.load:
+            return
+        pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 4))
+        for name, optional in probes.items():
+            with contextlib.suppress(LensError):
+                self._ahead[name] = pool.submit(self._load, self.open(name), optional)
+        pool.shutdown(wait=False)
+        self._held.callback(pool.shutdown)
+
+    def start(self, probe: ProbeObject, optional: OptionalHooks) -> dict[str, LensError]:
         """Attaches a probe's hooks in the order of its source: all of them or, with an error, none. Each
         `optional` group is attached whole or not at all; those that were not are returned, with the reason.
         Uprobes are only loaded."""
         group_of = {target: group for group, targets in optional.items() for target in targets}
-        missing = {
-            group_of[program.target]: LensError(
-                "This kernel has no kprobes", "Use one with CONFIG_KPROBE_EVENTS"
-            )
-            for program in probe.programs
-            if program.kind == "kprobe" and program.target in group_of and not attach.has_kprobes()
-        }
-        programs = [program for program in probe.programs if group_of.get(program.target) not in missing]
-        with explained(f"the {probe.name} probe"):
-            loaded = self._load(probe, programs, self.maps)
+        no_kprobes = LensError("This kernel has no kprobes", "Use one with CONFIG_KPROBE_EVENTS")
+        missing = dict.fromkeys(_without_kprobes(probe, optional), no_kprobes)
+        ahead = self._ahead.pop(probe.name, None)
+        loaded = ahead.result() if ahead else self._load(probe, optional)
 
         groups: dict[str | None, dict[Program, int]] = {None: {}}
         for program, fd in loaded.items():
-            self._held.callback(os.close, fd)
             if program.in_user_space or program.target == "called":
                 self._unattached[probe.name, program.name] = program, fd
             else:
@@ -127,6 +139,16 @@ class Kernel:
                 totals[name] += info[_RECURSION_MISSES]
         return totals
 
+    def _load(self, probe: ProbeObject, optional: OptionalHooks) -> dict[Program, int]:
+        left_out = {target for group in _without_kprobes(probe, optional) for target in optional[group]}
+        with explained(f"the {probe.name} probe"):
+            loaded = self._loader(
+                probe, [one for one in probe.programs if one.target not in left_out], self.maps
+            )
+        for fd in loaded.values():
+            self._held.callback(os.close, fd)
+        return loaded
+
     def _attach(self, probe: ProbeObject, loaded: dict[Program, int]) -> None:
         hooks: dict[tuple[str, str], list[int]] = defaultdict(list)
         for program, fd in loaded.items():
@@ -137,6 +159,22 @@ class Kernel:
                     links.callback(os.close, _attach_longest(kind, target, variants))
             self._held.enter_context(links.pop_all())
         self._attached[probe.name] += loaded.values()
+
+
+def _load_with_libbpf(
+    probe: ProbeObject, programs: Collection[Program], maps: Mapping[str, Map]
+) -> dict[Program, int]:
+    """Loads a second copy: loading rewrites an object's BTF, which another thread may be reading."""
+    with contextlib.closing(ProbeObject(probe.name)) as copy:
+        return copy.load(programs, maps)
+
+
+def _without_kprobes(probe: ProbeObject, optional: OptionalHooks) -> list[str]:
+    """The optional groups that need kprobes, if this kernel has none."""
+    hooked = {program.target for program in probe.programs if program.kind == "kprobe"}
+    return [
+        group for group, targets in optional.items() if hooked & set(targets) and not attach.has_kprobes()
+    ]
 
 
 def _attach_longest(kind: str, target: str, variants: list[int]) -> int:

@@ -28,6 +28,7 @@ def _error_name(status: int) -> str:
 
 class Block(Probe):
     name = "block"
+    eager = True
     bcc = True
     settings = (slow("block", "10ms", "A request"),)
 

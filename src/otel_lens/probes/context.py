@@ -37,7 +37,7 @@ class Context(Probe):
         kernel = self.shared.kernel
         # Without the uprobe, a process's spans are found a moment later, as under `agent`.
         with contextlib.suppress(LensError), context.LIBRARY.open("rb") as library:
-            kernel.start(self.object)
+            kernel.start(self.object, {})
             offsets = list(elf.function_offsets(library, ["otel_lens_thread_ready"]).values())
             self.shared.held.enter_context(
                 kernel.attach_uprobes(self.object, library, {"thread_ready": offsets})

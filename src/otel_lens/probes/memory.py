@@ -14,6 +14,7 @@ def _reclaim(kind: str) -> tuple[str, ...]:
 
 class Memory(Probe):
     name = "memory"
+    eager = True
     settings = (slow("memory", "100ms", "A stall"),)
     optional_hooks: ClassVar = {
         "stalls while the host is short of memory are not seen": _reclaim("direct"),

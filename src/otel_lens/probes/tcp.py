@@ -26,6 +26,7 @@ def _describe(peer: Any) -> tuple[str, Attributes]:
 
 class Tcp(Probe):
     name = "tcp"
+    eager = True
     bcc = True
     settings = (slow("tcp", "200ms", "A connect"),)
     optional_hooks: ClassVar = {

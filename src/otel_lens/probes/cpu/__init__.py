@@ -43,6 +43,7 @@ def _stranger(pid: int, name: str, kernel_thread: bool) -> Owner:
 
 class Cpu(Probe):
     name = "cpu"
+    eager = True
     settings = (slow("cpu", "100ms", "A wait"),)
 
     def start(self) -> None:

@@ -26,6 +26,7 @@ def _describe(detail: Any) -> tuple[str, Attributes]:
 
 class Process(Probe):
     name = "process"
+    eager = True
     settings = (
         Setting(
             "process.arguments",

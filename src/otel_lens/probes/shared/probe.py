@@ -65,6 +65,8 @@ class Probe:
     always: ClassVar[bool] = False
     #: The probes whose observations it reads. They are tried with it, and collect before it.
     needs: ClassVar[tuple[str, ...]] = ()
+    #: It attaches as soon as it starts, so its C can be loaded beforehand, beside the others'.
+    eager: ClassVar[bool] = False
     #: Its C also compiles under BCC.
     bcc: ClassVar[bool] = False
     settings: ClassVar[tuple[Setting, ...]] = ()

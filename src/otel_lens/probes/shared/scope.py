@@ -37,7 +37,7 @@ class Scope:
         for folder in targets.cgroups:
             watched.put(cgroup_id(procfs.hierarchy_of(folder), folder.stat().st_ino), watched.Value(1))
 
-        kernel.start(kernel.core)
+        kernel.start(kernel.core, {})
         # The kernel follows a process's forks once it is assigned. A second look finds those made before.
         for _ in range(2 if self._roots else 0):
             for pid in procfs.with_descendants(self._roots):

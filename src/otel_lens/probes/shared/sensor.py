@@ -28,6 +28,8 @@ class Sensor:
         self._budget = Budget(settings["spans.per_second"])
         with contextlib.ExitStack() as stack:
             kernel = stack.enter_context(contextlib.closing(Kernel(settings["loader"])))
+            eager = (PROBES[name] for name in settings["probes"] if PROBES[name].eager)
+            kernel.load_ahead({kind.name: kind.optional_hooks for kind in eager})
             held = stack.enter_context(contextlib.ExitStack())
             self.scope = Scope(kernel, targets)
             notices, losses = Notices(kernel), Losses()
