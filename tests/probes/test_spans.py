@@ -93,7 +93,7 @@ def test_failures_fold_once_the_budget_runs_short():
 
 def test_the_budget_is_shared_fairly_and_every_event_left_out_is_counted(server):
     with watching(spans_per_second=10) as watch:
-        for service, count in (("noisy", 997), ("quiet", 23)):
+        for service, count in (("quiet", 23), ("noisy", 997)):
             variables = {**os.environ, "OTEL_SERVICE_NAME": service}
             program = "/usr/bin/python3" if service == "quiet" else None
             watch.launch(python(CONNECTS, count, count, 7000), env=variables, executable=program).wait()
