@@ -154,7 +154,7 @@ def test_nvme_multipath_is_counted_on_its_namespace(watch, disk):
     assert (totals.count, totals.size) == (23, 23 * 4096)
 
 
-@pytest.mark.guest
+@pytest.mark.guest("5.10", "6.1")  # 6.12 does not merge these writes
 def test_each_issuer_keeps_its_bytes_in_a_merged_request(watch):
     with disks.null_blk("irqmode=2", "completion_nsec=900000000", "hw_queue_depth=1") as disk:
         (disk.sysfs / "queue/scheduler").write_text("mq-deadline")
