@@ -34,6 +34,7 @@ class Agent:
         targets: Targets,
         *,
         network: bool,
+        metric_interval_s: float | None = None,
         listener: Callable[[Record], None] | None = None,
     ) -> None:
         launching = targets == Targets()
@@ -51,7 +52,7 @@ class Agent:
                 myself.workload,
                 output=settings["output"],
                 network=network,
-                metric_interval_s=1 if launching else 10,
+                metric_interval_s=metric_interval_s or (1 if launching else 10),
                 listener=listener,
                 verdict_spans=settings["spans.level"] != "off",
             )

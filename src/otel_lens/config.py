@@ -51,6 +51,7 @@ SETTINGS = {
     for setting in (
         Setting("probes", _probes, "default", "Which probes to load. `+name` adds one to the default."),
         Setting("loader", choice("libbpf", "bcc"), "libbpf", "`libbpf`, or `bcc` for a kernel without BTF."),
+        Setting("lang", choice("en", "ja"), "en", "The language of verdicts and reports: `en` or `ja`."),
         Setting("output", _path, "", "A file to record to."),
         Setting(
             "spans.level",

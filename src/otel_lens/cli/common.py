@@ -53,15 +53,20 @@ def loading_options(command: Function) -> Function:
     return command
 
 
+def lang_option(command: Function) -> Function:
+    return click.option("--lang", type=click.Choice(["en", "ja"]), help="The language of verdicts.")(command)
+
+
 def watching_options(command: Function) -> Function:
-    return loading_options(click.option("--output", metavar="FILE", help="Record to this file.")(command))
+    output = click.option("--output", metavar="FILE", help="Record to this file.")
+    return loading_options(lang_option(output(command)))
 
 
 def settings_from(options: Mapping[str, Any], *, launching: bool = False) -> Settings:
     from otel_lens import config
 
     flags = {name: value for name, value in options.items() if name != "config"}
-    return config.load(options["config"], os.environ, flags, config.RUN_DEFAULTS if launching else {})
+    return config.load(options.get("config"), os.environ, flags, config.RUN_DEFAULTS if launching else {})
 
 
 def in_background(work: Callable[[], object]) -> None:
