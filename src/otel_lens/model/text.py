@@ -1,6 +1,7 @@
 """Outside text made safe, and quantities made readable."""
 
 import math
+import unicodedata
 
 
 def decode(raw: bytes) -> str:
@@ -11,6 +12,11 @@ def decode(raw: bytes) -> str:
 def printable(text: str) -> str:
     """Spells out what a terminal would obey, such as escapes and line breaks."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def is_wide(char: str) -> bool:
+    """Whether it takes two columns, as Japanese does. The empty string does not."""
+    return bool(char) and unicodedata.east_asian_width(char) in "WF"
 
 
 def _scaled(value: float, step: int, units: tuple[str, ...]) -> str:
