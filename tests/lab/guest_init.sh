@@ -27,6 +27,7 @@ mkdir /dev/pts /dev/shm
 mount -t devpts devpts /dev/pts
 for folder in /dev/shm /run /var/tmp; do mount -t tmpfs tmpfs $folder; done
 mount -t debugfs debugfs /sys/kernel/debug
+mount -t securityfs securityfs /sys/kernel/security
 mount -t tracefs tracefs /sys/kernel/tracing
 ln -s /proc/self/fd /dev/fd
 ln -s fd/0 /dev/stdin

@@ -23,6 +23,14 @@ KPROBE_PROGRAM, RAW_TRACEPOINT_PROGRAM = 2, 17
 UPROBE_MULTI = 48
 
 
+class PerfDenied(PermissionError):
+    """The kernel would not let us open a perf event on a `kprobe` or `uprobe`."""
+
+    def __init__(self, number: int, source: str) -> None:
+        super().__init__(number, os.strerror(number))
+        self.source = source
+
+
 def raw_tracepoint(program_fd: int, name: str) -> int:
     return checked(library().bpf_raw_tracepoint_open(name.encode(), program_fd))
 
@@ -81,7 +89,8 @@ def _perf_probe(program_fd: int, source: str, target: str, offset: int, at_retur
     call = _PERF_EVENT_OPEN[platform.machine()]
     event = int(libc.syscall(call, attributes, everyone, first_cpu, no_group, ctypes.c_ulong(_CLOSE_ON_EXEC)))
     if event < 0:
-        raise last_error()
+        number = ctypes.get_errno()
+        raise PerfDenied(number, source) if number in (errno.EACCES, errno.EPERM) else last_error()
     try:
         fcntl.ioctl(event, _SET_BPF, program_fd)
     except OSError:

@@ -1,46 +1,124 @@
 """What the host must offer, and why it refused when it did."""
 
+import contextlib
 import errno
 import platform
 import re
 import resource
 from pathlib import Path
 
+from otel_lens.bpf import bcc
+from otel_lens.bpf.attach import PerfDenied
 from otel_lens.model import LensError
 
 BTF = Path("/sys/kernel/btf/vmlinux")
+OLDEST = (5, 10)
+CAPABILITIES = {
+    "CAP_DAC_READ_SEARCH": 2,
+    "CAP_SYS_PTRACE": 19,
+    "CAP_SYS_ADMIN": 21,
+    "CAP_PERFMON": 38,
+    "CAP_BPF": 39,
+}
 _LOCKDOWN = Path("/sys/kernel/security/lockdown")
-_CAP_SYS_ADMIN, _CAP_PERFMON, _CAP_BPF = 21, 38, 39
+_PARANOID = Path("/proc/sys/kernel/perf_event_paranoid")
+#: Later kernels charge maps to the memory cgroup instead.
+_LAST_WITH_MEMLOCK = (5, 10)
+
+
+def capabilities() -> set[str]:
+    """Which of those that matter to the agent it holds."""
+    held = int(re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text(errors="replace"))[0], 16)
+    return {name for name, bit in CAPABILITIES.items() if held >> bit & 1}
 
 
 def require_privileges() -> None:
-    held = int(re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text(errors="replace"))[0], 16)
-    if not (held >> _CAP_SYS_ADMIN & 1 or (held >> _CAP_BPF & 1 and held >> _CAP_PERFMON & 1)):
+    held = capabilities()
+    if not ("CAP_SYS_ADMIN" in held or {"CAP_BPF", "CAP_PERFMON"} <= held):
         raise LensError(
             "This process may not load eBPF probes", "Run it with sudo, or give it CAP_BPF and CAP_PERFMON"
         )
 
 
-def require_btf() -> None:
-    if not BTF.exists():
+def too_old() -> LensError | None:
+    """It explains failures and forbids nothing, as vendors bring new features to old kernels."""
+    if _version() >= OLDEST:
+        return None
+    return LensError(
+        f"Linux {platform.release()} is too old for otel-lens", "Use Linux {}.{} or later".format(*OLDEST)
+    )
+
+
+def choose_loader(wanted: str) -> str:
+    """`libbpf` or `bcc`, if it can work here."""
+    if wanted != "bcc" and BTF.exists():
+        return "libbpf"
+    if wanted == "bcc":
+        bcc.compiler()
+        return "bcc"
+    with contextlib.suppress(LensError):
+        if wanted == "auto" and bcc.compiler():
+            return "bcc"
+    remedy = "install BCC (`apt install libbpfcc`) and the kernel's headers"
+    raise too_old() or LensError(
+        f"This kernel has no BTF ({BTF} is missing)",
+        "Use a kernel built with CONFIG_DEBUG_INFO_BTF, or "
+        + (remedy if wanted == "auto" else f"{remedy} and pass `--loader bcc`"),
+    )
+
+
+def lockdown() -> str:
+    """`none`, `integrity` or `confidentiality`. A container seldom has the file that tells."""
+    with contextlib.suppress(OSError):
+        return _LOCKDOWN.read_text().partition("[")[2].partition("]")[0]
+    return "none"
+
+
+def require_kernel_reads() -> None:
+    if lockdown() == "confidentiality":
         raise LensError(
-            f"This kernel has no BTF ({BTF} is missing)",
-            "Use a kernel built with CONFIG_DEBUG_INFO_BTF, or install BCC and pass `--loader bcc`",
+            "The kernel is in lockdown for confidentiality, which lets no probe read its memory",
+            "Boot with lockdown=integrity",
         )
+
+
+def raise_memlock() -> None:
+    """As far as is allowed. libbpf tries for no limit at all, which takes CAP_SYS_RESOURCE."""
+    if _version() <= _LAST_WITH_MEMLOCK:
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, resource.getrlimit(resource.RLIMIT_MEMLOCK)[1:] * 2)
 
 
 def refusal(what: str, error: OSError) -> LensError:
     """The kernel's errors say little, so this looks for the real obstacle."""
     cause = f"The kernel refused {what} ({error.strerror})"
-    if _LOCKDOWN.exists() and "[confidentiality]" in _LOCKDOWN.read_text():
-        return LensError(f"{cause}: it is locked down for confidentiality", "Boot with lockdown=integrity")
-    if error.errno == errno.EPERM:
-        remedy = (
-            "Run as the host's root: a user namespace, seccomp profile or security module may forbid bpf()"
+    if old := too_old():
+        return LensError(f"{cause}: {old.cause}", old.remedy)
+    if isinstance(error, PerfDenied) and "CAP_SYS_ADMIN" not in capabilities():
+        return _perf_refusal(cause, error.source)
+    if error.errno != errno.EPERM:
+        return LensError(cause, "Run it again with --verbose, which shows the kernel's reason")
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if _version() <= _LAST_WITH_MEMLOCK and limit != resource.RLIM_INFINITY:
+        return LensError(
+            f"{cause}: before Linux 5.11 probes count against the memlock limit, which is {limit >> 10} KiB",
+            "Use `ulimit -l unlimited` or LimitMEMLOCK=infinity, or give the agent CAP_SYS_RESOURCE",
         )
-        if resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] != resource.RLIM_INFINITY:
-            remedy += ". Before Linux 5.11, also try `ulimit -l unlimited`"
-        return LensError(cause, remedy)
     return LensError(
-        cause, f"otel-lens needs Linux 5.10 or later, and this is {platform.release()}; --verbose says more"
+        cause, "Run it outside any user namespace, and let its seccomp profile or security module allow bpf()"
     )
+
+
+def _perf_refusal(cause: str, source: str) -> LensError:
+    if (level := int(_PARANOID.read_text())) > 2:
+        cause += f": kernel.perf_event_paranoid is {level}"
+        if source == "kprobe":
+            return LensError(cause, "Set it to 2, or give the agent CAP_SYS_ADMIN")
+    if source == "uprobe":  # many kernels want it at any level, though not for the links of 6.6
+        return LensError(cause, "Give the agent CAP_SYS_ADMIN, or use Linux 6.6 or later")
+    return LensError(
+        cause, "Give the agent CAP_SYS_ADMIN, and let its seccomp profile allow perf_event_open()"
+    )
+
+
+def _version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", platform.release())[:2]))

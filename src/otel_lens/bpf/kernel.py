@@ -35,11 +35,11 @@ class Kernel:
     def __init__(self, loader: str) -> None:
         library()
         host.require_privileges()
-        if loader == "bcc":
-            bcc.compiler()
-        else:
-            host.require_btf()
-        self._loader = bcc.load if loader == "bcc" else _load_with_libbpf
+        host.require_kernel_reads()
+        host.raise_memlock()
+        #: `libbpf` or `bcc`, where the setting may be `auto`.
+        self.loader = host.choose_loader(loader)
+        self._loader = bcc.load if self.loader == "bcc" else _load_with_libbpf
         self._opened: dict[str, ProbeObject] = {}
         self._ahead: dict[str, Future[dict[Program, int]]] = {}
         self._held = contextlib.ExitStack()
@@ -69,7 +69,7 @@ class Kernel:
 
     def load_ahead(self, probes: Mapping[str, OptionalHooks]) -> None:
         """Begins to load these probes side by side, for `start`, which also reports their errors."""
-        if self._loader is bcc.load:
+        if self.loader == "bcc":
             return
         pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 4))
         for name, optional in probes.items():

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import platform
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import click
@@ -15,13 +15,15 @@ from otel_lens.model import LensError
 from otel_lens.model.settings import Settings
 from otel_lens.model.text import printable
 
+Status = Literal["ok", "limited", "failed", "skipped"]
+
 _COLOURS = {"ok": "green", "limited": "yellow", "failed": "red", "skipped": None}
 
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
     name: str
-    status: Literal["ok", "limited", "failed", "skipped"]
+    status: Status
     detail: str
     remedy: str | None = None
 
@@ -68,25 +70,48 @@ def _failed(name: str, error: LensError) -> Finding:
 
 
 def _host(loader: str) -> Iterator[Finding]:
-    from otel_lens.bpf import bcc, host, libbpf
+    from otel_lens.bpf import libbpf
 
-    needs: list[tuple[str, Callable[[], object], str]] = [
-        ("privileges", host.require_privileges, "This process may load eBPF probes"),
-        ("libbpf", libbpf.library, "Installed"),
-        ("bcc", bcc.compiler, "Installed")
-        if loader == "bcc"
-        else ("kernel", host.require_btf, f"Linux {platform.release()}, with BTF"),
-    ]
-    for name, require, detail in needs:
+    for name, look in (("privileges", _privileges), ("kernel", lambda: _kernel(loader))):
         try:
-            require()
-            yield Finding(name, "ok", detail)
+            yield look()
         except LensError as error:
             yield _failed(name, error)
+    try:
+        libbpf.library()
+        yield Finding("libbpf", "ok", "Installed")
+    except LensError as error:
+        yield _failed("libbpf", error)
+
+
+def _privileges() -> Finding:
+    from otel_lens.bpf import host
+
+    host.require_privileges()
+    detail = "This process may load eBPF probes"
+    if lacking := sorted({"CAP_SYS_PTRACE", "CAP_DAC_READ_SEARCH"} - host.capabilities()):
+        detail += ", but may miss the spans and GPU calls of other users' processes"
+        return Finding("privileges", "limited", detail, f"Give it {' and '.join(lacking)}")
+    return Finding("privileges", "ok", detail)
+
+
+def _kernel(wanted: str) -> Finding:
+    from otel_lens.bpf import host
+
+    host.require_kernel_reads()
+    loader = host.choose_loader(wanted)
+    if old := host.too_old():
+        detail = f"{old.cause}, unless its vendor has added what the probes need"
+        return Finding("kernel", "limited", detail, old.remedy)
+    detail = f"Linux {platform.release()}, with{'' if host.BTF.exists() else 'out'} BTF"
+    if host.lockdown() == "integrity":
+        detail += ", in lockdown for integrity, which allows the probes"
+    return Finding("kernel", "ok", detail + ("; BCC compiles the probes" if loader == "bcc" else ""))
 
 
 def _probes(settings: Settings) -> Iterator[Finding]:
     """Loads and attaches them, with nothing to watch."""
+    from otel_lens.probes import PROBES
     from otel_lens.probes.shared.scope import Targets
     from otel_lens.probes.shared.sensor import Sensor
 
@@ -102,7 +127,10 @@ def _probes(settings: Settings) -> Iterator[Finding]:
                 yield Finding(f"probe {probe.name}", "limited", f"Loaded. {spot.cause}", spot.remedy)
             if not probe.blind_spots:
                 yield Finding(f"probe {probe.name}", "ok", "Loaded")
-        yield from (_failed(f"probe {name}", error) for name, error in sensor.failures.items())
+        for name, failure in sensor.failures.items():
+            unserved = sensor.shared.kernel.loader == "bcc" and not PROBES[name].bcc
+            status: Status = "skipped" if unserved and not settings["probes"][name] else "failed"
+            yield Finding(f"probe {name}", status, failure.cause, failure.remedy)
 
 
 def _endpoints() -> Iterator[Finding]:

@@ -18,6 +18,7 @@ from otel_lens.model.text import decode
 
 if TYPE_CHECKING:
     from otel_lens.agent import Agent
+    from otel_lens.invoker import User
 
 _OWN_FAILURE, _NOT_EXECUTABLE, _NOT_FOUND = 125, 126, 127
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
@@ -42,6 +43,8 @@ class _Run(Command):
 def run(command: tuple[str, ...], **options: Any) -> None:
     """Run a command, watch it and its descendants, and report on stderr.
 
+    Under sudo, the command runs as the user who invoked sudo.
+
     Exits with the command's status, or 125 if otel-lens fails. Exports only if an OTLP endpoint is set.
     """
     leave(watch_command(command, settings_from(options, launching=True), sys.stderr))
@@ -55,6 +58,8 @@ def leave(status: int) -> NoReturn:
 def watch_command(
     command: tuple[str, ...], settings: Settings, out: TextIO | None, name: str | None = None
 ) -> int:
+    """`name` is given for a command of our own, which keeps the agent's user."""
+    from otel_lens import invoker
     from otel_lens.agent import Agent
     from otel_lens.export import endpoint_is_set
     from otel_lens.probes.shared.scope import Targets
@@ -65,11 +70,15 @@ def watch_command(
     mask = hold(_PASSED_ON)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would lose the command's status
     report = Report()
+    environment = procfs.environment("self")  # Python has changed its own locale
+    if user := None if name else invoker.user():
+        environment = invoker.environment(user, environment)
+        _warn_of_a_hidden_publisher(user)
     agent = Agent(settings, Targets(), network=endpoint_is_set(), listener=report.add)
-    environment = agent.sensor.environment(procfs.environment("self"))  # Python has changed its own locale
+    environment = agent.sensor.environment(environment)
     started = time.time_ns()
     try:
-        with agent.sensor.scope.launching():
+        with agent.sensor.scope.launching(), invoker.launching(user):
             pid = _spawn(command, environment, mask)
     except (OSError, ValueError) as error:
         log.error(
@@ -94,6 +103,20 @@ def watch_command(
         if out:  # it may be closed
             report.print(out)
     return _status(pid)
+
+
+def _warn_of_a_hidden_publisher(user: "User") -> None:
+    from otel_lens import context, invoker
+
+    with invoker.launching(user):
+        readable = os.access(context.LIBRARY, os.R_OK)
+    if not readable:
+        log.warning(
+            "%s cannot read %s, so the command's Python spans will not be seen. "
+            "Install otel-lens where that user can, such as in /opt.",
+            user.name,
+            context.FOLDER,
+        )
 
 
 def _spawn(command: tuple[str, ...], environment: dict[str, str], mask: set[int]) -> int:
