@@ -247,4 +247,4 @@ def test_every_rule_is_a_declared_kind():
 def test_verdicts_import_only_the_model_and_the_names():
     code = "import sys, otel_lens.verdicts; print(*(m for m in sys.modules if m.startswith('otel_lens.')))"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert {module.split(".")[1] for module in modules} == {"verdicts", "model", "semconv"}
+    assert {module.split(".")[1] for module in modules} == {"verdicts", "model", "semconv", "lang"}

@@ -2,6 +2,7 @@
 
 from typing import TextIO
 
+from otel_lens.lang import ENGLISH, translator
 from otel_lens.model import Interval, Verdict
 from otel_lens.model.records import Record
 from otel_lens.report import tables
@@ -12,7 +13,9 @@ _RUN = RUN_SPAN.partition("<")[0]
 
 
 class Report:
-    def __init__(self) -> None:
+    def __init__(self, lang: str = ENGLISH) -> None:
+        """Verdicts are shown as they were worded; `lang` is for the rest."""
+        self._lang = lang
         self._findings = Findings()
         self._tables = tables.discover()
         self._saw_activity = False
@@ -30,4 +33,4 @@ class Report:
     def print(self, file: TextIO) -> None:
         from otel_lens.report import terminal  # rich is slow to import, and `agent` never needs it.
 
-        terminal.show(file, self._findings, self._tables, self._saw_activity)
+        terminal.show(file, self._findings, self._tables, self._saw_activity, translator(self._lang))

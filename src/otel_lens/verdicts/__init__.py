@@ -8,9 +8,9 @@ import pkgutil
 
 from otel_lens.verdicts.judge import Judge
 from otel_lens.verdicts.rule import RULES
-from otel_lens.verdicts.wording import word
+from otel_lens.verdicts.wording import reworded, word
 
-__all__ = ["SETTINGS", "Judge", "word"]
+__all__ = ["SETTINGS", "Judge", "reworded", "word"]
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,16 +1,19 @@
 """The rule on native thread pools that hold more threads than their workload has CPUs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from statistics import median_high
+from typing import Any
 
+from otel_lens.lang import Translator, message
 from otel_lens.model import Owner, Tally, Value, Workload
 from otel_lens.model.cpu import CpuThrottled, CpuUse, SystemCall, ThreadPool
 from otel_lens.semconv.cpu import CPU_THROTTLED, CPU_WAIT, THREAD_OVERSUBSCRIPTION, WAIT
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
+from otel_lens.verdicts.wording import phrases
 
 #: Threads ready to run for each CPU.
 CROWDED = 1.5
@@ -32,6 +35,12 @@ _WORDING = {
     "system": Wording(_SUMMARY + _SYSTEM, _STEP),
     "system_and_workers": Wording(_SUMMARY + _SYSTEM, _FEWER),
 }
+_BOUNDS = {"quota": message("quota"), "affinity": message("affinity")}
+
+
+@phrases(THREAD_OVERSUBSCRIPTION)
+def _bound(evidence: Mapping[str, Any], _: Translator) -> dict[str, object]:
+    return {"bound": _(_BOUNDS[evidence["bound"]])}
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,17 @@
 """The rule that says why one application span was slow."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
 
+from otel_lens.lang import Translator, message
 from otel_lens.model import Level, Value, Workload
 from otel_lens.model.time_budget import SlowSpan
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.semconv.time_budget import TIME_BUDGET
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
+from otel_lens.verdicts.wording import phrases, quoted_step
 
 #: Verdicts in one batch, which is a second.
 MOST_A_WORKLOAD, MOST = 20, 50
@@ -84,6 +87,27 @@ _WORDING = {
     for fault, step in (("", wording.next_step), ("_fault", _FIRST))
     if not fault or part in _FAULTS
 }
+#: The culprits that the kernel gives as words. The others are devices and peers.
+WORDED_CULPRITS = (
+    message("a Unix socket"),
+    message("a pipe"),
+    message("a child process"),
+    message("a stop signal"),
+    message("a file lock"),
+    message("reclaim"),
+    message("page faults"),
+)
+#: Before the names in the evidence that word the fault's next step.
+_OF_FAULT = "fault_"
+
+
+@phrases(TIME_BUDGET)
+def _phrases(evidence: Mapping[str, Any], _: Translator) -> dict[str, object]:
+    """An earlier release stored `fault_step` itself, in English."""
+    culprit = tuple(_(one) if one in WORDED_CULPRITS else one for one in evidence["culprit"])
+    own = {key.removeprefix(_OF_FAULT): value for key, value in evidence.items() if key.startswith(_OF_FAULT)}
+    step = {"fault_step": quoted_step(evidence["fault"], own, _)} if "case" in own else {}
+    return {"culprit": culprit, **step}
 
 
 @rule(TIME_BUDGET, probe="time_budget", reads=(SlowSpan,), wording=_WORDING, whole_life=False, each=True)

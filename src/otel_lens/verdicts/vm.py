@@ -1,25 +1,27 @@
 """Rules on virtual machines."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+from otel_lens.lang import Translator, message
 from otel_lens.model import Level, Value
 from otel_lens.model.process import Exit
-from otel_lens.model.text import seconds
 from otel_lens.model.vm import VmEnd
 from otel_lens.semconv.vm import VM_CPU_WAIT, VM_DOWN
 from otel_lens.verdicts.cpu import WAIT_READS, is_vm, long_waits
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
+from otel_lens.verdicts.wording import phrases
 
 #: They end QEMU with SIGTERM once its guest has powered off, as they do when told to stop it.
 _MANAGERS = ("libvirtd", "virtqemud", "qmeventd")
 _STALLS = {
-    "cpu_wait": "waiting for a CPU",
-    "reclaim": "freeing memory",
-    "major_faults": "in major page faults",
-    "disk": "in disk requests",
+    "cpu_wait": message("{time:time} waiting for a CPU"),
+    "reclaim": message("{time:time} freeing memory"),
+    "major_faults": message("{time:time} in major page faults"),
+    "disk": message("{time:time} in disk requests"),
 }
-_NOTABLE_NS = 10**8
+_NOTABLE_S = 0.1
 _MOST_TOLD = 100
 
 _DOWN = "The VM {vm} is down: "
@@ -72,20 +74,28 @@ def _cause(ended: Exit) -> tuple[str, str, Level]:
     return "killed", "killed" if ended.sender else "signalled", "warning"
 
 
+def _notable(lost: Mapping[str, float]) -> tuple[str, ...]:
+    return tuple(sorted((key for key in _STALLS if lost[key] >= _NOTABLE_S), key=lambda key: -lost[key]))
+
+
+@phrases(VM_DOWN)
+def _stalls(evidence: Mapping[str, Any], _: Translator) -> dict[str, object]:
+    return {"stalls": tuple(_(_STALLS[key], time=evidence[key]) for key in _notable(evidence))}
+
+
 @rule(VM_DOWN, probe="vm", reads=(VmEnd,), wording=_ENDS, each=True)
 def vm_down(window: Window, _: Limits) -> Iterator[Finding]:
     for end in window.facts(VmEnd)[:_MOST_TOLD]:
         ended, name = end.exit, end.exit.owner.workload.name
         cause, case, level = _cause(ended)
-        lost = {key: end.stalls.get(key, 0) for key in _STALLS}
-        notable = sorted((key for key in lost if lost[key] >= _NOTABLE_NS), key=lambda key: -lost[key])
+        lost = {key: end.stalls.get(key, 0) / 1e9 for key in _STALLS}
         evidence: dict[str, Value] = {
             "vm": name,
             "cause": cause,
             "exit_code": ended.code,
             "lifetime": ended.lifetime_ns / 1e9,
-            "stalls": tuple(f"{seconds(lost[key] / 1e9)} {_STALLS[key]}" for key in notable),
-            **{key: ns / 1e9 for key, ns in lost.items()},
+            "stalls": _notable(lost),
+            **lost,
         }
         if ended.signal:
             evidence["signal"] = ended.signal

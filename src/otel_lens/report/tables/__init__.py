@@ -5,6 +5,7 @@ import pkgutil
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from otel_lens.lang import ENGLISH, Translator, message, translator
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
 from otel_lens.model.text import seconds
@@ -13,6 +14,7 @@ from otel_lens.semconv.common import OVERFLOW
 
 KEPT_ROWS = 5000
 NOTHING = "-"
+_OTHERS = message("(others)")
 
 
 class Row(ABC):
@@ -23,6 +25,9 @@ class Row(ABC):
     figures: ClassVar[tuple[str, ...]]
     #: Tables stand in this order, then by title.
     place: ClassVar[int] = 0
+
+    #: Translates the words in `cells`. Titles and headings are translated for it.
+    _: Translator = translator(ENGLISH)
 
     @staticmethod
     @abstractmethod
@@ -50,15 +55,19 @@ class Table:
             return
         label = self.kind.label(point)
         if OVERFLOW in point.attributes or (label not in self._rows and len(self._rows) >= KEPT_ROWS):
-            label = ("(others)", *[""] * (len(label) - 1))
+            label = (_OTHERS, *[""] * (len(label) - 1))
         if label not in self._rows:
             self._rows[label] = self.kind()
         self._rows[label].add(point)
 
-    def top(self, count: int) -> tuple[list[tuple[str, ...]], int]:
+    def top(self, count: int, _: Translator = Row._) -> tuple[list[tuple[str, ...]], int]:
         """The heaviest rows, and how many others there are."""
         rows = sorted(self._rows.items(), key=lambda item: ([-part for part in item[1].weight()], item[0]))
-        return [(*label, *row.cells()) for label, row in rows[:count]], len(rows[count:])
+        shown = []
+        for label, row in rows[:count]:
+            row._ = _
+            shown.append((*(_(cell) if cell == _OTHERS else cell for cell in label), *row.cells()))
+        return shown, len(rows[count:])
 
 
 def discover() -> list[Table]:

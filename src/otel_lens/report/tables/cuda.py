@@ -2,14 +2,19 @@
 
 from collections import Counter
 
+from otel_lens.lang import message
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
-from otel_lens.model.text import seconds, size
+from otel_lens.model.text import seconds
 from otel_lens.report.tables import NOTHING, Row, count
 from otel_lens.semconv import cuda
 from otel_lens.semconv.common import ERROR_TYPE
 
-_ARROWS = {cuda.HOST_TO_DEVICE: "to GPU", cuda.DEVICE_TO_HOST: "from GPU"}
+_ARROWS = {
+    cuda.HOST_TO_DEVICE: message("{size:size} to GPU"),
+    cuda.DEVICE_TO_HOST: message("{size:size} from GPU"),
+}
+_OTHER = message("{size:size} other")
 
 
 class CudaCalls(Row):
@@ -34,7 +39,7 @@ class CudaCalls(Row):
         self._failed += point.value if ERROR_TYPE in point.attributes else 0
         self._estimated |= cuda.ESTIMATED in point.attributes
         if direction := point.attributes.get(cuda.DIRECTION):
-            self._copied[_ARROWS.get(str(direction), "other")] += int(point.value)
+            self._copied[_ARROWS.get(str(direction), _OTHER)] += int(point.value)
 
     def weight(self) -> tuple[float, ...]:
         return self._failed, self._sums[cuda.TIME.name]
@@ -46,5 +51,5 @@ class CudaCalls(Row):
             count(self._failed),
             "~" * self._estimated + seconds(self._sums[cuda.TIME.name]),
             seconds(waited) if waited else NOTHING,
-            ", ".join(f"{size(amount)} {way}" for way, amount in (+self._copied).most_common()) or NOTHING,
+            ", ".join(self._(way, size=amount) for way, amount in (+self._copied).most_common()) or NOTHING,
         )

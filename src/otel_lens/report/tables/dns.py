@@ -33,6 +33,6 @@ class Name(Row):
         return self._errors.total(), self._lookups.busy_ns // 1000
 
     def cells(self) -> tuple[str, ...]:
-        cause = next(iter(self._errors)) if len(self._errors) == 1 else "(mixed)"
+        cause = next(iter(self._errors)) if len(self._errors) == 1 else self._("(mixed)")
         failed = f"{self._errors.total():,} {cause}" if self._errors else NOTHING
         return count(self._lookups.count), failed, percentile(self._lookups, 99)

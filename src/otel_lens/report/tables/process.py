@@ -41,7 +41,7 @@ class Processes(Row):
 
     def cells(self) -> tuple[str, ...]:
         exits = self._lives.count
-        which = next(iter(self._signals)) if len(self._signals) == 1 else "(mixed)"
+        which = next(iter(self._signals)) if len(self._signals) == 1 else self._("(mixed)")
         signals = f"{self._signals.total():,} {which}" if self._signals else NOTHING
         mean = seconds(self._lives.busy_ns / exits / 1e9) if exits else NOTHING
         return count(self._execs), count(exits), count(self._failed), signals, mean

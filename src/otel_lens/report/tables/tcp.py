@@ -39,6 +39,6 @@ class Peer(Row):
         return self._errors.total() + self._resent, self._connects.busy_ns // 1000
 
     def cells(self) -> tuple[str, ...]:
-        cause = next(iter(self._errors)) if len(self._errors) == 1 else "(mixed)"
+        cause = next(iter(self._errors)) if len(self._errors) == 1 else self._("(mixed)")
         failed = f"{self._errors.total():,} {cause}" if self._errors else NOTHING
         return count(self._connects.count), failed, percentile(self._connects, 99), count(self._resent)
