@@ -93,9 +93,7 @@ class Agent:
         self._exporter.close(_FLUSH_S)
 
     def _tick(self, last_status: int | None = None) -> None:
-        batch = self.sensor.read(last=last_status is not None)
-        if self.trace:
-            self.trace.adopt(batch)
+        batch = self.sensor.read(last=last_status is not None, adopt=self.trace.adopt if self.trace else None)
         verdicts = self._judge.observe(batch)
         if last_status is not None:
             verdicts += self._judge.finish()

@@ -1,6 +1,6 @@
 /* Block requests. Whoever queues a bio owns it, through splits and merges, whoever dispatches it. */
 #define LENS_PROBE 1
-#include "lens.h"
+#include "enclose.h"
 
 #ifdef LENS_BCC
 #include <linux/blk-mq.h>
@@ -93,7 +93,8 @@ LENS_INLINE enum block_operation operation_of(struct bio *bio)
 LENS_INLINE bool same_issuer(struct queued_bio *one, struct queued_bio *other)
 {
 	return one->origin.owner == other->origin.owner && one->origin.tid == other->origin.tid &&
-	       one->origin.parent.span_id == other->origin.parent.span_id && one->writeback == other->writeback;
+	       one->origin.parent.span_id == other->origin.parent.span_id &&
+	       one->origin.inside == other->origin.inside && one->writeback == other->writeback;
 }
 
 /* Completes one bio of a request that has `left` bytes to complete, and returns how many it took. Neighbours
@@ -230,6 +231,7 @@ LENS_INLINE int queue(struct bio *bio)
 
 	if (lens && find_issuer(lens, bio, &queued) && (queued.operation = operation_of(bio)) != OPERATION_OTHER) {
 		queued.writeback &= queued.operation == OPERATION_WRITE;
+		lens_read_enclosure(lens, &queued.origin);
 		queued.queued = bpf_ktime_get_boot_ns();
 		LENS_KEEP(lens, bios, &address, &queued);
 	} else {

@@ -186,7 +186,7 @@ LENS_INLINE void lens_read_cgroups(struct task_struct *leader, struct lens_arriv
 
 LENS_INLINE u16 lens_share(u64 identity)
 {
-	return identity * 0x9e3779b97f4a7c15ULL >> 56;
+	return identity * GOLDEN_RATIO >> 56;
 }
 
 /* A process's entry outlives its exit until its last task is freed: closing files can still cause I/O. */

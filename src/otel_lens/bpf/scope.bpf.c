@@ -39,6 +39,11 @@ LENS_INLINE void forget_thread(struct lens_state *lens)
 
 	if (lens->publishing)
 		bpf_map_delete_elem(MAP(announced_threads), &task);
+	if (lens->enclosing) {
+		u32 tid = lens_tid(lens);
+
+		bpf_map_delete_elem(MAP(enclosures), &tid);
+	}
 }
 
 LENS_HOOK(sched_process_free, 1)

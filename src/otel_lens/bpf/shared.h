@@ -10,6 +10,7 @@
 #define LENS_FILES 16
 #define LENS_COMMANDS 2
 #define LENS_BUCKETS 26
+#define GOLDEN_RATIO 0x9e3779b97f4a7c15ULL /* a product's top bits are a hash */
 
 enum lens_level { LEVEL_OFF, LEVEL_VERDICTS, LEVEL_TRACED, LEVEL_ALL };
 
@@ -49,7 +50,8 @@ struct lens_state {
 	u32 level;
 	u32 pid_namespace; /* the agent's, or 0 for the initial one */
 	u32 allowance;	   /* spans for each share in this epoch */
-	u32 publishing;	   /* whether any process is known to publish its spans */
+	u16 publishing;	   /* whether any process is known to publish its spans */
+	u16 enclosing;	   /* whether `enclosures` is in use */
 	u64 epoch_began;
 	u64 slow_ns[LENS_PROBES];
 	struct lens_variable variables[LENS_VARIABLES];
@@ -70,8 +72,9 @@ struct lens_origin {
 	u64 owner;
 	struct lens_parent parent;
 	u32 tid;
-	u16 share;  /* a hash of the workload, for the span budget */
-	u16 traced; /* under a sampled span: `parent`, else the process's TRACEPARENT */
+	u8 share;   /* a hash of the workload, for the span budget */
+	u8 traced;  /* under a sampled span: `parent`, else the process's TRACEPARENT */
+	u16 inside; /* the mark of the span of ours that encloses it, if any */
 };
 
 /* An owner is a process between execs and moves to another cgroup or, with this bit, a cgroup. */
@@ -99,6 +102,19 @@ struct lens_publisher {
 	struct lens_tls copies[2];
 };
 
+/* The operations that a thread is in, the outermost first. enclose.h explains. */
+enum lens_layer { LAYER_CALL, LAYER_FILE, LAYERS };
+
+struct lens_enclosure {
+	u64 start, slow_ns;
+	u32 outliers; /* so far: what is inside each has a mark of its own */
+	u32 mark;     /* 0 between operations */
+};
+
+struct lens_enclosures {
+	struct lens_enclosure layers[LAYERS];
+};
+
 struct lens_cgroup {
 	u64 parent; /* 0 for a hierarchy's root */
 	char name[256];
@@ -120,7 +136,8 @@ struct lens_totals {
 struct lens_span_key {
 	struct lens_series series;
 	struct lens_origin origin;
-	u64 slice;
+	u32 slice;
+	u32 mark;    /* if it may enclose others */
 	u64 note[2]; /* the probe's own struct, for what tells spans apart but not totals */
 };
 
@@ -170,6 +187,7 @@ LENS_MAP(processes, MAP_HASH, u32, struct lens_process, 32768); /* by lens_pid()
 LENS_MAP(leaving, MAP_HASH, u64, u32, 8192);			/* from last_task to the pid */
 LENS_MAP(publishers, MAP_HASH, u32, struct lens_publisher, 4096); /* by pid; the agent finds them */
 LENS_MAP(announced_threads, MAP_HASH, u64, u64, 16384);		/* from a task to its variable */
+LENS_MAP(enclosures, MAP_LRU_HASH, u32, struct lens_enclosures, 8192); /* by lens_tid() */
 LENS_MAP(cgroups, MAP_LRU_HASH, u64, struct lens_cgroup, 2048);
 LENS_MAP(watched_cgroups, MAP_HASH, u64, u8, 256);
 LENS_MAP(totals, MAP_HASH, struct lens_series, struct lens_totals, 16384);

@@ -1,7 +1,7 @@
 """The probes together: attached, scoped, and read a batch at a time."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from otel_lens.bpf import Kernel
 from otel_lens.bpf.libbpf import libc
@@ -64,7 +64,8 @@ class Sensor:
             result = probe.environment(result)
         return result
 
-    def read(self, *, last: bool = False) -> Batch:
+    def read(self, *, last: bool = False, adopt: Callable[[Batch], None] | None = None) -> Batch:
+        """`adopt` may give a parent to the spans that have none."""
         for probe in self.probes if last else ():
             probe.finish()
         batch = self._tables.drain()
@@ -80,6 +81,9 @@ class Sensor:
             events = int(str(interval.attributes.get(COUNT, 1)))
             self.shared.losses.add((interval.signal or "agent").partition(".")[0], "span_budget", events)
         batch.drops += self.shared.losses.take()
+        if adopt:
+            adopt(batch)
+        self._tables.nesting.nest(batch, last=last)
         return batch
 
     def _load(self, kind: type[Probe], required: bool) -> None:

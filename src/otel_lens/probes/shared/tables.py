@@ -7,6 +7,7 @@ from typing import Any
 
 from otel_lens.model import Attributes, Batch, Drop, Interval, SpanRef, Tally, Totals
 from otel_lens.probes.shared.clock import boot_ns, boot_to_unix_ns
+from otel_lens.probes.shared.nesting import Nesting
 from otel_lens.probes.shared.probe import Probe, Shared, Signal
 from otel_lens.semconv import common
 
@@ -43,6 +44,7 @@ class Tables:
         self._drops = type(self._state.drops)()
         self._missed: dict[str, int] = {}
         self._describe = functools.lru_cache(maxsize=2048)(self._description)
+        self.nesting = Nesting(kernel)
         #: How many workloads used their whole allowance of spans in the last tick.
         self.hungry = 0
 
@@ -125,9 +127,12 @@ class Tables:
             if known.signal.queue_time:
                 attributes[known.signal.queue_time] = span.queue_ns / 1e9
             start, end = span.start + offset, span.end + offset
-            batch.intervals.append(
-                Interval(name, owner, start, end, attributes, parent, known.signal.name, span.longest_ns)
+            interval = Interval(
+                name, owner, start, end, attributes, parent, known.signal.name, span.longest_ns
             )
+            batch.intervals.append(interval)
+            if key.mark or origin.inside:
+                self.nesting.note(interval, key, span, wanted=bool(parent) or every_event)
 
     def _count_drops(self, batch: Batch) -> None:
         if bytes(self._state.drops) == bytes(self._drops):

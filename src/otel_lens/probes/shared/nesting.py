@@ -1,0 +1,111 @@
+"""Puts each span under the one of ours that encloses it. `bpf/enclose.h` explains the marks."""
+
+import random
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from otel_lens.bpf import Kernel
+from otel_lens.model import Batch, Interval, Owner, SpanRef
+from otel_lens.probes.shared.clock import boot_ns
+from otel_lens.semconv.common import COUNT
+
+#: As in `bpf/lens.h`: an event that takes longer never folds.
+_FOLDABLE_NS = 400_000_000
+#: A span this recent can wait a tick for its parent, and still leave within 2 s of its end.
+_RECENT_NS = 900_000_000
+_MOST_PROMISES = 4096
+
+
+class _Marked(NamedTuple):
+    interval: Interval
+    tid: int
+    mark: int
+    inside: int
+    #: Since boot.
+    start_ns: int
+    end_ns: int
+    #: Whether its thread's events are spans however quick they are.
+    wanted: bool
+
+
+class _Promise(NamedTuple):
+    """What the span of an operation that is still running will be, as its children have been told."""
+
+    ref: SpanRef
+    parent: SpanRef | None
+
+
+class Nesting:
+    def __init__(self, kernel: Kernel) -> None:
+        self._open = kernel.maps["enclosures"]
+        self._marked: list[_Marked] = []
+        self._waiting: list[_Marked] = []
+        #: By the operation's owner, thread and start.
+        self._promises: dict[tuple[Owner, int, int], _Promise] = {}
+
+    def note(self, interval: Interval, key: Any, span: Any, *, wanted: bool) -> None:
+        origin = key.origin
+        self._marked.append(
+            _Marked(interval, origin.tid, key.mark, origin.inside, span.start, span.end, wanted)
+        )
+
+    def nest(self, batch: Batch, *, last: bool) -> None:
+        """Call it once the batch's spans have their other parents."""
+        if not (self._marked or self._waiting):
+            return
+        kept = set(map(id, batch.intervals))
+        fresh = [one for one in self._marked if id(one.interval) in kept]
+        waited, self._waiting, self._marked = self._waiting, [], []
+        batch.intervals += (one.interval for one in waited)
+
+        enclosing: dict[tuple[Owner, int, int], list[_Marked]] = defaultdict(list)
+        #: Those whose trace is settled, as their children have left in it.
+        settled = {id(one.interval) for one in waited if one.mark}
+        for one in fresh:
+            if one.mark:
+                enclosing[one.interval.owner, one.tid, one.mark].append(one)
+                if promise := self._promises.pop((one.interval.owner, one.tid, one.start_ns), None):
+                    one.interval.own_trace_id, one.interval.span_id = promise.ref
+                    one.interval.parent = promise.parent
+                    settled.add(id(one.interval))
+        now = boot_ns()
+        children = [(one, False) for one in waited] + [(one, not last) for one in fresh if one.inside]
+        # A span that has children of its own must know its trace before they do.
+        for child, may_wait in sorted(children, key=lambda pair: not pair[0].mark):
+            candidates = enclosing.get((child.interval.owner, child.tid, child.inside), [])
+            if parent := self._parent(child, candidates, now, promising=not last):
+                if id(child.interval) not in settled or parent.trace_id == child.interval.ref.trace_id:
+                    child.interval.parent = parent
+            elif may_wait and now - child.end_ns < _RECENT_NS and self._open.get(child.tid):
+                self._waiting.append(child)
+        if self._waiting:
+            held = {id(one.interval) for one in self._waiting}
+            batch.intervals = [interval for interval in batch.intervals if id(interval) not in held]
+
+    def _parent(self, child: _Marked, candidates: list[_Marked], now: int, promising: bool) -> SpanRef | None:
+        def overlap(one: _Marked) -> int:
+            return min(one.end_ns, child.end_ns) - max(one.start_ns, child.start_ns)
+
+        best = max(
+            candidates, key=lambda one: (overlap(one), one.interval.attributes[COUNT] == 1), default=None
+        )
+        if best and overlap(best) >= 0:
+            return best.interval.ref
+        layers = self._open.get(child.tid) if promising else None
+        for running in layers.layers if layers else ():
+            certain_ns = min(running.slow_ns, _FOLDABLE_NS) if child.wanted else running.slow_ns
+            if (
+                running.mark == child.inside
+                and running.start <= child.end_ns
+                and now - running.start > certain_ns
+            ):
+                return self._promise(child, running.start).ref
+        return None
+
+    def _promise(self, child: _Marked, start_ns: int) -> _Promise:
+        interval = child.interval
+        made = _Promise(SpanRef(interval.ref.trace_id, random.randbytes(8)), interval.parent)
+        promise = self._promises.setdefault((interval.owner, child.tid, start_ns), made)
+        if len(self._promises) > _MOST_PROMISES:  # the thread died, or the budget dropped the span
+            del self._promises[next(iter(self._promises))]
+        return promise
