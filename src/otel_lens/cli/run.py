@@ -69,7 +69,7 @@ def watch_command(
 
     mask = hold(_PASSED_ON)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would lose the command's status
-    report = Report()
+    report = Report(settings["lang"])
     environment = procfs.environment("self")  # Python has changed its own locale
     if user := None if name else invoker.user():
         environment = invoker.environment(user, environment)

@@ -16,21 +16,21 @@ class Report:
     def __init__(self, lang: str = ENGLISH) -> None:
         """Verdicts are shown as they were worded; `lang` is for the rest."""
         self._lang = lang
-        self._findings = Findings()
-        self._tables = tables.discover()
-        self._saw_activity = False
+        self.findings = Findings()
+        self.tables = tables.discover()
+        self.saw_activity = False
 
     def add(self, record: Record) -> None:
         if isinstance(record, Interval):
-            self._saw_activity = self._saw_activity or not record.name.startswith(_RUN)
+            self.saw_activity = self.saw_activity or not record.name.startswith(_RUN)
         elif isinstance(record, Verdict):
-            self._findings.add(record)
+            self.findings.add(record)
         else:
-            self._saw_activity = self._saw_activity or record.metric not in (DROPPED, INCIDENTS_OPEN)
-            for table in self._tables:
+            self.saw_activity = self.saw_activity or record.metric not in (DROPPED, INCIDENTS_OPEN)
+            for table in self.tables:
                 table.add(record)
 
     def print(self, file: TextIO) -> None:
         from otel_lens.report import terminal  # rich is slow to import, and `agent` never needs it.
 
-        terminal.show(file, self._findings, self._tables, self._saw_activity, translator(self._lang))
+        terminal.show(file, self.findings, self.tables, self.saw_activity, translator(self._lang))
