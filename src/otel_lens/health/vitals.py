@@ -1,0 +1,138 @@
+"""Each probe's state, cost and drops, and the agent's own CPU and memory."""
+
+import os
+import resource
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from otel_lens.bpf.libbpf import checked, library
+from otel_lens.model import Attributes, LensError, Reading, Workload
+from otel_lens.model.records import Point, Record
+from otel_lens.probes.shared.sensor import Sensor
+from otel_lens.semconv import Metric, agent
+from otel_lens.semconv.common import DROP_REASON, DROPPED, PROBE
+from otel_lens.semconv.cpu import MODE
+
+_TICKS_BETWEEN_LOOKS = 10
+_BPF_STATS_RUN_TIME = 0
+
+
+class _State(NamedTuple):
+    probe: str
+    state: str
+    reason: str = ""
+    remedy: str = ""
+
+
+class _Look(NamedTuple):
+    states: frozenset[_State]
+    #: By probe: nanoseconds and runs.
+    costs: dict[str, tuple[int, int]]
+    #: Seconds, by mode.
+    cpu: dict[str, float]
+    resident_bytes: int
+
+
+class Vitals:
+    """The loop feeds it. Another thread may read `ticked` and `describe`."""
+
+    def __init__(self, sensor: Sensor, myself: Workload, *, heartbeat: bool) -> None:
+        self._sensor, self._myself, self._heartbeat = sensor, myself, heartbeat
+        if sensor.shared.settings["health.probe_cost"]:
+            sensor.shared.held.callback(os.close, _enable_statistics())
+        #: On the monotonic clock.
+        self.ticked = time.monotonic()
+        self._ticks = 0
+        self._drops: dict[tuple[str, str], int] = {}
+        self._latest = self._look()
+        self._reported = _Look(frozenset(), {}, {}, 0)
+
+    def tick(self, *, last: bool) -> list[Reading]:
+        readings = [self._reading(agent.HEARTBEAT, 1, {})] if self._heartbeat else []
+        if last or self._ticks % _TICKS_BETWEEN_LOOKS == 0:
+            self._latest = self._look()
+            readings += self._changes(self._reported, self._latest)
+            self._reported = self._latest
+        self._ticks += 1
+        self.ticked = time.monotonic()
+        return readings
+
+    def hear(self, record: Record) -> None:
+        """Drops come from the exporter, as only it knows of its own."""
+        if isinstance(record, Point) and record.metric is DROPPED and isinstance(record.value, int):
+            key = str(record.attributes.get(PROBE, "agent")), str(record.attributes.get(DROP_REASON, "other"))
+            self._drops[key] = self._drops.get(key, 0) + record.value
+
+    def describe(self) -> dict[str, Any]:
+        look = self._latest
+        probes: dict[str, dict[str, Any]] = {
+            one.probe: {"state": one.state, "reason": one.reason or None, "remedy": one.remedy or None}
+            for one in look.states
+        }
+        drops: dict[str, dict[str, int]] = {}
+        for (probe, reason), count in self._drops.copy().items():
+            drops.setdefault(probe, {})[reason] = count
+        costs = {name: {"seconds": ns / 1e9, "runs": runs} for name, (ns, runs) in look.costs.items()}
+        for name, entry in probes.items():
+            entry.update(cost=costs.get(name), drops=drops.pop(name, {}))
+        return {
+            "probes": dict(sorted(probes.items())),
+            "agent": {
+                "cpu_seconds": round(sum(look.cpu.values()), 3),
+                "resident_bytes": look.resident_bytes,
+                "cost": costs.get("agent"),
+                "drops": drops.get("agent", {}),
+            },
+            "export": {"drops": drops.get("export", {})},
+        }
+
+    def _look(self) -> _Look:
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        run_times = self._sensor.shared.kernel.run_times()
+        return _Look(
+            frozenset(self._states()),
+            {"agent" if name == "scope" else name: cost for name, cost in run_times.items() if any(cost)},
+            {"user": usage.ru_utime, "system": usage.ru_stime},
+            int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize(),
+        )
+
+    def _states(self) -> Iterator[_State]:
+        for name, error in self._sensor.failures.items():
+            yield _State(name, "off", error.cause, error.remedy)
+        for probe in self._sensor.probes:
+            spots = probe.known_blind_spots()
+            reasons, remedies = (spot.cause for spot in spots), dict.fromkeys(spot.remedy for spot in spots)
+            yield _State(probe.name, "limited" if spots else "on", ". ".join(reasons), ". ".join(remedies))
+
+    def _changes(self, before: _Look, now: _Look) -> Iterator[Reading]:
+        for one in (*(before.states - now.states), *now.states):
+            by = {
+                PROBE: one.probe,
+                agent.STATE: one.state,
+                **({agent.REASON: one.reason} if one.reason else {}),
+            }
+            yield self._reading(agent.PROBE_STATUS, int(one in now.states), by)
+        for name, (ns, runs) in now.costs.items():
+            ns_before, runs_before = before.costs.get(name, (0, 0))
+            if runs > runs_before:
+                yield self._reading(agent.PROBE_TIME, (ns - ns_before) / 1e9, {PROBE: name})
+                yield self._reading(agent.PROBE_RUNS, runs - runs_before, {PROBE: name})
+        for mode, seconds in now.cpu.items():
+            yield self._reading(agent.CPU_TIME, seconds - before.cpu.get(mode, 0), {MODE: mode})
+        yield self._reading(agent.MEMORY, now.resident_bytes, {})
+
+    def _reading(self, metric: Metric, value: int | float, attributes: Attributes) -> Reading:
+        return Reading(metric, self._myself, attributes, value)
+
+
+def _enable_statistics() -> int:
+    """The kernel times every BPF program on the host for as long as this descriptor is open."""
+    try:
+        return checked(library().bpf_enable_stats(_BPF_STATS_RUN_TIME))
+    except OSError as error:
+        raise LensError(
+            f"The kernel refused to time the probes for `health.probe_cost` ({error.strerror})",
+            "Give the agent CAP_SYS_ADMIN, or leave that setting off and set kernel.bpf_stats_enabled=1",
+        ) from None

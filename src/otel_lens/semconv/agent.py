@@ -1,0 +1,38 @@
+"""What the agent says about itself, on its own resource."""
+
+from otel_lens.semconv.catalog import Metric, attribute, metric
+from otel_lens.semconv.common import DROPPED, PROBE
+from otel_lens.semconv.cpu import MODE
+
+STATE = attribute("lens.probe.state", "string", "`on`, `limited` (some of it is unseen here) or `off`.")
+REASON = attribute("lens.probe.reason", "string", "Why the probe is limited or off.")
+
+HEARTBEAT = metric(
+    Metric("lens.agent.heartbeat", "counter", "{tick}", "Turns of the loop, one a second. Not under `run`.")
+)
+PROBE_STATUS = metric(
+    Metric(
+        "lens.agent.probe.status",
+        "gauge",
+        "{probe}",
+        "1 for the state that a probe is in, and 0, once, for one that it has left.",
+        (PROBE, STATE, REASON),
+    )
+)
+PROBE_TIME = metric(
+    Metric(
+        "lens.agent.probe.time",
+        "counter",
+        "s",
+        "Time in a probe's programs, while the kernel keeps statistics (`health.probe_cost`).",
+        (PROBE,),
+    )
+)
+PROBE_RUNS = metric(
+    Metric("lens.agent.probe.runs", "counter", "{run}", "Runs of those programs, likewise.", (PROBE,))
+)
+CPU_TIME = metric(Metric("process.cpu.time", "counter", "s", "The agent's own time on a CPU.", (MODE,)))
+MEMORY = metric(Metric("process.memory.usage", "updowncounter", "By", "The agent's own resident memory."))
+
+#: These say nothing of what was watched.
+OWN_METRICS = (DROPPED, HEARTBEAT, PROBE_STATUS, PROBE_TIME, PROBE_RUNS, CPU_TIME, MEMORY)
