@@ -1,0 +1,186 @@
+/* io_uring's requests, from submission to completion, alike on every kernel from 5.14 and 5.10.162.
+ *
+ * Whoever includes this gets the hooks, and defines the two functions that they call. A kernel has only one
+ * of io_uring_submit_sqe and io_uring_submit_req, and may lack io_uring_req_failed and io_uring_cqe_overflow,
+ * so each of those is an optional group of its own. Read these structs in LENS_INLINEs only: a LENS_FUNC is
+ * verified even on a kernel that lacks them. */
+#pragma once
+#include "loader.h"
+
+KERNEL_TYPES_BEGIN
+struct io_ring_ctx { unsigned int flags; };
+struct io_kiocb {
+	struct file *file; /* from 5.18, not yet set at submission; set at completion if the descriptor was good */
+	u8 opcode;
+	unsigned int flags;
+	struct io_ring_ctx *ctx;
+	struct { u64 user_data; } cqe;
+	u64 user_data; /* until 5.19 */
+};
+/* A read or write begins with this. */
+struct kiocb___uring { int ki_flags; };
+struct trace_event_raw_io_uring_submit_sqe { void *req; };
+struct trace_event_raw_io_uring_submit_req { void *req; };
+struct trace_event_raw_io_uring_complete { void *req; };
+KERNEL_TYPES_END
+
+#define URING_TRACES_REQUEST(tracepoint) KERNEL_HAS((struct trace_event_raw_##tracepoint *)0, req)
+#define URING_SERVED (URING_TRACES_REQUEST(io_uring_submit_sqe) || URING_TRACES_REQUEST(io_uring_submit_req))
+
+/* From the kernel's interface to applications. */
+enum { URING_SKIP_SUCCESS = 1 << 6 };		       /* io_kiocb.flags: it completes only if it fails */
+enum { URING_MORE = 1 << 1, URING_NOTIFIES = 1 << 3 }; /* a completion's flags */
+enum { URING_CANCELLED = -125 };
+
+struct uring_completion {
+	u64 ring, user_data;
+	u64 request; /* 0 before 5.18, for all but the last of a multishot request, and past a full ring */
+	s32 result;
+	u32 flags;
+};
+
+/* In the submitting thread. That is a thread of the ring's process with SQPOLL too. */
+LENS_INLINE void uring_submitted(struct io_kiocb *request, u8 opcode);
+/* In any context. The request is not yet freed. */
+LENS_INLINE void uring_completed(struct uring_completion *completion);
+
+/* Not every completion names its request, so requests are kept by what all do name: ring and user_data. Those
+ * in flight with the same two take further slots: their address or, where no completion names it, a number. */
+struct uring_key {
+	u64 ring, user_data, slot;
+};
+
+#define URING_SLOTS 256
+
+LENS_MAP(uring_last_slots, MAP_LRU_HASH, struct uring_key, u64, 1024);
+
+LENS_INLINE u64 uring_user_data(struct io_kiocb *request)
+{
+	return KERNEL_HAS(request, user_data) ? KREAD(request, user_data) : KREAD(request, cqe.user_data);
+}
+
+/* Keeps a value, whose first u64 is the request's address, in a hash map by uring_key. False if it is full.
+ * Never keep a request with URING_SKIP_SUCCESS: nothing would remove it. */
+LENS_INLINE bool uring_keep(void *map, struct io_kiocb *request, void *value)
+{
+	enum { TAKEN = -17 };
+	struct uring_key first = {(u64)KREAD(request, ctx), uring_user_data(request)}, key = first;
+	int error = bpf_map_update_elem(map, &key, value, MAP_IF_NEW);
+	u64 *last;
+
+	if (error != TAKEN)
+		return !error;
+	if (URING_TRACES_REQUEST(io_uring_complete)) {
+		key.slot = (u64)request;
+		return !bpf_map_update_elem(map, &key, value, MAP_REPLACE);
+	}
+	NO_UNROLL
+	for (int slot = 1; slot < URING_SLOTS && error == TAKEN; slot++) {
+		key.slot = slot;
+		error = bpf_map_update_elem(map, &key, value, MAP_IF_NEW);
+	}
+	FORGET_MEMORY();
+	last = bpf_map_lookup_elem(MAP(uring_last_slots), &first);
+	if (!last || *last < key.slot)
+		bpf_map_update_elem(MAP(uring_last_slots), &first, &key.slot, MAP_REPLACE);
+	return !error;
+}
+
+/* The value that was kept, or NULL. Delete it by `key` unless the completion has URING_MORE. */
+LENS_INLINE void *uring_find(void *map, struct uring_completion *completion, struct uring_key *key)
+{
+	u64 *kept, *last;
+
+	*key = (struct uring_key){completion->ring, completion->user_data};
+	kept = bpf_map_lookup_elem(map, key);
+	if (kept && (!completion->request || *kept == completion->request))
+		return kept;
+	if (URING_TRACES_REQUEST(io_uring_complete)) {
+		key->slot = completion->request;
+		return bpf_map_lookup_elem(map, key);
+	}
+	last = bpf_map_lookup_elem(MAP(uring_last_slots), key);
+	if (!last)
+		return NULL;
+	NO_UNROLL
+	for (int slot = 1; slot < URING_SLOTS; slot++) {
+		key->slot = slot;
+		kept = bpf_map_lookup_elem(map, key);
+		if (kept)
+			return kept;
+		if (slot >= *last)
+			break;
+	}
+	return NULL;
+}
+
+/* Whether a read or write that was issued bypasses the page cache. */
+LENS_INLINE bool uring_direct(u64 request)
+{
+	enum { DIRECT = 1 << 17 };
+
+	return KREAD((struct kiocb___uring *)request, ki_flags) & DIRECT;
+}
+
+LENS_INLINE int uring_complete(u64 ring, u64 request, u64 user_data, s32 result, u32 flags)
+{
+	struct uring_completion completion = {ring, user_data, request, result, flags};
+
+	/* A zero-copy send's second completion only gives its buffer back. */
+	if (URING_SERVED && !(flags & URING_NOTIFIES))
+		uring_completed(&completion);
+	return 0;
+}
+
+/* What has no request and is no part of a multishot one is a message from another ring. */
+LENS_INLINE int uring_complete_named(u64 ring, u64 request, u64 user_data, s32 result, u32 flags)
+{
+	if (!request && !(flags & URING_MORE))
+		return 0;
+	return uring_complete(ring, request, user_data, result, request ? flags & ~URING_MORE : flags);
+}
+
+LENS_HOOK(io_uring_complete, 3) /* from 6.13 */
+{
+	struct { u64 user_data; s32 result; u32 flags; } entry;
+
+	bpf_probe_read_kernel(&entry, sizeof(entry), (void *)ctx[2]);
+	return uring_complete_named(ctx[0], ctx[1], entry.user_data, entry.result, entry.flags);
+}
+LENS_HOOK(io_uring_complete, 4) { return uring_complete(ctx[0], 0, ctx[1], ctx[2], ctx[3]); } /* until 5.18 */
+LENS_HOOK(io_uring_complete, 5) { return uring_complete_named(ctx[0], ctx[1], ctx[2], ctx[3], ctx[4]); }
+LENS_HOOK(io_uring_cqe_overflow, 4) { return uring_complete(ctx[0], 0, ctx[1], ctx[2], ctx[3]); }
+
+/* When a request with URING_SKIP_SUCCESS fails, those linked after it are cancelled without a completion. */
+LENS_HOOK(io_uring_fail_link, 2)
+{
+	struct io_kiocb *link = (void *)ctx[1];
+
+	if (URING_SERVED && KREAD(link, flags) & URING_SKIP_SUCCESS)
+		uring_complete((u64)KREAD(link, ctx), (u64)link, uring_user_data(link), URING_CANCELLED, 0);
+	return 0;
+}
+
+LENS_INLINE int uring_submit(struct io_kiocb *request)
+{
+	if (URING_SERVED)
+		uring_submitted(request, KREAD(request, opcode));
+	return 0;
+}
+
+/* A request that is refused as malformed. The kernel forgets an opcode that it does not know. */
+LENS_INLINE int uring_refuse(u8 *entry, struct io_kiocb *request)
+{
+	u8 opcode;
+
+	bpf_probe_read_kernel(&opcode, sizeof(opcode), entry);
+	if (URING_SERVED)
+		uring_submitted(request, opcode);
+	return 0;
+}
+
+LENS_HOOK(io_uring_req_failed, 3) { return ((volatile u64 *)ctx)[2], uring_refuse((void *)ctx[0], (void *)ctx[1]); }
+LENS_HOOK(io_uring_req_failed, 4) { return ((volatile u64 *)ctx)[3], uring_refuse((void *)ctx[0], (void *)ctx[2]); }
+LENS_HOOK(io_uring_submit_req, 1) { return uring_submit((void *)ctx[0]); } /* from 6.4 */
+LENS_HOOK(io_uring_submit_sqe, 2) { return uring_submit((void *)ctx[0]); }
+LENS_HOOK(io_uring_submit_sqe, 7) { return ((volatile u64 *)ctx)[6], uring_submit((void *)ctx[1]); } /* until 6.0 */
