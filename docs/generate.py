@@ -68,7 +68,8 @@ def settings():
 
 Each layer overrides the one before: the defaults, a TOML file (`--config FILE` or `OTEL_LENS_CONFIG`;
 UTF-8, up to 1 MiB), `OTEL_LENS_*` variables, flags. An unknown key or a bad value stops otel-lens at once.
-[Export](export.md) follows the standard `OTEL_*` variables instead.
+[Export](export.md) follows the standard `OTEL_*` variables instead. `otel-lens config` prints the settings in
+force, and where each came from.
 
 ```toml
 probes = ["block", "tcp"]
@@ -82,6 +83,39 @@ caution = 20         # or OTEL_LENS_VERDICTS_NET_CONNECT_FAIL_CAUTION=20
 [verdicts.disk_slow]
 caution = "30ms"     # durations take ns, us, ms, s, m or h
 ```
+
+## For one workload, device or peer
+
+An override takes any `verdicts.` key, and holds where all of its `workload`, `device` and `peer` match.
+Each of those is a name or a list of names, in which `*` is any text. For each rule, the last override that
+matches and names the rule decides. A file takes {config.MOST_OVERRIDES} overrides. They change no metric,
+and a silenced workload can still be named as another's culprit.
+
+```toml
+[[overrides]]
+device = "sd*"
+verdicts.disk_slow.caution = "50ms"
+
+[[overrides]]
+workload = ["port-scanner", "canary-*"]
+peer = "10.2.0.0/16"
+verdicts.net_connect_fail.enabled = false
+```
+
+| Key | Matches |
+| --- | --- |
+| `workload` | `service.name`, container id, pod uid, Slurm job id, systemd unit, VM name or cgroup path |
+| `device` | A disk (`nvme0n1`), a mount point (`/scratch`) or a GPU (`GPU 0`) |
+| `peer` | An address, `address:port`, `[IPv6]:port`, a network, or a name that is looked up |
+
+## Reloading
+
+On SIGHUP, `agent` reads its file again and logs what changed. A bad file changes nothing, and the log says
+why. Verdict settings, overrides, `lang`, `spans.per_second` and each `slow` take effect within a second.
+The others need a restart, and the log names them. An open incident that is silenced closes as if it had
+ended.
+
+## Keys
 
 {table(["Key", "Default", "Meaning"], rows)}"""
 

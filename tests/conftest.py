@@ -8,10 +8,9 @@ from lab.watching import Watcher
 GUEST = os.environ.get("LENS_TEST_GUEST")
 LOADER = os.environ.get("LENS_TEST_LOADER", "libbpf")
 
-# A developer's own settings must not send a test's telemetry anywhere.
-for name in [name for name in os.environ if name.startswith("OTEL_") or name == "TRACEPARENT"]:
+# A developer's own settings must not send a test's telemetry anywhere, nor sudo change who runs it.
+for name in [name for name in os.environ if name.startswith(("OTEL_", "SUDO_")) or name == "TRACEPARENT"]:
     del os.environ[name]
-os.environ["OTEL_LENS_LOADER"] = LOADER
 
 
 @pytest.fixture

@@ -7,7 +7,9 @@ import resource
 import select
 import time
 from collections.abc import Callable
+from queue import SimpleQueue
 
+from otel_lens import config
 from otel_lens.export import Exporter
 from otel_lens.model import Owner
 from otel_lens.model.records import Record
@@ -39,7 +41,8 @@ class Agent:
     ) -> None:
         launching = targets == Targets()
         myself = Owner(identify(procfs.cgroups_of("self"), "otel-lens", "otel-lens"))
-        self._settings = settings
+        self._settings = settings = dict(settings)
+        self._reloaded: SimpleQueue[Settings] = SimpleQueue()
         self._judge = Judge(settings, myself, whole_life=launching)
         self._stopped = os.eventfd(0)
         self.trace: RunTrace | None = None
@@ -64,6 +67,10 @@ class Agent:
         """Makes `watch` return. Any thread may call it."""
         os.eventfd_write(self._stopped, 1)
 
+    def reload(self, settings: Settings) -> None:
+        """Takes up these settings at the next tick. Any thread may call it."""
+        self._reloaded.put(settings)
+
     def watch(self) -> None:
         # Uprobes take many descriptors. Only now, so that a launched command does not inherit the limit.
         resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
@@ -79,6 +86,8 @@ class Agent:
                     self.sensor.serve()
                 if (now := time.monotonic()) >= due:
                     self._tick()
+                    while not self._reloaded.empty():
+                        self._tune(self._reloaded.get())
                     due += _TICK_S * (1 + (now - due) // _TICK_S)
 
     def finish(self, status: int = 0) -> None:
@@ -91,6 +100,16 @@ class Agent:
     def close(self) -> None:
         self.sensor.close()
         self._exporter.close(_FLUSH_S)
+
+    def _tune(self, settings: Settings) -> None:
+        changed = [key for key, value in settings.items() if value != self._settings[key]]
+        live = {key: settings[key] for key in changed if not config.needs_restart(key)}
+        self._settings.update(live)
+        self._judge.tune(self._settings)
+        self.sensor.tune()
+        if stuck := [key for key in changed if key not in live]:
+            log.warning("These keep their old values until a restart: %s", ", ".join(stuck))
+        log.info("reloaded: %s", ", ".join(live) or "nothing changed")
 
     def _tick(self, last_status: int | None = None) -> None:
         batch = self.sensor.read(last=last_status is not None, adopt=self.trace.adopt if self.trace else None)

@@ -5,10 +5,11 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_lens import verdicts
 from otel_lens.model import LensError
+from otel_lens.model.override import Override, pattern
 from otel_lens.model.settings import Setting, Settings, choice, number
 from otel_lens.probes import PROBES
 
@@ -18,6 +19,10 @@ else:
     import tomli as tomllib
 
 MOST_BYTES = 1 << 20
+MOST_OVERRIDES = 100
+_DEEPEST = 8
+_WHERE = ("workload", "device", "peer")
+_LIVE = ("overrides", "lang", "spans.per_second")
 _PREFIX = "OTEL_LENS_"
 _FILE_VARIABLE = "OTEL_LENS_CONFIG"
 #: Kubernetes sets such variables for any Service whose name begins with otel-lens.
@@ -50,7 +55,12 @@ SETTINGS = {
     setting.key: setting
     for setting in (
         Setting("probes", _probes, "default", "Which probes to load. `+name` adds one to the default."),
-        Setting("loader", choice("libbpf", "bcc"), "libbpf", "`libbpf`, or `bcc` for a kernel without BTF."),
+        Setting(
+            "loader",
+            choice("auto", "libbpf", "bcc"),
+            "auto",
+            "`libbpf`, `bcc`, or `auto`: BCC where the kernel has no BTF and BCC is installed.",
+        ),
         Setting("lang", choice("en", "ja"), "en", "The language of verdicts and reports: `en` or `ja`."),
         Setting("output", _path, "", "A file to record to."),
         Setting(
@@ -65,7 +75,18 @@ SETTINGS = {
     )
 }
 
+_OF_OVERRIDES = {
+    setting.key: setting
+    for setting in (*(Setting(key, pattern, "", "") for key in _WHERE), *verdicts.SETTINGS)
+}
+
 RUN_DEFAULTS = {"spans.level": "all", "spans.per_second": 5000}
+
+
+class Given(NamedTuple):
+    value: Any
+    written: object
+    source: str
 
 
 def load(
@@ -75,19 +96,65 @@ def load(
     defaults: Mapping[str, object],
 ) -> Settings:
     """`flags` holds None for those not given; `defaults` are the command's own."""
-    settings = {key: setting.parse(defaults.get(key, setting.default)) for key, setting in SETTINGS.items()}
+    return {key: given.value for key, given in resolve(file, environment, flags, defaults).items()}
+
+
+def resolve(
+    file: Path | None,
+    environment: Mapping[str, str],
+    flags: Mapping[str, object],
+    defaults: Mapping[str, object],
+) -> dict[str, Given]:
+    """`load`, with where each setting came from."""
     file = file or _path(environment.get(_FILE_VARIABLE, ""))
-    given = [
-        *(_from_file(file) if file else ()),
+    entries = _from_file(file) if file else {}
+    overrides = _overrides(entries.pop("overrides", []), f"{file}")
+    layers = [
+        *((key, defaults.get(key, setting.default), "default") for key, setting in SETTINGS.items()),
+        *((key, value, f"{file}") for key, value in entries.items()),
         *_from_environment(environment),
         *((key, value, f"--{key}") for key, value in flags.items() if value is not None),
     ]
-    for key, value, source in given:
-        try:
-            settings[key] = SETTINGS[key].parse(value)
-        except ValueError as wanted:
-            raise LensError(f"{source} cannot be {str(value)[:80]!r}", f"It takes {wanted}") from None
-    return settings
+    given = {"overrides": Given(overrides, None, f"{file}")}
+    for key, value, source in layers:
+        place = f"{file}: `{key[:80]}`" if source == f"{file}" else source
+        given[key] = Given(_parse(key, value, place, SETTINGS), value, source)
+    return given
+
+
+def needs_restart(key: str) -> bool:
+    """Whether a running agent cannot take up a change to it."""
+    return not (key.startswith("verdicts.") or key.endswith(".slow") or key in _LIVE)
+
+
+def _parse(key: str, value: object, place: str, known: Mapping[str, Setting]) -> Any:
+    if key not in known:
+        raise LensError(f"{place} is no setting", _suggestion(key[:80], known))
+    try:
+        return known[key].parse(value)
+    except ValueError as wanted:
+        raise LensError(f"{place} cannot be {str(value)[:80]!r}", f"It takes {wanted}") from None
+
+
+def _overrides(tables: object, file: str) -> tuple[Override, ...]:
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise LensError(f"{file}: `overrides` is not a list of tables", "Begin each with [[overrides]]")
+    if len(tables) > MOST_OVERRIDES:
+        raise LensError(f"{file} has over {MOST_OVERRIDES} overrides", "Join some: each takes lists of names")
+    overrides = []
+    for position, table in enumerate(tables, 1):
+        place, written = f"{file}: override {position}", dict(_flattened(table))
+        parsed = {
+            key: _parse(key, value, f"{place}: `{key[:80]}`", _OF_OVERRIDES) for key, value in written.items()
+        }
+        where = {key: parsed.pop(key) for key in _WHERE if key in parsed}
+        if not (where and parsed):
+            raise LensError(
+                f"{place} is incomplete",
+                "Give it a `workload`, `device` or `peer`, and a key such as `verdicts.disk_slow.caution`",
+            )
+        overrides.append(Override(where, parsed, {key: written[key] for key in parsed}))
+    return tuple(overrides)
 
 
 def variable(key: str) -> str:
@@ -103,13 +170,15 @@ def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, obj
             yield keys[name], value, name
 
 
-def _from_file(file: Path) -> Iterator[tuple[str, object, str]]:
+def _from_file(file: Path) -> dict[str, object]:
     try:
         with file.open("rb") as stream:
             content = stream.read(MOST_BYTES + 1)
         if len(content) > MOST_BYTES:
             raise LensError(f"{file} is over 1 MiB", "Check that it is the config file")
-        entries = list(_flattened(tomllib.loads(content.decode("utf-8-sig"))))
+        table = tomllib.loads(content.decode("utf-8-sig"))
+        overrides = table.pop("overrides", [])
+        return {**dict(_flattened(table)), "overrides": overrides}
     except OSError as error:
         raise LensError(
             f"The config file {file} cannot be read ({error.strerror})", "Check its path"
@@ -121,15 +190,11 @@ def _from_file(file: Path) -> Iterator[tuple[str, object, str]]:
             f"{file} is not valid TOML: {error}",
             'Mend it; text and durations need plain quotes, as in "10ms"',
         ) from None
-    for key, value in entries:
-        if key not in SETTINGS:
-            raise LensError(f"{file}: `{key[:80]}` is no setting", _suggestion(key[:80], SETTINGS))
-        yield key, value, f"{file}: `{key}`"
 
 
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in table.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and prefix.count(".") < _DEEPEST:
             yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value

@@ -81,3 +81,29 @@ def test_two_agents_both_count_exactly(tmp_path, client):
     with lens.agent(tmp_path, *options) as one, lens.agent(tmp_path / "other", *options) as other:
         client.connect(*[7000] * 23)
     assert one.total("lens.tcp.connect.duration") == other.total("lens.tcp.connect.duration") == 23
+
+
+def test_sighup_reloads_the_file_and_a_bad_one_changes_nothing(tmp_path, client):
+    file = tmp_path / "lens.toml"
+    file.write_text("[verdicts.net_connect_fail]\nenabled = false")
+    with lens.agent(tmp_path, "--probes=tcp", "--config", file, "--pid", client.pid) as recording:
+        daemon = recording.result
+
+        def reload(content):
+            file.write_text(content)
+            daemon.send_signal(signal.SIGHUP)
+            return daemon.stderr.readline()
+
+        tuned = (
+            'tcp.slow = "1ns"\n[[overrides]]\npeer = "127.0.0.1:1"\nverdicts.net_connect_fail.enabled = false'
+        )
+        assert "old values until a restart: spans.level" in reload('spans.level = "off"\n' + tuned)
+        assert "reloaded: overrides, tcp.slow, verdicts.net_connect_fail.enabled" in daemon.stderr.readline()
+        refusal = reload("[verdicts.net_connect_fail]\ncaution = 'many'")
+        assert "The old settings stay in force" in refusal and "caution` cannot be 'many'" in refusal
+        client.connect(7000, *[1] * 60, *[2] * 7)
+        assert "opened (caution): " in daemon.stderr.readline()
+    (verdict,) = recording.verdicts
+    assert verdict["culprit"] == ["127.0.0.1:2"]
+    assert recording.total("lens.tcp.connect.duration") == 68
+    assert 7000 in {span.attributes["network.peer.port"] for span in recording.spans("tcp connect")}

@@ -1,4 +1,5 @@
 import pytest
+from lab import lens
 
 from otel_lens import config
 from otel_lens.model import LensError
@@ -82,3 +83,52 @@ def test_mistakes_name_the_file_and_the_remedy(load, content, words):
         load(content)
     assert "lens.toml" in str(raised.value)
     assert words in str(raised.value)
+
+
+OVERRIDES = """
+[[overrides]]
+workload = ["backup", "batch-*"]
+device = "sd*"
+verdicts.disk_slow.caution = "80ms"
+
+[[overrides]]
+peer = "10.2.0.0/16"
+[overrides.verdicts.net_connect_fail]
+enabled = false
+"""
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("[overrides]\npeer = 'a'", "Begin each with [[overrides]]"),
+        ("[[overrides]]\npeer = 'a'", "override 1 is incomplete"),
+        ("[[overrides]]\nverdicts.crash.enabled = false", "override 1 is incomplete"),
+        (OVERRIDES + "[[overrides]]\npear = 'a'", "override 3: `pear` is no setting. The nearest is `peer`"),
+        (OVERRIDES.replace("/16", "/33"), "override 2: `peer` cannot be '10.2.0.0/33'"),
+        (OVERRIDES.replace('"sd*"', "0"), "a name in quotes"),
+        (OVERRIDES.replace('"80ms"', "80"), "with its unit"),
+        (OVERRIDES.replace("verdicts.disk_slow.caution", "block.slow"), "`block.slow` is no setting"),
+        (OVERRIDES * 51, "over 100 overrides"),
+    ],
+    ids=lambda value: repr(value)[-40:],
+)
+def test_a_wrong_override_is_named(load, content, words):
+    with pytest.raises(LensError) as raised:
+        load(content)
+    assert words in str(raised.value)
+
+
+def test_the_config_command_names_each_source_and_prints_a_file_that_loads(tmp_path, load):
+    (file := tmp_path / "given.toml").write_text(FILE + OVERRIDES)
+    variables = {
+        "OTEL_LENS_TCP_SLOW": "1s",
+        "OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1",
+        "OTEL_EXPORTER_OTLP_HEADERS": "key=secret",
+    }
+    printed = lens.call("config", "--config", file, "--lang=ja", env=variables, check=True).stdout
+    sources = {line.split()[0]: line.rpartition("# ")[2] for line in printed.splitlines() if line}
+    assert (sources["lang"], sources["tcp.slow"]) == ("--lang", "OTEL_LENS_TCP_SLOW")
+    assert (sources["spans.level"], sources["block.slow"]) == (str(file), "default")
+    assert "http://127.0.0.1:1/v1/traces" in printed and "secret" not in printed
+    assert load(printed) == load(FILE + OVERRIDES, variables, lang="ja")

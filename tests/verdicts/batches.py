@@ -55,7 +55,7 @@ class Watch:
     def __init__(self, whole_life=False, **tuned):
         written = {f"verdicts.{kind}.{key}": value for kind in tuned for key, value in tuned[kind].items()}
         settings = {s.key: s.parse(written.get(s.key, s.default)) for s in SETTINGS}
-        self.judge = Judge(settings, AGENT, whole_life)
+        self.judge = Judge({**settings, "lang": "en"}, AGENT, whole_life)
         self.now_ns = 1_700_000_000 * SECOND
 
     def tick(self, *seen, times=1, ns=SECOND, **rest):
@@ -77,6 +77,8 @@ def _checked(verdicts):
         again = word(verdict.kind, verdict.case, verdict.culprit, verdict.evidence)
         assert again == (verdict.summary, verdict.next_step)
         assert (verdict.summary + verdict.next_step).isprintable()
+        japanese = word(verdict.kind, verdict.case, verdict.culprit, verdict.evidence, "ja")
+        assert "".join(japanese).isprintable()
         assert verdict.summary.endswith(".") and ". " not in verdict.summary
     return verdicts
 

@@ -29,8 +29,9 @@ def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **o
     """Watch the host, or the given processes and cgroups, until stopped.
 
     Exports to the OTLP endpoint that is set; with neither that nor --output, to OTLP's default on localhost.
+    SIGHUP makes it read its config file again.
     """
-    hold(_ENDINGS)
+    hold((*_ENDINGS, signal.SIGHUP))
     from otel_lens.agent import Agent
     from otel_lens.export import endpoint_is_set
     from otel_lens.probes.shared.scope import Targets
@@ -47,7 +48,15 @@ def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **o
         signal.sigtimedwait(_ENDINGS, min(duration, _LONGEST_S))
         watcher.stop()
 
+    def reload_when_told() -> None:
+        while signal.sigwait([signal.SIGHUP]):
+            try:
+                watcher.reload(settings_from(options))
+            except LensError as error:
+                log.error("The old settings stay in force. %s", error)
+
     in_background(stop_when_told)
+    in_background(reload_when_told)
     log.info("ready: %s", ", ".join(probe.name for probe in watcher.sensor.probes))
     watcher.watch()
     watcher.finish()

@@ -6,13 +6,16 @@ import signal
 import threading
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from otel_lens.model import LensError
 from otel_lens.model.settings import Settings
 from otel_lens.model.text import printable
+
+if TYPE_CHECKING:
+    from otel_lens.config import Given
 
 log = logging.getLogger("otel_lens")
 
@@ -46,7 +49,7 @@ class Command(click.Command):
 def loading_options(command: Function) -> Function:
     for option in (
         click.option("--config", type=Path, metavar="FILE", help="A TOML file of settings."),
-        click.option("--loader", metavar="libbpf|bcc", help="How probes are loaded. bcc needs no BTF."),
+        click.option("--loader", metavar="auto|libbpf|bcc", help="How probes are loaded. bcc needs no BTF."),
         click.option("--probes", metavar="A,B", help="Probes that must load. +NAME adds to the default."),
     ):
         command = option(command)
@@ -54,19 +57,42 @@ def loading_options(command: Function) -> Function:
 
 
 def lang_option(command: Function) -> Function:
-    return click.option("--lang", type=click.Choice(["en", "ja"]), help="The language of verdicts.")(command)
+    return click.option(
+        "--lang", type=click.Choice(["en", "ja"]), help="The language of verdicts and reports."
+    )(command)
+
+
+def _stay_root(_context: click.Context, _option: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        from otel_lens import invoker
+
+        invoker.stay_root()
+
+
+def as_root_option(command: Function) -> Function:
+    return click.option(
+        "--as-root",
+        is_flag=True,
+        expose_value=False,
+        callback=_stay_root,
+        help="Under sudo, run the command and write files as root, not as the invoking user.",
+    )(command)
 
 
 def watching_options(command: Function) -> Function:
     output = click.option("--output", metavar="FILE", help="Record to this file.")
-    return loading_options(lang_option(output(command)))
+    return loading_options(lang_option(output(as_root_option(command))))
 
 
 def settings_from(options: Mapping[str, Any], *, launching: bool = False) -> Settings:
+    return {key: given.value for key, given in given_from(options, launching=launching).items()}
+
+
+def given_from(options: Mapping[str, Any], *, launching: bool = False) -> dict[str, "Given"]:
     from otel_lens import config
 
     flags = {name: value for name, value in options.items() if name != "config"}
-    return config.load(options.get("config"), os.environ, flags, config.RUN_DEFAULTS if launching else {})
+    return config.resolve(options.get("config"), os.environ, flags, config.RUN_DEFAULTS if launching else {})
 
 
 def in_background(work: Callable[[], object]) -> None:

@@ -2,20 +2,25 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
-from otel_lens.cli.common import Command
+from otel_lens.cli.common import Command, lang_option, settings_from
 
 
 @click.command(cls=Command)
 @click.argument("file", type=Path)
-def report(file: Path) -> None:
+@lang_option
+def report(file: Path, **options: Any) -> None:
     """Print the report of a recording. Needs no privileges."""
     from otel_lens.export.recording import read
+    from otel_lens.model import Verdict
     from otel_lens.report import Report
+    from otel_lens.verdicts import reworded
 
-    summary = Report()
+    lang = settings_from(options)["lang"]
+    summary = Report(lang)
     for record in read(file):
-        summary.add(record)
+        summary.add(reworded(record, lang) if isinstance(record, Verdict) else record)
     summary.print(sys.stdout)

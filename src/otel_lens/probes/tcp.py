@@ -41,7 +41,7 @@ class Tcp(Probe):
     def start(self) -> None:
         super().start()
         others = [spot for spot in self.blind_spots if _REASONS_UNSEEN not in spot.cause]
-        if others != self.blind_spots or self.shared.settings["loader"] == "bcc":
+        if others != self.blind_spots or self.shared.kernel.loader == "bcc":
             cause = f"The kernel's drop reasons cannot be read, so {_REASONS_UNSEEN}"
             self.blind_spots = [*others, LensError(cause, "Use Linux 5.18 or later, and the libbpf loader")]
         named = self.object.layouts.named

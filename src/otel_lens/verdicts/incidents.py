@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from otel_lens.model import IncidentState, Level, Owner, Workload
+from otel_lens.model import IncidentState, Level, Owner, Verdict, Workload
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.verdicts.rule import Finding, Rule
 
@@ -47,7 +47,8 @@ class Incident:
     #: The highest level said so far; None until it opens.
     level: Level | None = None
     culprit: tuple[str, ...] = ()
-    next_step: str = ""
+    #: Its latest verdict.
+    told: Verdict | None = None
     #: Since when it has been worse than was said.
     worse_ns: int | None = None
 

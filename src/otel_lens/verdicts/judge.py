@@ -11,6 +11,7 @@ from otel_lens.verdicts import examples
 from otel_lens.verdicts.incidents import MOST_INCIDENTS, Found, Incident, Incidents, Topic
 from otel_lens.verdicts.measures import by_workload, count, culprits, heaviest
 from otel_lens.verdicts.rule import RULES, Finding, Rule
+from otel_lens.verdicts.tuning import Tuning
 from otel_lens.verdicts.window import Alarm, Life, Part, Recent, Window
 from otel_lens.verdicts.wording import CLOSED, word
 
@@ -25,8 +26,8 @@ class Judge:
 
     def __init__(self, settings: Settings, agent: Owner, whole_life: bool) -> None:
         self._agent = agent
-        rules = [rule for kind, rule in RULES.items() if settings[f"verdicts.{kind}.enabled"]]
-        self._limits = {rule.kind: rule.limits(settings) for rule in rules}
+        self.tune(settings)
+        rules = RULES.values()
         #: Effects come before their causes, so that telling an effect can hasten its cause.
         self._rules = sorted((rule for rule in rules if not rule.each), key=lambda rule: rule.depth)
         self._batch_rules = [rule for rule in rules if rule.each]
@@ -41,6 +42,11 @@ class Judge:
         self._now_ns = 0
         self._unix_ns = 0
 
+    def tune(self, settings: Settings) -> None:
+        """Open incidents stay, and close in their own time if the new settings no longer find them."""
+        self._tunings = {kind: Tuning(rule, settings) for kind, rule in RULES.items()}
+        self._lang: str = settings["lang"]
+
     def observe(self, batch: Batch) -> list[Verdict]:
         self._now_ns += batch.duration_ns
         self._unix_ns = batch.end_ns
@@ -54,8 +60,8 @@ class Judge:
         for rule in self._batch_rules:
             if not part.seen.keys().isdisjoint(rule.reads):
                 newest = Window([part], self._alarms())
-                for finding in rule.find(newest, self._limits[rule.kind]):
-                    verdicts.append(self._tell(rule, Found(finding, self._owner(finding)), newest, findings))
+                for found in self._tunings[rule.kind].find(newest, self._owner):
+                    verdicts.append(self._tell(rule, found, newest, findings))
         return _causes_first(verdicts)
 
     def readings(self) -> list[Reading]:
@@ -89,7 +95,7 @@ class Judge:
 
     def _alarms(self) -> list[Alarm]:
         return [
-            Alarm(kind, incident.level, incident.owner.workload, incident.next_step, incident.culprit)
+            Alarm(kind, incident.level, incident.owner.workload, incident.told)
             for kind, incidents in self._incidents.items()
             for incident in incidents.followed.values()
             if incident.level and incident.level != "ok"
@@ -99,11 +105,11 @@ class Judge:
         findings: Findings = {rule.kind: {} for rule in rules}
         for rule in rules:
             if not window.sources.isdisjoint(rule.reads):
-                for finding in rule.find(window, self._limits[rule.kind]):
-                    owner = self._owner(finding)
-                    findings[rule.kind][self._incidents[rule.kind].topic(finding, owner)] = Found(
-                        finding, owner
-                    )
+                for found in self._tunings[rule.kind].find(window, self._owner):
+                    topic = self._incidents[rule.kind].topic(*found)
+                    rival = findings[rule.kind].get(topic)
+                    if not rival or found.severity >= rival.severity:
+                        findings[rule.kind][topic] = found
         return findings
 
     def _follow(self, rule: Rule, findings: Findings, window: Window) -> list[Verdict]:
@@ -113,7 +119,7 @@ class Judge:
         for incident, state, finding in incidents.advance(findings[rule.kind], self._now_ns, self._unix_ns):
             if finding:
                 verdict = self._tell(rule, Found(finding, incident.owner), window, findings)
-                incident.next_step = verdict.next_step
+                incident.told = verdict
             else:
                 verdict = self._close(rule, incident)
             if incident.level != "ok":
@@ -167,7 +173,7 @@ class Judge:
         culprit: tuple[str, ...],
         evidence: Attributes,
     ) -> Verdict:
-        summary, next_step = word(rule.kind, case, culprit, evidence)
+        summary, next_step = word(rule.kind, case, culprit, evidence, self._lang)
         return Verdict(rule.kind, level, owner, self._unix_ns, summary, next_step, case, culprit, evidence)
 
 

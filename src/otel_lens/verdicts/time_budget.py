@@ -5,13 +5,13 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 from otel_lens.lang import Translator, message
-from otel_lens.model import Level, Value, Workload
+from otel_lens.model import Level, Value, Verdict, Workload
 from otel_lens.model.time_budget import SlowSpan
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.semconv.time_budget import TIME_BUDGET
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
-from otel_lens.verdicts.wording import phrases, quoted_step
+from otel_lens.verdicts.wording import phrases, quoted_step, step_evidence
 
 #: Verdicts in one batch, which is a second.
 MOST_A_WORKLOAD, MOST = 20, 50
@@ -133,6 +133,17 @@ def _largest(span: SlowSpan) -> str | None:
     return next((part for part, ns in parts.items() if 2 * ns >= span.budget.longest_ns), None)
 
 
+def _fault(window: Window, workload: Workload, part: str, culprits: tuple[str, ...]) -> Verdict | None:
+    """The latest verdict of the worst open incident that concerns this part."""
+    faults = []
+    for kind, _level, affected, told in window.alarms:
+        if told and affected == workload and kind in _FAULTS.get(part, ()):
+            about_a_peer = part == "network" and culprits and kind != "dns_slow"
+            if not about_a_peer or any(peer in told.culprit for peer in culprits):
+                faults.append(told)
+    return max(faults, key=lambda fault: SEVERITY[fault.level], default=None)
+
+
 def _finding(window: Window, span: SlowSpan, part: str) -> Finding:
     budget = span.budget
     blamed = Counter({culprit: ns for (cause, culprit), ns in span.causes_ns.items() if cause == part})
@@ -146,15 +157,11 @@ def _finding(window: Window, span: SlowSpan, part: str) -> Finding:
         "duration": budget.longest_ns / 1e9,
         "pid": budget.owner.pid or 0,
     }
-    level: Level = "ok"
-    fault = None
-    for alarm in window.alarms:
-        related = alarm.workload == budget.owner.workload and alarm.kind in _FAULTS.get(part, ())
-        if part == "network" and culprits and alarm.kind != "dns_slow":  # it must be about this span's peer
-            related = related and any(peer in alarm.culprit for peer in culprits)
-        if related and SEVERITY[alarm.level] > SEVERITY[level]:
-            level, fault = alarm.level, alarm.kind
-            evidence |= {"fault": fault, "fault_step": alarm.next_step}
+    fault = _fault(window, budget.owner.workload, part, culprits)
+    level: Level = fault.level if fault else "ok"
+    if fault:
+        evidence["fault"] = fault.kind
+        evidence |= {_OF_FAULT + name: value for name, value in step_evidence(fault).items()}
     case = part + "_partial" * span.partial + "_fault" * (level != "ok")
     middle = (budget.start_ns + budget.end_ns) // 2
     return Finding(
@@ -166,5 +173,5 @@ def _finding(window: Window, span: SlowSpan, part: str) -> Finding:
         owner=budget.owner,
         parent=budget.ref,
         time_ns=middle,
-        caused_by=fault,
+        caused_by=fault.kind if fault else None,
     )

@@ -1,11 +1,11 @@
 """What rules see: the last ten seconds, or a command's whole life."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, TypeVar
 
-from otel_lens.model import Batch, Interval, Level, Owner, Tally, Totals, Workload
+from otel_lens.model import Batch, Interval, Level, Owner, Tally, Totals, Verdict, Workload
 from otel_lens.semconv.common import OVERFLOW
 from otel_lens.verdicts import examples
 
@@ -46,8 +46,7 @@ class Alarm(NamedTuple):
     kind: str
     level: Level
     workload: Workload
-    next_step: str = ""
-    culprit: tuple[str, ...] = ()
+    told: Verdict | None = None
 
 
 class Window:
@@ -69,6 +68,16 @@ class Window:
     def ticks(self) -> list["Window"]:
         """Each batch alone, to tell a burst from a steady load. A whole life is one tick."""
         return [Window([part]) for part in self._parts]
+
+    def only(self, sources: Collection[str | type], wanted: Callable[[Tally], bool]) -> "Window":
+        """The same, without the unwanted tallies of those signals."""
+
+        def cut(part: Part) -> Part:
+            signals = (source for source in sources if isinstance(source, str) and source in part.seen)
+            kept = {signal: list(filter(wanted, part.seen[signal])) for signal in signals}
+            return replace(part, seen=part.seen | kept)
+
+        return Window(list(map(cut, self._parts)), self.alarms)
 
     def intervals(self) -> list[Interval]:
         return [interval for part in self._parts for interval in part.examples.values()]

@@ -67,4 +67,4 @@ _NAMES = {x86_64 if platform.machine() == "x86_64" else arm64: name for name, x8
 
 
 def syscall_name(number: int) -> str:
-    return _NAMES.get(number, f"system call {number}")
+    return _NAMES.get(number, f"syscall_{number}")

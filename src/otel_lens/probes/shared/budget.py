@@ -10,18 +10,18 @@ _BURST_S = 10
 
 class Budget:
     def __init__(self, per_second: float) -> None:
-        self._rate = per_second
+        self.rate = per_second
         self._tokens = per_second * _BURST_S
 
     def allowance(self, hungry: int) -> int:
         """What the kernel may give each workload in the next second, when so many want more than they get.
         It only bounds our work: `choose` has the last word."""
-        tokens = min(self._tokens + self._rate, self._rate * _BURST_S)
+        tokens = min(self._tokens + self.rate, self.rate * _BURST_S)
         return min(int(-(-tokens // max(hungry, 1))), 2**31)
 
     def choose(self, intervals: list[Interval], elapsed_s: float) -> tuple[list[Interval], list[Interval]]:
         """Those to send and those to drop. A workload that wants less than its equal share gets it all."""
-        self._tokens = min(self._tokens + self._rate * elapsed_s, self._rate * _BURST_S)
+        self._tokens = min(self._tokens + self.rate * elapsed_s, self.rate * _BURST_S)
         if len(intervals) <= self._tokens:
             self._tokens -= len(intervals)
             return intervals, []

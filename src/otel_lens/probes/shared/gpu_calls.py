@@ -21,7 +21,7 @@ class GpuLibraryProbe(Probe):
         uprobe_support.require_uprobes()
         self._loaded = False
         self._number = self.object.layouts.named("lens_probe").PROBE_NUMBER
-        if self.shared.settings["probes"][self.name] or self.shared.settings["loader"] == "bcc":
+        if self.shared.settings["probes"][self.name] or self.shared.kernel.loader == "bcc":
             self._load()
         self.libraries = Libraries(self, self.soname.encode().partition(b".so")[0] + b".so", self._plan)
 

@@ -50,6 +50,11 @@ class Sensor:
         if self.shared.discovery.stop():  # else it still uses all this, which the process's exit will free
             self._held.close()
 
+    def tune(self) -> None:
+        """Takes up changes to the settings that it was given."""
+        self._budget.rate = self.shared.settings["spans.per_second"]
+        self._tables.tune()
+
     def fileno(self) -> int:
         """Signals, by edge, when `serve` cannot wait for the next `read`."""
         return self.shared.kernel.maps["notices"].fd
@@ -88,9 +93,9 @@ class Sensor:
 
     def _load(self, kind: type[Probe], required: bool) -> None:
         try:
-            if self.shared.settings["loader"] == "bcc" and not kind.bcc:
+            if self.shared.kernel.loader == "bcc" and not kind.bcc:
                 raise LensError(
-                    f"The {kind.name} probe needs BTF", "Use `--loader libbpf` on a kernel with BTF"
+                    f"The {kind.name} probe needs BTF", "Use the libbpf loader, on a kernel with BTF"
                 )
             probe = kind(self.shared)
         except LensError as error:

@@ -20,7 +20,7 @@ class _Known:
     signal: Signal
     detail: Any
     note: Any
-    slow_ns: int
+    probe: int
 
 
 class Tables:
@@ -56,10 +56,14 @@ class Tables:
         number = named("lens_probe").PROBE_NUMBER
         if self._probe_names.setdefault(number, probe.name) != probe.name:
             raise ValueError(f"{probe.name} has the LENS_PROBE of {self._probe_names[number]}")
-        self._state.slow_ns[number] = slow_ns = self._settings.get(f"{probe.name}.slow", 2**63)
+        self.tune()
         for signal in probe.signals():
-            known = _Known(signal, named(signal.detail), signal.note and named(signal.note[0]), slow_ns)
+            known = _Known(signal, named(signal.detail), signal.note and named(signal.note[0]), number)
             self._signals[named(f"{probe.name}_signal")[signal.number]] = known
+
+    def tune(self) -> None:
+        for number, name in self._probe_names.items():
+            self._state.slow_ns[number] = self._settings.get(f"{name}.slow", 2**63)
 
     def drain(self) -> Batch:
         state, now, offset = self._state, boot_ns(), boot_to_unix_ns()
@@ -105,7 +109,7 @@ class Tables:
         spent = self._state.spent[epoch]
         self.hungry = sum(count >= self._state.allowance for count in spent[:] if count)
         ctypes.memset(spent, 0, ctypes.sizeof(spent))
-        every_event = self._settings["spans.level"] == "all"
+        every_event, slow_ns = self._settings["spans.level"] == "all", self._state.slow_ns[:]
 
         for key, span in self._kernel.maps["spans"].take(lambda key: key.series.epoch == epoch):
             series, origin = key.series, key.origin
@@ -114,7 +118,7 @@ class Tables:
             if origin.parent.span_id:
                 identifiers = bytes(origin.parent)
                 parent = SpanRef(identifiers[:16], identifiers[16:])
-            if not (parent or every_event or series.error or span.longest_ns > known.slow_ns):
+            if not (parent or every_event or series.error or span.longest_ns > slow_ns[known.probe]):
                 continue  # the kernel does not check that a TRACEPARENT is well formed
             name, described = self._describe(series.signal, series.error, bytes(series.detail))
             attributes = {**described, common.COUNT: span.count, common.BUSY_TIME: span.busy_ns / 1e9}

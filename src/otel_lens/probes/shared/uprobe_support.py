@@ -10,7 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from otel_lens.bpf import attach
+from otel_lens.bpf import attach, host
 from otel_lens.model import LensError
 from otel_lens.workload import memfd
 
@@ -37,10 +37,11 @@ def require_uprobes() -> None:
         if not attach.has_uprobe_multi():
             with _probed(at_return=False):
                 pass
+    except attach.PerfDenied as error:
+        raise host.refusal("a uprobe", error) from None
     except OSError as error:
         raise LensError(
-            f"The kernel refused a uprobe ({error.strerror})",
-            "Use a kernel with CONFIG_UPROBE_EVENTS; before Linux 6.6, also give the agent CAP_SYS_ADMIN",
+            f"The kernel refused a uprobe ({error.strerror})", "Use a kernel with CONFIG_UPROBE_EVENTS"
         ) from None
 
 
