@@ -1,0 +1,119 @@
+"""io_uring requests, from submission to completion, and the threads that submit them."""
+
+import mmap
+from collections import Counter
+from typing import Any, ClassVar
+
+from otel_lens.model import Attributes, Batch, LensError, Reading, Workload
+from otel_lens.model.io_uring import Submitter
+from otel_lens.probes.shared.clock import boot_ns
+from otel_lens.probes.shared.probe import Probe, Signal, slow
+from otel_lens.semconv import common, cpu, io_uring
+
+#: How long an idle thread is remembered, and how often dead processes' rings are looked for.
+_IDLE_NS = 10 * 10**9
+_PLAIN = ("read", "write", "readv", "writev")
+_SUBMIT_HOOKS = ("io_uring_submit_sqe", "io_uring_submit_req")
+_UNSERVED = LensError(
+    "This kernel has no io_uring, or its tracepoints do not tell one request from another",
+    "Use Linux 5.14 or later, or 5.10.162 or later, built with CONFIG_IO_URING",
+)
+
+
+class IoUring(Probe):
+    name = "io_uring"
+    default = False
+    settings = (slow("io_uring", "100ms", "A request that is not waiting for a peer or a timer"),)
+    optional_hooks: ClassVar = {
+        **{hook: (hook,) for hook in _SUBMIT_HOOKS},
+        "malformed requests are not seen": ("io_uring_req_failed",),
+        "overflow": ("io_uring_cqe_overflow",),
+    }
+
+    def start(self) -> None:
+        kernel = self.shared.kernel
+        missing = kernel.start(self.object, self.optional_hooks)
+        if not kernel.call(self.object, "serves_kernel", 0):
+            raise _UNSERVED
+        if all(hook in missing for hook in _SUBMIT_HOOKS):
+            raise missing[_SUBMIT_HOOKS[-1]]
+        # A kernel without the hook for overflow has those completions in the usual one.
+        if "malformed requests are not seen" in missing:
+            cause = "This kernel does not trace malformed io_uring requests, so they are not counted"
+            self.blind_spots.append(LensError(cause, "Use Linux 5.18 or later"))
+        self._threads, self._rings, self._pending = (
+            kernel.maps[f"uring_{name}"] for name in ("threads", "rings", "pending")
+        )
+        self._sums: dict[int, dict[str, int]] = {}
+        self._swept, self._orphans = boot_ns(), set[int]()
+        self.shared.owners.holders.append(lambda: (kept.origin.owner for _, kept in self._pending.items()))
+
+    def signals(self) -> tuple[Signal, ...]:
+        return (
+            Signal(io_uring.SUBMISSION, "SIGNAL_SUBMISSION", "io_uring_detail", _describe),
+            Signal(io_uring.COMPLETION, "SIGNAL_COMPLETION", "io_uring_detail", _describe, size=common.SIZE),
+        )
+
+    def collect(self, batch: Batch) -> None:
+        if self._sums or any(tally.signal == io_uring.SUBMISSION for tally in batch.tallies):
+            submitters = self._submitters()
+            batch.facts += submitters
+            batch.readings += self._readings(submitters)
+        if boot_ns() - self._swept >= _IDLE_NS:
+            self.sweep()
+
+    def sweep(self) -> None:
+        """Forgets the rings whose process was gone at the last sweep too, and counts what they never ended."""
+        processes = self.shared.kernel.maps["processes"]
+        orphans = {address for address, ring in self._rings.items() if not processes.get(ring.pid)}
+        gone, self._orphans, self._swept = orphans & self._orphans, orphans - self._orphans, boot_ns()
+        for address in gone:
+            self._rings.discard(address)
+        if gone:
+            rings = {address for address, _ in self._rings.items()}
+            left = self._pending.take(lambda key: key.ring not in rings and not self._rings.get(key.ring))
+            self.shared.losses.add(self.name, "never_completed", len(left), lossy=True)
+
+    def _submitters(self) -> list[Submitter]:
+        before, self._sums, found = self._sums, {}, []
+        for key, thread in list(self._threads.items()):
+            sums = {name: getattr(thread.sums, name) for name, *_ in thread.sums._fields_}
+            rise = {name: value - before.get(key, {}).get(name, 0) for name, value in sums.items()}
+            if any(rise.values()):
+                pages = max(rise["pinned_size"] // mmap.PAGESIZE, rise["pinned_requests"])
+                owner = self.shared.owners[thread.owner]
+                found.append(Submitter(owner, f"{key:x}", pinned_pages=pages, **rise))
+            elif boot_ns() - thread.submitted >= _IDLE_NS:
+                self._threads.discard(key)
+                continue
+            self._sums[key] = sums
+        return found
+
+    def _readings(self, submitters: list[Submitter]) -> list[Reading]:
+        readings, requests, depths = [], Counter[Workload](), Counter[Workload]()
+        for one in submitters:
+            workload = one.owner.workload
+            requests[workload] += one.requests
+            depths[workload] += one.depth
+            ticked_ns = one.user_ns + one.system_ns
+            user_ns = one.ran_ns * one.user_ns // ticked_ns if ticked_ns else 0
+            for mode, ns in (("user", user_ns), ("system", one.ran_ns - user_ns)):
+                if ns:
+                    readings.append(Reading(io_uring.CPU_TIME, workload, {cpu.MODE: mode}, ns / 1e9))
+            if one.pinned_pages:
+                readings.append(Reading(io_uring.PINNED_PAGES, workload, {}, one.pinned_pages))
+        for workload, submitted in (+requests).items():
+            readings.append(Reading(io_uring.QUEUE_DEPTH, workload, {}, depths[workload] / submitted))
+        return readings
+
+
+def _describe(request: Any) -> tuple[str, Attributes]:
+    known = request.opcode < len(io_uring.OPERATIONS)
+    operation = io_uring.OPERATIONS[request.opcode] if known else "other"
+    attributes = {io_uring.OPERATION: operation}
+    if operation.removesuffix("_fixed") in _PLAIN:
+        attributes[io_uring.BUFFERS] = "plain" if operation in _PLAIN else "registered"
+    return f"io_uring {operation}", attributes
+
+
+PROBE = IoUring

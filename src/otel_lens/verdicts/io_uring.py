@@ -1,0 +1,98 @@
+"""The rule on threads that submit io_uring requests."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import fields
+
+from otel_lens.model import Owner, Value
+from otel_lens.model.io_uring import Submitter
+from otel_lens.semconv.io_uring import BUFFERS, COMPLETION, IO_PAGE_PINNING
+from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.window import Window
+
+#: A thread is CPU-bound if it is running, or ready to, for this share of the time.
+_BOUND = 0.85
+#: With fewer pages than this, a request costs about as much when its buffer is registered.
+_FEWEST_PAGES = 16
+#: Only a request's first bio is timed. It stands for at most this many times its bytes.
+_MOST_UNTIMED = 32
+_CAUTION = 0.25
+
+_WORDING = {
+    "pinning": Wording(
+        "The submitter is the limit, not the disk: a thread of {affected} is busy {busy:percent} of the time "
+        "with direct I/O at {throughput:size}/s, and spends {pinning_share:percent} of that pinning "
+        "{pages_per_second:#page} a second, {pages_per_request:,} for each request.",
+        "Register the buffers once with io_uring_register_buffers and use READ_FIXED or WRITE_FIXED (in fio, "
+        "--fixedbufs), or put them in huge pages (MAP_HUGETLB or MADV_HUGEPAGE). A deeper queue or a faster "
+        "disk will not help.",
+    ),
+}
+
+
+@rule(
+    IO_PAGE_PINNING,
+    probe="io_uring",
+    reads=(Submitter,),
+    measure="The share of a CPU-bound submitter's time that goes to pinning pages",
+    caution=_CAUTION,
+    warning=0.5,
+    wording=_WORDING,
+)
+def io_page_pinning(window: Window, limits: Limits) -> Iterator[Finding]:
+    bound = sorted(_bound_threads(window, limits.caution), key=lambda found: -found[1])
+    for workload in dict.fromkeys(thread.owner.workload for thread, _ in bound):
+        own = [(thread, share) for thread, share in bound if thread.owner.workload == workload]
+        worst, share = own[0]
+        seconds = worst.elapsed_ns / 1e9
+        evidence: dict[str, Value] = {
+            "busy": min(1.0, (worst.ran_ns + worst.waited_ns) / worst.elapsed_ns),
+            "pinning_share": share,
+            "pages_per_second": round(worst.pinned_pages / seconds),
+            "pages_per_request": round(worst.pinned_pages / worst.pinned_requests),
+            "throughput": round(worst.pinned_size / seconds),
+            "cpu_time_per_byte": worst.ran_ns / 1e9 / worst.pinned_size,
+            "depth": worst.depth / worst.requests,
+            "threads": len(own),
+        }
+        owners = dict.fromkeys(thread.owner for thread, _ in own)
+        plain = [
+            tally
+            for tally in window.tallies(COMPLETION)
+            if tally.owner in owners and tally.attributes.get(BUFFERS) == "plain"
+        ]
+        culprit = tuple(owner.label for owner in owners)[:5]
+        yield Finding(
+            limits.level(share) or "caution", "pinning", culprit, evidence, plain, owner=worst.owner
+        )
+
+
+def bound_by_pinning(window: Window) -> set[Owner]:
+    """The processes whose disks are not what limits them."""
+    return {thread.owner for thread, _ in _bound_threads(window, _CAUTION)}
+
+
+def _bound_threads(window: Window, least_share: float) -> Iterator[tuple[Submitter, float]]:
+    """Each with the share of its time that it spends pinning."""
+    threads = defaultdict(list)
+    for part in window.facts(Submitter):
+        threads[part.owner, part.thread].append(part)
+    for (owner, name), parts in threads.items():
+        if not any(part.timed_size for part in parts):
+            continue
+        amounts = (field.name for field in fields(Submitter) if field.type is int)
+        thread = Submitter(owner, name, **{key: sum(getattr(part, key) for part in parts) for key in amounts})
+        busy_ns = thread.ran_ns + thread.waited_ns
+        if (
+            2 * thread.elapsed_ns < window.seconds * 1e9
+            or busy_ns < _BOUND * thread.elapsed_ns
+            or thread.waited_ns > thread.ran_ns  # its limit is whoever holds the CPU
+            or thread.user_ns > thread.system_ns  # or its own computing
+            or thread.pinned_pages < _FEWEST_PAGES * max(thread.pinned_requests, 1)
+        ):
+            continue
+        pinning_ns = thread.timed_ns * min(thread.pinned_size / thread.timed_size, _MOST_UNTIMED)
+        share = min(1.0, pinning_ns / busy_ns)
+        # A thread that polls is busy even when the disk is the limit, so it takes more to say that it is not.
+        if share >= least_share * (2 if 2 * thread.polled_requests > thread.requests else 1):
+            yield thread, share
