@@ -7,9 +7,11 @@ from otel_lens.model import Interval, Verdict
 from otel_lens.model.records import Record
 from otel_lens.report import tables
 from otel_lens.report.findings import Findings
-from otel_lens.semconv.common import DROPPED, INCIDENTS_OPEN, RUN_SPAN
+from otel_lens.semconv.agent import OWN_METRICS
+from otel_lens.semconv.common import INCIDENTS_OPEN, RUN_SPAN
 
 _RUN = RUN_SPAN.partition("<")[0]
+_NO_ACTIVITY = (*OWN_METRICS, INCIDENTS_OPEN)
 
 
 class Report:
@@ -26,7 +28,7 @@ class Report:
         elif isinstance(record, Verdict):
             self.findings.add(record)
         else:
-            self.saw_activity = self.saw_activity or record.metric not in (DROPPED, INCIDENTS_OPEN)
+            self.saw_activity = self.saw_activity or record.metric not in _NO_ACTIVITY
             for table in self.tables:
                 table.add(record)
 
