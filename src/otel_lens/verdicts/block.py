@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from functools import cached_property, partial
 
-from otel_lens.model import Level, Tally, Value
+from otel_lens.model import Level, Owner, Tally, Value
 from otel_lens.model.block import DiskLoad
 from otel_lens.semconv.block import DEVICE, DIRECTION, DISK_ERROR, DISK_SLOW, OPERATION, REQUEST, WRITEBACK
 from otel_lens.semconv.common import ERROR_TYPE
+from otel_lens.verdicts.io_uring import bound_by_pinning
 from otel_lens.verdicts.measures import (
     any_slow,
     by_process,
@@ -104,6 +105,10 @@ class _Disk:
         return max(1.0, sum(held_ns * depth for held_ns, depth in self._loads) / max(weight, 1))
 
     @cached_property
+    def cpu_bound(self) -> set[Owner]:
+        return bound_by_pinning(self._window)
+
+    @cached_property
     def issuers(self) -> tuple[str, ...]:
         return culprits(self._tallies, by_process, by_workload, weight=_held_ns, whole=self.held_ns).names
 
@@ -144,6 +149,9 @@ def _slow(disk: _Disk, limits: Limits, tallies: list[Tally]) -> Finding | None:
         issuers = tuple(name for name in issuers if name not in own)
         unwatched = evidence["unwatched_share"] = 1 - disk.watched_ns / disk.held_ns
         case = "shared_queue" if issuers or unwatched < 0.25 else "unwatched_queue"
+    own_doing = case == "own_queue" or (case == "slow_device" and level == "caution")
+    if own_doing and 2 * count(t for t in moved if t.owner in disk.cpu_bound) > count(moved):
+        return None  # a submitter that is behind takes its completions late, and `io_page_pinning` says why
     evidence |= {"device": disk.name, "depth": disk.depth, "issuers": issuers}
     return Finding(level, case, (disk.name, *issuers), evidence, moved, subject=disk.name)
 
