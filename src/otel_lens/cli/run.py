@@ -7,12 +7,15 @@ import shutil
 import signal
 import sys
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import click
 
 from otel_lens.cli.common import Command, hold, in_background, log, settings_from, watching_options
-from otel_lens.model import Owner
+from otel_lens.cli.completion import files
+from otel_lens.cli.page import Reporter, html_option
+from otel_lens.model import LensError, Owner
 from otel_lens.model.settings import Settings
 from otel_lens.model.text import decode
 
@@ -39,15 +42,16 @@ class _Run(Command):
 
 @click.command(cls=_Run, context_settings={"allow_interspersed_args": False})
 @watching_options
-@click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
-def run(command: tuple[str, ...], **options: Any) -> None:
+@html_option
+@click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...", shell_complete=files)
+def run(command: tuple[str, ...], html: Path | None, **options: Any) -> None:
     """Run a command, watch it and its descendants, and report on stderr.
 
     Under sudo, the command runs as the user who invoked sudo.
 
     Exits with the command's status, or 125 if otel-lens fails. Exports only if an OTLP endpoint is set.
     """
-    leave(watch_command(command, settings_from(options, launching=True), sys.stderr))
+    leave(watch_command(command, settings_from(options, launching=True), sys.stderr, html=html))
 
 
 def leave(status: int) -> NoReturn:
@@ -56,20 +60,30 @@ def leave(status: int) -> NoReturn:
 
 
 def watch_command(
-    command: tuple[str, ...], settings: Settings, out: TextIO | None, name: str | None = None
+    command: tuple[str, ...],
+    settings: Settings,
+    out: TextIO | None,
+    name: str | None = None,
+    html: Path | None = None,
 ) -> int:
     """`name` is given for a command of our own, which keeps the agent's user."""
+    with contextlib.closing(Reporter(settings["lang"], html, settings["output"])) as reporter:
+        return _watch(command, settings, out, name, reporter)
+
+
+def _watch(
+    command: tuple[str, ...], settings: Settings, out: TextIO | None, name: str | None, reporter: Reporter
+) -> int:
     from otel_lens import invoker
     from otel_lens.agent import Agent
     from otel_lens.export import endpoint_is_set
     from otel_lens.probes.shared.scope import Targets
-    from otel_lens.report import Report
     from otel_lens.run_trace import RunTrace
     from otel_lens.workload import procfs
 
     mask = hold(_PASSED_ON)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would lose the command's status
-    report = Report(settings["lang"])
+    report = reporter.report
     environment = procfs.environment("self")  # Python has changed its own locale
     if user := None if name else invoker.user():
         environment = invoker.environment(user, environment)
@@ -102,6 +116,10 @@ def watch_command(
     with contextlib.suppress(OSError):
         if out:  # it may be closed
             report.print(out)
+    try:
+        reporter.save()
+    except LensError as error:  # as with a recording, the status stays the command's
+        log.error("%s", error)
     return _status(pid)
 
 

@@ -22,6 +22,8 @@ from otel_lens.model import text
 
 ENGLISH = "en"
 LANGUAGES = (ENGLISH, "ja")
+#: Japanese commas, full stops and opening brackets bring their own space.
+_STOPS = ("、", "。", "\uff08")
 
 
 def message(english: str) -> str:
@@ -38,15 +40,15 @@ def placeholders(template: str) -> dict[str, set[str]]:
     return found
 
 
-def catalogues(lang: str) -> dict[str, dict[str, str]]:
-    """A language's messages, by file."""
+def texts_in(folder: Path) -> dict[str, Any]:
+    """The entries of all its TOML files."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
 
-    files = sorted(Path(__file__).with_name(lang).glob("*.toml"))
-    return {file.name: tomllib.loads(file.read_text("utf-8")) for file in files}
+    files = (tomllib.loads(file.read_text("utf-8")) for file in sorted(folder.glob("*.toml")))
+    return {key: value for file in files for key, value in file.items()}
 
 
 class Translator:
@@ -95,10 +97,11 @@ class Translator:
 def _joined(left: str, right: str) -> str:
     """Japanese puts a space beside a value in Latin letters, and none beside one in its own."""
     before, after = left.removesuffix(" "), right.removeprefix(" ")
-    return before + after if text.is_wide(before[-1:]) and text.is_wide(after[:1]) else left + right
+    if before.endswith(_STOPS) or (text.is_wide(before[-1:]) and text.is_wide(after[:1])):
+        return before + after
+    return left + right if left or right != " " else ""
 
 
 @functools.cache
 def translator(lang: str) -> Translator:
-    files = () if lang == ENGLISH else catalogues(lang).values()
-    return Translator(lang, {english: said for file in files for english, said in file.items()})
+    return Translator(lang, {} if lang == ENGLISH else texts_in(Path(__file__).with_name(lang)))
