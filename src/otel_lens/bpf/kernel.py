@@ -16,8 +16,8 @@ from otel_lens.bpf.maps import Barrier, Map, Ring
 from otel_lens.bpf.objects import ProbeObject, Program
 from otel_lens.model import LensError
 
-#: The place of `recursion_misses` among the 64-bit words of bpf_prog_info.
-_RECURSION_MISSES = 26
+#: Places among the 64-bit words of bpf_prog_info.
+_RUN_TIME_NS, _RUN_COUNT, _RECURSION_MISSES = 24, 25, 26
 
 #: Groups of hooks that a probe can do without.
 OptionalHooks = Mapping[str, Collection[str]]
@@ -130,13 +130,17 @@ class Kernel:
 
     def missed(self) -> dict[str, int]:
         """By probe, how often the kernel skipped a program because it was already running on that CPU."""
-        info = (ctypes.c_uint64 * (_RECURSION_MISSES + 1))()
-        totals: dict[str, int] = defaultdict(int)
-        for name, fds in list(self._attached.items()):
-            for fd in fds:
-                ctypes.memset(info, 0, ctypes.sizeof(info))
-                library().bpf_obj_get_info_by_fd(fd, info, ctypes.byref(ctypes.c_uint32(ctypes.sizeof(info))))
-                totals[name] += info[_RECURSION_MISSES]
+        attached = list(self._attached.items())
+        return {name: sum(_info(fd)[_RECURSION_MISSES] for fd in fds) for name, fds in attached}
+
+    def run_times(self) -> dict[str, tuple[int, int]]:
+        """By probe, its programs' nanoseconds and runs. They grow only while the kernel keeps statistics."""
+        programs = [(name, fd) for name, fds in list(self._attached.items()) for fd in fds]
+        programs += [(name, fd) for (name, _), (_, fd) in list(self._unattached.items())]
+        totals: dict[str, tuple[int, int]] = {}
+        for name, fd in programs:
+            info, (ns, runs) = _info(fd), totals.get(name, (0, 0))
+            totals[name] = ns + info[_RUN_TIME_NS], runs + info[_RUN_COUNT]
         return totals
 
     def _load(self, probe: ProbeObject, optional: OptionalHooks) -> dict[Program, int]:
@@ -159,6 +163,12 @@ class Kernel:
                     links.callback(os.close, _attach_longest(kind, target, variants))
             self._held.enter_context(links.pop_all())
         self._attached[probe.name] += loaded.values()
+
+
+def _info(fd: int) -> "ctypes.Array[ctypes.c_uint64]":
+    info = (ctypes.c_uint64 * (_RECURSION_MISSES + 1))()
+    library().bpf_obj_get_info_by_fd(fd, info, ctypes.byref(ctypes.c_uint32(ctypes.sizeof(info))))
+    return info
 
 
 def _load_with_libbpf(
