@@ -5,14 +5,16 @@ import click
 from otel_lens import __version__
 from otel_lens.cli.agent import agent
 from otel_lens.cli.check import check
+from otel_lens.cli.completion import completion
 from otel_lens.cli.config import config
 from otel_lens.cli.demo import demo
+from otel_lens.cli.explain import explain
 from otel_lens.cli.report import report
 from otel_lens.cli.run import run
 
 
 @click.group(
-    commands=[run, agent, check, demo, report, config],
+    commands=[run, agent, check, demo, report, config, explain, completion],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="otel-lens")

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from otel_lens.cli.common import Command, hold, in_background, log, settings_from, watching_options
+from otel_lens.cli.completion import folders
 from otel_lens.model import LensError
 from otel_lens.model.records import Record
 from otel_lens.model.verdict import Verdict
@@ -21,7 +22,13 @@ _LONGEST_S = 10**9
     "--pid", "pids", type=int, multiple=True, metavar="N", help="Watch this process and its descendants."
 )
 @click.option(
-    "--cgroup", "cgroups", type=Path, multiple=True, metavar="DIR", help="Watch this cgroup's tree."
+    "--cgroup",
+    "cgroups",
+    type=Path,
+    multiple=True,
+    metavar="DIR",
+    shell_complete=folders,
+    help="Watch this cgroup's tree.",
 )
 @click.option("--duration", type=float, default=math.inf, metavar="SECONDS", help="Stop after this long.")
 @watching_options

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from otel_lens.cli.completion import alternatives, files, probes
 from otel_lens.model import LensError
 from otel_lens.model.settings import Settings
 from otel_lens.model.text import printable
@@ -46,11 +47,27 @@ class Command(click.Command):
             ctx.exit(self.failure_status)
 
 
+def config_option(command: Function) -> Function:
+    return click.option(
+        "--config", type=Path, metavar="FILE", shell_complete=files, help="A TOML file of settings."
+    )(command)
+
+
 def loading_options(command: Function) -> Function:
     for option in (
-        click.option("--config", type=Path, metavar="FILE", help="A TOML file of settings."),
-        click.option("--loader", metavar="auto|libbpf|bcc", help="How probes are loaded. bcc needs no BTF."),
-        click.option("--probes", metavar="A,B", help="Probes that must load. +NAME adds to the default."),
+        config_option,
+        click.option(
+            "--loader",
+            metavar="auto|libbpf|bcc",
+            shell_complete=alternatives,
+            help="How probes are loaded. bcc needs no BTF.",
+        ),
+        click.option(
+            "--probes",
+            metavar="A,B",
+            shell_complete=probes,
+            help="Probes that must load. +NAME adds to the default.",
+        ),
     ):
         command = option(command)
     return command
@@ -80,7 +97,7 @@ def as_root_option(command: Function) -> Function:
 
 
 def watching_options(command: Function) -> Function:
-    output = click.option("--output", metavar="FILE", help="Record to this file.")
+    output = click.option("--output", metavar="FILE", shell_complete=files, help="Record to this file.")
     return loading_options(lang_option(output(as_root_option(command))))
 
 

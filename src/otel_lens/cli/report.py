@@ -7,10 +7,11 @@ from typing import Any
 import click
 
 from otel_lens.cli.common import Command, lang_option, settings_from
+from otel_lens.cli.completion import files
 
 
 @click.command(cls=Command)
-@click.argument("file", type=Path)
+@click.argument("file", type=Path, shell_complete=files)
 @lang_option
 def report(file: Path, **options: Any) -> None:
     """Print the report of a recording. Needs no privileges."""
