@@ -1,6 +1,6 @@
 """What OTLP's two encodings share, and the packing of encoded spans and points into requests."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
 from otel_lens.export.environment import Signal
@@ -20,6 +20,8 @@ KIND_INTERNAL, STATUS_ERROR, SAMPLED = 1, 2, 1
 
 #: A resource's encoded spans under the key None, or its encoded points by metric.
 Groups = dict[Metric | None, list[bytes]]
+#: What is learnt of a workload after it was identified, for its resource.
+Learnt = Callable[[Workload], Mapping[str, str]]
 
 
 class Encoding(Protocol):
@@ -53,7 +55,10 @@ def fitted(value: Value) -> Value:
 
 
 class Packer:
-    def __init__(self, encoding: Encoding, shared: Mapping[str, str], temporality: int) -> None:
+    def __init__(
+        self, encoding: Encoding, shared: Mapping[str, str], temporality: int, learnt: Learnt | None = None
+    ) -> None:
+        self._learnt = learnt
         self._encoding = encoding
         self._shared = shared
         self._temporality = temporality
@@ -97,4 +102,5 @@ class Packer:
         items: list[bytes] = []
         for metric, members in groups.items():
             items += [self._encoding.metric(metric, members, self._temporality)] if metric else members
-        return self._encoding.resource(signal, {**self._shared, **workload.resource}, items)
+        learnt = self._learnt(workload) if self._learnt else {}
+        return self._encoding.resource(signal, {**self._shared, **workload.resource, **learnt}, items)

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from otel_lens.export import environment, otlp_json
-from otel_lens.export.encoding import CUMULATIVE, DELTA, Encoding, Packer, Request
+from otel_lens.export.encoding import CUMULATIVE, DELTA, Encoding, Learnt, Packer, Request
 from otel_lens.export.environment import SIGNALS, Signal
 from otel_lens.export.metrics import Metrics
 from otel_lens.export.network import encoding_for, transport_for
 from otel_lens.export.outbox import Outbox
+from otel_lens.export.recording.rotation import Rotation
 from otel_lens.export.recording.writer import Writer
 from otel_lens.export.verdict_span import to_span
 from otel_lens.model import Batch, Verdict, Workload
-from otel_lens.model.records import Record
+from otel_lens.model.records import Point, Record
 from otel_lens.semconv.common import DROP_REASON, DROPPED, PROBE, VERDICT_KIND, VERDICT_LEVEL, VERDICTS
 
 
@@ -30,7 +31,11 @@ class Exporter:
         metric_interval_s: float,
         listener: Callable[[Record], None] | None = None,
         verdict_spans: bool = True,
+        rotate_size: int = 0,
+        keep: int = 0,
+        learnt: Learnt | None = None,
     ) -> None:
+        self._learnt = learnt
         self._verdict_spans = verdict_spans
         self._agent = agent
         self._listener = listener
@@ -38,7 +43,9 @@ class Exporter:
         self._interval_ns = environment.metric_interval_s(metric_interval_s) * 1e9
         self._delta = environment.prefers_delta()
         self._shared = environment.resource_attributes()
-        self._uncollected_ns = 0
+        self._uncollected_ns = self._latest_ns = 0
+        #: The running totals that were sent last.
+        self._running: list[Point] = []
         #: Unix time less monotonic time, as of the last batch.
         self._clock_offset_ns: int | None = None
         #: In the order of closing, so that each can report what those before it lost.
@@ -50,16 +57,21 @@ class Exporter:
             self._add(
                 Outbox(str(endpoint), transport_for(endpoint)), encoding_for(endpoint), [endpoint.signal]
             )
-        self._recording = None
+        self._recording = self._rotation = None
         if output:  # Last, so that no other error leaves a new file behind.
-            self._recording = Outbox(str(output), Writer(output), is_file=True)
+            writer = Writer(output, keep)
+            self._recording = Outbox(str(output), writer, is_file=True)
+            self._rotation = Rotation(self._recording, rotate_size if writer.regular else 0)
             self._add(self._recording, otlp_json, SIGNALS)
 
     def export(self, batch: Batch, verdicts: Sequence[Verdict]) -> None:
         if self._recording and self._clock_offset_ns is None:
             first_line = otlp_json.first_line({**self._shared, **self._agent.resource})
             self._recording.put(Request("traces", first_line, 0, precious=True))
+        elif self._rotation and self._rotation.due:
+            self._begin_part(self._rotation)
         self._clock_offset_ns = batch.end_ns - time.monotonic_ns()
+        self._latest_ns = batch.end_ns
         self._send_spans(batch, verdicts)
         self._tell(batch.intervals)
         self._tell(verdicts)
@@ -75,6 +87,10 @@ class Exporter:
         self._uncollected_ns += batch.duration_ns
         if self._uncollected_ns + batch.duration_ns / 2 >= self._interval_ns:  # At the nearest tick.
             self._send_metrics(batch.end_ns)
+
+    def retire(self, is_over: Callable[[Workload], bool]) -> None:
+        """Those workloads' series are sent once more, and then make room for others."""
+        self._metrics.retire(is_over)
 
     def close(self, timeout_s: float) -> None:
         """Sends the final metrics and waits for the queues, for `timeout_s` at most."""
@@ -93,6 +109,16 @@ class Exporter:
         self._outboxes.append(outbox)
         for signal in signals:
             self._routes[signal][encoding].append(outbox)
+
+    def _begin_part(self, rotation: Rotation) -> None:
+        """Only when there is a batch to begin it with, so that the newest part is never empty."""
+        if self._uncollected_ns:
+            self._send_metrics(self._latest_ns)
+        agent = {**self._shared, **self._agent.resource}
+        rotation.begin_part(agent, self._packer(otlp_json), self._running, self._latest_ns)
+
+    def _packer(self, encoding: Encoding) -> Packer:
+        return Packer(encoding, self._shared, DELTA if self._delta else CUMULATIVE, self._learnt)
 
     def _now_ns(self) -> int:
         return time.monotonic_ns() + (self._clock_offset_ns or 0)
@@ -116,7 +142,7 @@ class Exporter:
         self, signal: Signal, pack: Callable[[Packer], Iterable[Request]], precious: bool = False
     ) -> None:
         for encoding, outboxes in self._routes[signal].items():
-            for request in pack(Packer(encoding, self._shared, DELTA if self._delta else CUMULATIVE)):
+            for request in pack(self._packer(encoding)):
                 for outbox in outboxes:
                     outbox.put(request._replace(precious=precious))
 
@@ -124,6 +150,8 @@ class Exporter:
         if verdicts and self._verdict_spans:
             spans = [to_span(verdict) for verdict in verdicts]
             self._send("traces", lambda packer: packer.spans(spans), precious=True)
+            if self._rotation:
+                self._rotation.follow(spans)
         if batch.intervals:
             self._send("traces", lambda packer: packer.spans((span, None) for span in batch.intervals))
 
@@ -134,5 +162,7 @@ class Exporter:
             points = deltas
         elif drops_only:
             points = [point for point in points if point.metric is DROPPED]
+        elif self._rotation:
+            self._running = points
         self._send("metrics", lambda packer: packer.points(points))
         self._tell(deltas)

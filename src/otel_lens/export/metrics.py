@@ -53,6 +53,7 @@ class _Series:
 class _Resource:
     workload: Workload
     metrics: dict[str, tuple[Metric, dict[_Key, _Series]]] = field(default_factory=dict)
+    retired: bool = False
 
 
 class Metrics:
@@ -104,6 +105,11 @@ class Metrics:
                             interval.longest_ns, interval.end_ns, interval.ref
                         )
 
+    def retire(self, is_over: Callable[[Workload], bool]) -> None:
+        """Those workloads' series end with the next collection, unless they are added to before it."""
+        for resource in self._resources.values():
+            resource.retired = resource.retired or is_over(resource.workload)
+
     def collect(self, now_ns: int) -> tuple[list[Point], list[Point]]:
         """The points as deltas, and as running totals, which the next collection changes."""
         since_ns = min(self._collected_ns, now_ns - 1)
@@ -134,8 +140,9 @@ class Metrics:
 
     def _expire(self) -> None:
         for instance_id, resource in list(self._resources.items()):
+            idle_ns = -1 if resource.retired else IDLE_NS
             for _, known in resource.metrics.values():
-                for key in [k for k, series in known.items() if self._age_ns - series.touched_ns > IDLE_NS]:
+                for key in [k for k, series in known.items() if self._age_ns - series.touched_ns > idle_ns]:
                     del known[key]
                     self._series_count -= 1
             if not any(known for _, known in resource.metrics.values()):
@@ -148,7 +155,7 @@ class Metrics:
             if len(self._resources) >= WORKLOADS and workload != self._agent:
                 workload, key = self._agent, None
             resource = self._resources.setdefault(workload.instance_id, _Resource(workload))
-        resource.workload = workload
+        resource.workload, resource.retired = workload, False
         _, known = resource.metrics.setdefault(metric.name, (metric, {}))
         if key not in known:
             host_is_full = self._series_count >= SERIES and workload != self._agent

@@ -12,7 +12,7 @@ from otel_lens.model import Attributes, Interval, SpanRef, Totals, Value
 from otel_lens.model.records import Point
 from otel_lens.semconv import Metric
 from otel_lens.semconv.common import ERROR_TYPE, EXECUTABLE, PID, SCOPE_NAME, VERDICT_EVENT
-from otel_lens.semconv.recording import FORMAT, FORMAT_VERSION
+from otel_lens.semconv.recording import BASELINE_TIME, FORMAT, FORMAT_VERSION
 
 _SCOPE = f'"name":"{SCOPE_NAME}","version":"{__version__}"'
 _BOUNDS = ",".join(map(repr, BOUNDS_S))
@@ -114,7 +114,8 @@ def request(signal: Signal, resources: list[bytes]) -> bytes:
     return b'{"resource%s":[%s]}\n' % (b"Spans" if signal == "traces" else b"Metrics", b",".join(resources))
 
 
-def first_line(agent: Attributes) -> bytes:
+def first_line(agent: Attributes, baseline_ns: int = 0) -> bytes:
     """Opens a recording: a request with no span, whose scope bears the format's version."""
-    scope = f"{_SCOPE},{_attributes({FORMAT_VERSION: FORMAT})}"
+    facts = {FORMAT_VERSION: FORMAT} | ({BASELINE_TIME: baseline_ns} if baseline_ns else {})
+    scope = f"{_SCOPE},{_attributes(facts)}"
     return request("traces", [resource("traces", agent, [], scope)])

@@ -41,6 +41,7 @@ class Outbox:
         self._logged: dict[str, float] = {}
         self._lost: Counter[str] = Counter()
         self._lost_in_all: Counter[str] = Counter()
+        self.accepted_bytes = 0
 
     def put(self, request: Request) -> None:
         with self._changed:
@@ -48,6 +49,7 @@ class Outbox:
                 return
             self._queue.append((time.monotonic(), request))
             self._size += len(request.body)
+            self.accepted_bytes += len(request.body)
             while self._size > self._limit:
                 oldest = next((n for n, (_, queued) in enumerate(self._queue) if not queued.precious), 0)
                 self._lose(self._take(oldest)[1], "queue_full")

@@ -11,7 +11,7 @@ from otel_lens.model import Interval, LensError, Owner, SpanRef, Totals, Workloa
 from otel_lens.model.records import Point, Record
 from otel_lens.semconv import METRICS, Metric
 from otel_lens.semconv.common import EXECUTABLE, PID, SCOPE_NAME, VERDICT_EVENT
-from otel_lens.semconv.recording import FORMAT, FORMAT_VERSION
+from otel_lens.semconv.recording import BASELINE_TIME, FORMAT, FORMAT_VERSION
 from otel_lens.semconv.resource import SERVICE_INSTANCE_ID, SERVICE_NAME
 
 log = logging.getLogger(__name__)
@@ -108,11 +108,13 @@ def _gain(now: int | float | Totals, before: Any) -> int | float | Totals | None
 
 
 class Decoder:
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self) -> None:
+        #: The file that is being read, for messages.
+        self.name = ""
         #: Each series' latest time and running total, the longest unseen first.
         self._totals: OrderedDict[Hashable, tuple[int, int | float | Totals]] = OrderedDict()
         self._forgotten_ns = 0
+        self._baseline_ns: int | None = None
         self._warned = False
 
     def decode(self, request: _Json) -> list[Record]:
@@ -140,16 +142,23 @@ class Decoder:
                 scope = scoped.get("scope") or {}
                 if scope.get("name") != SCOPE_NAME:
                     continue
-                if (version := _attributes(scope).get(FORMAT_VERSION, FORMAT)) > FORMAT:
-                    raise LensError(
-                        f"{self._name} is in recording format {version}, which is newer than this release",
-                        "Upgrade otel-lens",
-                    )
+                if FORMAT_VERSION in (facts := _attributes(scope)):
+                    self._begin(facts)
                 resource = {
                     key: str(value) for key, value in _attributes(entry.get("resource") or {}).items()
                 }
                 name = resource.get(SERVICE_NAME, "unknown")
                 yield Workload(resource.get(SERVICE_INSTANCE_ID, name), name, resource), scoped
+
+    def _begin(self, facts: _Json) -> None:
+        """A recording, or a part of one, owes nothing to what was read before it."""
+        if (version := facts[FORMAT_VERSION]) > FORMAT:
+            raise LensError(
+                f"{self.name} is in recording format {version}, which is newer than this release",
+                "Upgrade otel-lens",
+            )
+        self._totals.clear()
+        self._forgotten_ns, self._baseline_ns = 0, facts.get(BASELINE_TIME)
 
     def _points(self, metric: Metric, data: _Json, workload: Workload) -> Iterator[Point]:
         running = (
@@ -162,7 +171,7 @@ class Decoder:
                     _whole(encoded["timeUnixNano"]),
                 )
                 point = Point(metric, workload, _attributes(encoded), start_ns, time_ns, value)
-                if not running or self._make_delta(point):
+                if (not running or self._make_delta(point)) and time_ns != self._baseline_ns:
                     yield point
 
     def _make_delta(self, point: Point) -> bool:
@@ -178,6 +187,7 @@ class Decoder:
             self._totals.move_to_end(key)
             point.start_ns, before = self._totals[key]
             if (gain := _gain(total, before)) is None:
+                self._totals[key] = max(point.start_ns, point.time_ns), before
                 return False
             point.value = gain
             self._totals[key] = point.time_ns, total
@@ -185,7 +195,7 @@ class Decoder:
         maybe_counted = point.start_ns < self._forgotten_ns
         if maybe_counted and not self._warned:
             self._warned = True
-            log.warning("%s has over %d series at once, so its totals may be too low.", self._name, SERIES)
+            log.warning("%s has over %d series at once, so its totals may be too low.", self.name, SERIES)
         self._totals[key] = point.time_ns, total
         if len(self._totals) > SERIES:
             self._forgotten_ns = self._totals.popitem(last=False)[1][0]

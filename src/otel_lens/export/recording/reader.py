@@ -3,7 +3,7 @@
 import codecs
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -27,20 +27,25 @@ _OTHER_FORMATS = {
 _MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
-def read(path: Path) -> Iterator[Record]:
-    """The records that the agent's listener saw, one line in memory at a time. Raises LensError."""
-    name = printable(str(path))
-    try:
-        with open(path, "rb", buffering=2**20) as file:
-            yield from _records(file, name)
-    except OSError as error:
-        raise LensError(f"Cannot read {name}: {error.strerror}", _GIVE_A_RECORDING) from None
+def read(*paths: Path, advance: Callable[[int], object] = lambda _: None) -> Iterator[Record]:
+    """The records that the agent's listener saw, one line in memory at a time. Raises LensError.
+
+    `advance` is told the bytes of each line.
+    """
+    decoder = Decoder()  # One for all: in a Collector's files, running totals go on from the one before.
+    for path in paths:
+        decoder.name = printable(str(path))
+        try:
+            with open(path, "rb", buffering=2**20) as file:
+                yield from _records(file, decoder, advance)
+        except OSError as error:
+            raise LensError(f"Cannot read {decoder.name}: {error.strerror}", _GIVE_A_RECORDING) from None
 
 
-def _records(file: BinaryIO, name: str) -> Iterator[Record]:
-    decoder = Decoder(name)
-    requests = 0
+def _records(file: BinaryIO, decoder: Decoder, advance: Callable[[int], object]) -> Iterator[Record]:
+    name, requests = decoder.name, 0
     for number, line in _lines(file, name):
+        advance(len(line))
         try:
             request = json.loads(line.decode(errors="replace"))
         except (ValueError, RecursionError) as error:

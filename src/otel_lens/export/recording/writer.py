@@ -1,28 +1,50 @@
-"""The file behind `--output`."""
+"""The file behind `--output`, and its older parts."""
 
 import contextlib
 import fcntl
+import logging
 import os
 import stat
 from pathlib import Path
 
+from otel_lens import invoker
 from otel_lens.export.transport import Failure
 from otel_lens.model import LensError
 from otel_lens.model.text import printable
+
+log = logging.getLogger(__name__)
+
+
+class Opening(bytes):
+    """A line that begins the next part."""
+
+
+def append(fd: int, lines: bytes, length: int) -> None:
+    """To a file of that length: all of them, or none and an OSError."""
+    try:
+        rest = memoryview(lines)
+        while rest:
+            rest = rest[os.write(fd, rest) :]
+    except OSError:
+        with contextlib.suppress(OSError):  # Half a line would spoil the next one, once there is room.
+            os.ftruncate(fd, length)
+        raise
 
 
 class Writer:
     """Opens the file at once, but leaves what it holds until there is a line to replace it with."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, keep: int = 0) -> None:
+        self._path = Path(os.path.realpath(path))  # A link is not what rotation should rename.
         self._name = printable(str(path))
+        self._keep = keep
         self._created = not os.path.lexists(path)
         self._length: int | None = None
+        self._warned = False
         try:
             # Without O_NONBLOCK, opening a pipe that nobody reads would hang.
-            self._fd = os.open(
-                path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY, 0o600
+            self._fd = invoker.open_output(
+                path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
             )
         except OSError as error:
             raise LensError(
@@ -30,36 +52,25 @@ class Writer:
                 "Give --output a file in a folder that exists and that you may write to",
             ) from None
         os.set_blocking(self._fd, True)
-        self._regular = stat.S_ISREG(os.fstat(self._fd).st_mode)
-        if self._regular:
-            self._lock()
-
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        self.regular = stat.S_ISREG(os.fstat(self._fd).st_mode)
+        if self.regular and not _lock(self._fd):
             os.close(self._fd)
-            raise LensError(
-                f"Another process is recording to {self._name}", "Give --output another file"
-            ) from None
-        except OSError:
-            pass  # Cluster file systems are often mounted without locks.
+            raise LensError(f"Another process is recording to {self._name}", "Give --output another file")
 
     def send(self, body: bytes) -> None:
         try:
             if self._length is None:
                 self._length = 0
-                if self._regular:
+                if self.regular:
                     os.ftruncate(self._fd, 0)
-                    with contextlib.suppress(PermissionError):  # Someone else's file, open to us.
+                    # It may be someone else's file, open to us.
+                    with contextlib.suppress(PermissionError), invoker.acting():
                         os.fchmod(self._fd, 0o600)
-            rest = memoryview(body)
-            while rest:
-                rest = rest[os.write(self._fd, rest) :]
+            elif isinstance(body, Opening):
+                self._rotate()
+            append(self._fd, body, self._length)
             self._length += len(body)
         except OSError as error:
-            with contextlib.suppress(OSError):  # Half a line would spoil the next one, once there is room.
-                os.ftruncate(self._fd, self._length or 0)
             raise Failure(
                 "write_failed",
                 f"Cannot write {self._name}: {error.strerror}, so the recording is incomplete",
@@ -69,6 +80,51 @@ class Writer:
     def close(self) -> None:
         with contextlib.suppress(OSError):
             if self._created and self._length is None:
-                self._path.unlink()
+                with invoker.acting():
+                    self._path.unlink()
         with contextlib.suppress(OSError):
             os.close(self._fd)
+
+    def _rotate(self) -> None:
+        """FILE becomes FILE.1, which becomes FILE.2. If that fails, the file goes on growing."""
+        fresh = self._part("new")
+        try:
+            with invoker.acting(), contextlib.ExitStack() as on_error:
+                fresh.unlink(missing_ok=True)
+                fd = os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+                on_error.callback(os.close, fd)
+                on_error.callback(fresh.unlink)
+                _lock(fd)
+                self._shift()
+                fresh.replace(self._path)
+                on_error.pop_all()
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                log.warning(
+                    "Cannot rotate %s: %s. It goes on growing until its folder can be written to.",
+                    *(self._name, error.strerror),
+                )
+            return
+        self._fd, old, self._length = fd, self._fd, 0
+        with contextlib.suppress(OSError):
+            os.close(old)
+
+    def _shift(self) -> None:
+        """Moves up only the parts before the first gap, so that a rotation that fails again loses none."""
+        names = [self._path, *map(self._part, range(1, self._keep + 1))]
+        gap = next((n for n, name in enumerate(names) if not os.path.lexists(name)), self._keep)
+        for number in reversed(range(gap)):
+            names[number].replace(names[number + 1])
+
+    def _part(self, suffix: object) -> Path:
+        return self._path.with_name(f"{self._path.name}.{suffix}")
+
+
+def _lock(fd: int) -> bool:
+    """False if another process holds it."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # Cluster file systems are often mounted without locks.
+        return not isinstance(error, BlockingIOError)
+    return True

@@ -1,0 +1,167 @@
+"""The folder of recordings, one a job. One thread does all of the writing, as the folder may be on NFS."""
+
+import contextlib
+import errno
+import logging
+import os
+import queue
+import secrets
+import socket
+import stat
+import struct
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from otel_lens.export.encoding import Request
+from otel_lens.export.outbox import LOG_EVERY_S
+from otel_lens.export.recording.writer import append
+from otel_lens.model import LensError
+from otel_lens.model.jobs import Job
+from otel_lens.model.text import printable
+
+log = logging.getLogger(__name__)
+
+QUEUE_BYTES = 32 * 2**20
+#: A job's files on one host: it may be requeued, or outlive the agent.
+MOST_FILES = 1000
+
+_NOBODY = 65534
+#: The tags of <linux/posix_acl.h>, and the id of an entry that has none.
+_ACL_USER_OBJ, _ACL_USER, _ACL_GROUP_OBJ, _ACL_MASK, _ACL_OTHER, _ACL_NO_ID = 1, 2, 4, 0x10, 0x20, 2**32 - 1
+
+
+@dataclass(slots=True)
+class _File:
+    fd: int
+    length: int = 0
+    handed_over: bool = False
+
+
+class JobsFolder:
+    """Only the constructor raises, with LensError, and only `close` waits."""
+
+    def __init__(self, path: Path) -> None:
+        self._name = printable(str(path))
+        self._files: dict[Job, _File] = {}
+        #: A job with None has ended, and None alone ends the thread.
+        self._queue: queue.SimpleQueue[tuple[Job, Request | None] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._queued_bytes = 0
+        self._lost: Counter[str] = Counter()
+        self._quiet_until = 0.0
+        try:
+            self._folder = os.open(path, os.O_PATH | os.O_DIRECTORY)
+            self._try_out()
+        except OSError as error:
+            raise LensError(
+                f"Cannot write jobs' recordings in {self._name}: {error.strerror}",
+                "Set slurm.recordings to a folder that exists and that the agent may write to",
+            ) from None
+        self._thread = threading.Thread(target=self._run, name="job recordings", daemon=True)
+        self._thread.start()
+
+    def put(self, job: Job, request: Request) -> None:
+        """A queue that is half full takes only what is precious."""
+        with self._lock:
+            if self._queued_bytes >= QUEUE_BYTES // (1 if request.precious else 2):
+                self._lost["job_queue_full"] += request.items
+                return
+            self._queued_bytes += len(request.body)
+        self._queue.put((job, request))
+
+    def end(self, job: Job) -> None:
+        self._queue.put((job, None))
+
+    def take_losses(self) -> Counter[str]:
+        """Spans and points lost since the last call, by reason."""
+        with self._lock:
+            lost, self._lost = self._lost, Counter()
+        return lost
+
+    def close(self, timeout_s: float) -> None:
+        self._queue.put(None)
+        self._thread.join(timeout_s)
+        if self._thread.is_alive():
+            log.warning("%s is too slow, so the last lines of some jobs' recordings are missing.", self._name)
+
+    def _try_out(self) -> None:
+        folder = os.fstat(self._folder)
+        if folder.st_uid not in (0, os.geteuid()) or folder.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise LensError(
+                f"Others may write to {self._name}, and so could replace a job's recording",
+                "Make the agent's user its owner, with mode 755",
+            )
+        name = f".otel-lens-{secrets.token_hex(8)}"
+        fd = self._create(name)
+        try:
+            _hand_over(fd, _NOBODY - (os.geteuid() == _NOBODY))
+        except OSError as error:
+            raise LensError(
+                f"Files in {self._name} cannot be handed to a job's owner ({error.strerror})",
+                "Give the agent CAP_CHOWN, or use a filesystem with POSIX ACLs",
+            ) from None
+        finally:
+            os.close(fd)
+            os.unlink(name, dir_fd=self._folder)
+
+    def _create(self, name: str) -> int:
+        """Never through a link, and never a file that exists."""
+        return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600, dir_fd=self._folder)
+
+    def _open(self, job: Job) -> _File:
+        stem = f"{job.workload.name}.{socket.gethostname().replace('/', '_')}"
+        for number in range(1, MOST_FILES + 1):
+            with contextlib.suppress(FileExistsError):
+                return _File(self._create(f"{stem}.{number}.jsonl"))
+        raise OSError(errno.EEXIST, f"the job has {MOST_FILES} recordings already")
+
+    def _run(self) -> None:
+        while task := self._queue.get():
+            job, request = task
+            try:
+                if request:
+                    self._write(job, request)
+                elif file := self._files.pop(job, None):
+                    os.close(file.fd)
+            except OSError as error:
+                self._fail(job, error, request.items if request else 0)
+        os.close(self._folder)
+
+    def _write(self, job: Job, request: Request) -> None:
+        with self._lock:
+            self._queued_bytes -= len(request.body)
+        file = self._files.get(job) or self._files.setdefault(job, self._open(job))
+        if job.uid is not None and not file.handed_over:
+            _hand_over(file.fd, job.uid)
+            file.handed_over = True
+        append(file.fd, request.body, file.length)
+        file.length += len(request.body)
+
+    def _fail(self, job: Job, error: OSError, items: int) -> None:
+        with self._lock:
+            self._lost["job_write_failed"] += items
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + LOG_EVERY_S
+            log.warning(
+                "The recording of %s in %s is incomplete: %s. Check the folder's room and quotas.",
+                *(job.workload.name, self._name, error.strerror),
+            )
+
+
+def _hand_over(fd: int, uid: int) -> None:
+    """Makes the file that user's. Without the right to, lets that one user read it."""
+    try:
+        os.fchown(fd, uid, -1)
+    except PermissionError:
+        entries = (
+            (_ACL_USER_OBJ, 6, _ACL_NO_ID),
+            (_ACL_USER, 4, uid),
+            (_ACL_GROUP_OBJ, 0, _ACL_NO_ID),
+            (_ACL_MASK, 4, _ACL_NO_ID),
+            (_ACL_OTHER, 0, _ACL_NO_ID),
+        )
+        acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
+        os.setxattr(fd, "system.posix_acl_access", acl)
