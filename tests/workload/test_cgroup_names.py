@@ -1,5 +1,6 @@
 import csv
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -79,13 +80,35 @@ def test_the_inner_name_wins_beneath_a_service_or_a_container(path, expected):
 
 @pytest.mark.parametrize("path", [path for path, _ in SAMPLE + MORE if parse(path).name])
 def test_child_groups_are_cut_off(path):
-    assert parse(path + "/a/b") == parse(path) == parse(parse(path).path)
+    assert parse(path + "/a/b") == parse(path)
+    assert replace(parse(path), slurm_step=None) == replace(parse(parse(path).path), slurm_step=None)
+
+
+@pytest.mark.parametrize(
+    ("path", "step", "uid"),
+    [
+        ("/slurm/uid_4417/job_12/step_batch/task_0", "batch", 4417),
+        ("/slurm/uid_0/job_12", None, 0),
+        ("/system.slice/slurmstepd.scope/job_12/step_extern/user/task_special", "extern", None),
+        ("/system.slice/slurmstepd.scope/job_12/step_99/slurm", "99", None),
+        ("/system.slice/slurmstepd.scope/job_12/step_3+1/user/task_0", "3+1", None),
+        ("/system.slice/slurmstepd.scope/job_12/step_100/user/task_0", "100+", None),
+        ("/system.slice/slurmstepd.scope/job_12/other/step_1", None, None),
+        (f"/slurm/uid_5/job_12/step_0/libpod-{ID}", "0", 5),
+        ("/slurm/uid_5/job_12/step_0/uid_6/job_13/step_1", "0", 5),
+    ],
+)
+def test_a_jobs_step_and_user(path, step, uid):
+    found = parse(path)
+    assert (found.slurm_job, found.slurm_step, found.slurm_uid) == ("12", step, uid)
+    assert found.slurm_path == path[: path.index("job_12")] + "job_12"
 
 
 def test_a_job_without_a_number_is_still_one_workload():
     job = "/system.slice/slurmstepd.scope/s7M2QHTB4XC900"
     found = parse(job + "/step_0/user/task_0")
     assert (found.path, found.name, found.slurm_job) == (job, "slurm-job-s7M2QHTB4XC900", None)
+    assert (found.slurm_sluid, found.slurm_step) == ("s7M2QHTB4XC900", "0")
 
 
 def test_garbage_never_raises_and_yields_only_valid_text():

@@ -17,3 +17,11 @@ POD_UID = attribute("k8s.pod.uid", "string", "The Kubernetes pod.")
 SLURM_JOB_ID = attribute("lens.slurm.job.id", "string", "The Slurm job.")
 SYSTEMD_UNIT = attribute("lens.systemd.unit", "string", "The systemd service, where nothing else names it.")
 VM_NAME = attribute("lens.vm.name", "string", "The virtual machine.")
+SLURM_SLUID = attribute(
+    "lens.slurm.job.sluid", "string", "The Slurm job's opaque id, where its cgroup has that and no number."
+)
+SLURM_STEP_ID = attribute(
+    "lens.slurm.step.id", "string", "The job's step: a number, `batch`, `extern` or `interactive`; or `100+`."
+)
+USER_ID = attribute("user.id", "string", "The uid of a Slurm job's owner.")
+USER_NAME = attribute("user.name", "string", "That user's login name, once the name service has given it.")

@@ -35,9 +35,16 @@ _POD = _spellings(
     rf".*/pod(?P<value>{_UID})",
     rf".*/(?:.*-)?kubepods(?:-burstable|-besteffort)?-pod(?P<value>{_UID})\.slice(?::.*)?",
 )
-_SLURM_JOB = _spellings(r"(?:uid_\d+|[^/]*slurm[^/]*)/job_(?P<value>\d+)")
-# From Slurm 26.05 a job's group is by default an opaque id, with no job number in it.
-_SLURM_SLUID = _spellings(r"[^/]*slurmstepd[^/]*/(?P<value>s[0-9A-Z]{13})")
+# Only cgroup v1 has the uid. From Slurm 26.05 a job's group is by default an opaque id, with no job number.
+_SLURM_JOB = re.compile(
+    r"(?:uid_(?P<uid>\d{1,10})|[^/]*slurm[^/]*)/job_(?P<number>\d{1,10})"
+    r"|[^/]*slurmstepd[^/]*/(?P<sluid>s[0-9A-Z]{13})",
+    re.ASCII,
+)
+# The components of a heterogeneous step have "+N".
+_SLURM_STEP = re.compile(r"step_(?:(?P<number>\d{1,10})(?:\+\d{1,3})?|batch|extern|interactive)", re.ASCII)
+#: Each step is a resource, and a job may run thousands. Those from this number on share one.
+MOST_STEPS = 100
 _VM = _spellings(
     rf".*/machine-(?:qemu|ch)-{_DOMAIN}\.scope",
     rf".*/(?:qemu|ch)-{_DOMAIN}\.libvirt-(?:qemu|ch)",
@@ -58,12 +65,20 @@ class CgroupNames:
     container_id: str | None = None
     pod_uid: str | None = None
     slurm_job: str | None = None
+    slurm_sluid: str | None = None
+    slurm_step: str | None = None
+    slurm_uid: int | None = None
+    #: The job's own group.
+    slurm_path: str | None = None
     systemd_unit: str | None = None
     vm_name: str | None = None
 
 
 def parse(path: str) -> CgroupNames:
-    """The innermost of each kind wins, and a unit is named only where nothing else is."""
+    """The innermost of each kind wins, and a unit is named only where nothing else is.
+
+    Of jobs the outermost wins, since a job may be free to make groups inside its own.
+    """
     found = CgroupNames(path)
     service: CgroupNames | None = None
     groups = path.split("/")
@@ -77,10 +92,17 @@ def parse(path: str) -> CgroupNames:
         if container := _match(_CONTAINER, pair):
             short = container[:12] if re.fullmatch(_ID, container) else container
             found = replace(found, path=here, name=short, container_id=container)
-        elif job := _match(_SLURM_JOB, pair):
-            found = replace(found, path=here, name=f"slurm-job-{job}", slurm_job=job)
-        elif sluid := _match(_SLURM_SLUID, pair):
-            found = replace(found, path=here, name=f"slurm-job-{sluid}")
+        elif not found.slurm_path and (job := _SLURM_JOB.fullmatch(pair)):
+            found = replace(
+                found,
+                path=here,
+                name=f"slurm-job-{job['number'] or job['sluid']}",
+                slurm_job=job["number"],
+                slurm_sluid=job["sluid"],
+                slurm_step=_step(groups[depth]) if depth < len(groups) else None,
+                slurm_uid=int(job["uid"]) if job["uid"] else None,
+                slurm_path=here,
+            )
         elif vm := _match(_VM, pair):
             found = replace(found, path=here, name=vm, vm_name=vm)
         elif unit := _SERVICE.fullmatch(group):
@@ -89,6 +111,12 @@ def parse(path: str) -> CgroupNames:
             # Another systemd runs beneath the service, and this group is that one's.
             service = None
     return service if service and found == CgroupNames(path) else found
+
+
+def _step(group: str) -> str | None:
+    if not (step := _SLURM_STEP.fullmatch(group)):
+        return None
+    return f"{MOST_STEPS}+" if int(step["number"] or 0) >= MOST_STEPS else group.removeprefix("step_")
 
 
 def _match(spellings: tuple[re.Pattern[str], ...], pair: str) -> str | None:

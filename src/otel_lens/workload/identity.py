@@ -42,12 +42,19 @@ def _identify(
         resource.CONTAINER_ID: names.container_id,
         resource.POD_UID: names.pod_uid,
         resource.SLURM_JOB_ID: names.slurm_job,
+        resource.SLURM_SLUID: names.slurm_sluid,
+        resource.SLURM_STEP_ID: names.slurm_step,
         resource.SYSTEMD_UNIT: names.systemd_unit,
         resource.VM_NAME: vm_name or names.vm_name,
     }
     attributes = {key: value for key, value in known.items() if value}
     instance_id = str(uuid.uuid5(_NAMESPACE, json.dumps(attributes, sort_keys=True)))
     return Workload(instance_id, name, {**attributes, resource.SERVICE_INSTANCE_ID: instance_id})
+
+
+def names_of(workload: Workload) -> CgroupNames:
+    """What its own group's path says, which leaves out a job's step."""
+    return _parse(workload.resource.get(resource.CGROUP, "/"))
 
 
 def _most_telling(cgroups: Mapping[str, str]) -> CgroupNames:

@@ -1,0 +1,126 @@
+"""Sorts each batch by job, and settles a job's account when it ends."""
+
+from collections import defaultdict
+
+from otel_lens.export import environment, otlp_json
+from otel_lens.export.encoding import DELTA, Packer
+from otel_lens.export.metrics import Metrics
+from otel_lens.export.recording.jobs_folder import JobsFolder
+from otel_lens.jobs.privacy import Privacy
+from otel_lens.jobs.recording import JobRecording
+from otel_lens.jobs.summary import Summary
+from otel_lens.model import Batch, Drop, Interval, Verdict, Workload
+from otel_lens.model.jobs import Job
+from otel_lens.model.settings import Settings
+from otel_lens.probes.shared.jobs import Roster
+
+#: Between the points of a recording that is full.
+_SPARSE_NS = 3600 * 10**9
+_FLUSH_S = 2.0
+
+
+class _Account:
+    def __init__(self, job: Job, recording: JobRecording | None, interval_ns: int) -> None:
+        self.summary = Summary()
+        self._job, self._recording, self._interval_ns = job, recording, interval_ns
+        self._privacy = Privacy()
+        #: What has not been collected, so a quiet job holds none, and for how long.
+        self._metrics: Metrics | None = None
+        self._uncollected_ns = 0
+
+    def add(self, own: Batch, verdicts: list[Verdict], lang: str) -> None:
+        if own.tallies or own.readings:
+            self._metrics = self._metrics or Metrics(self._job.workload)
+            self._metrics.add_batch(own)
+        for tally in own.tallies:
+            self._privacy.know(tally.owner)
+        shown = [self._privacy.verdict(verdict, lang) for verdict in verdicts]
+        for pair in zip(verdicts, shown, strict=True):
+            self.summary.add_verdict(*pair)
+        if self._recording:
+            self._recording.add_spans(map(self._privacy.span, own.intervals), list(filter(None, shown)))
+
+    def pass_time(self, batch: Batch) -> None:
+        if self._metrics:
+            self._uncollected_ns += batch.duration_ns
+            due_ns = _SPARSE_NS if self._recording and self._recording.full else self._interval_ns
+            if self._uncollected_ns + batch.duration_ns / 2 >= due_ns:
+                self._collect(batch.end_ns)
+
+    def settle(self, now_ns: int) -> Interval:
+        self._collect(now_ns)
+        span = self.summary.span(self._job, now_ns)
+        if self._recording:
+            self._recording.end(span)
+        return span
+
+    def _collect(self, now_ns: int) -> None:
+        deltas = self._metrics.collect(now_ns)[0] if self._metrics else []
+        self._metrics, self._uncollected_ns = None, 0
+        self.summary.add_points(deltas)
+        if self._recording:
+            self._recording.add_points(deltas)
+
+
+class Accounts:
+    """Only the constructor raises, with LensError, and only `close` waits."""
+
+    def __init__(self, settings: Settings, roster: Roster) -> None:
+        self._settings, self._roster = settings, roster
+        self._shared = environment.resource_attributes()
+        self._packer = Packer(otlp_json, self._shared, DELTA, roster.user_of)
+        self._folder = JobsFolder(path) if (path := settings["slurm.recordings"]) else None
+        self._open: dict[Job, _Account] = {}
+
+    def observe(self, batch: Batch, verdicts: list[Verdict], *, last: bool = False) -> bool:
+        """Adds to the batch the summary of each job that ends, or with `last` of all. True if any did."""
+        for job in self._roster.running():
+            if job not in self._open:
+                self._open[job] = self._begin(job)
+        if self._folder:
+            losses = self._folder.take_losses().items()
+            batch.drops += [Drop("export", reason, count, lossy=False) for reason, count in losses if count]
+        if not self._open:
+            return False
+        self._share_out(batch, verdicts)
+        lossy = any(drop.lossy for drop in batch.drops)
+        for account in self._open.values():
+            account.summary.lossy |= lossy
+            account.pass_time(batch)
+        ended = self._roster.take_ended(batch.end_ns, last)
+        summaries = [self._open.pop(job).settle(batch.end_ns) for job in ended]
+        if self._settings["spans.level"] != "off":
+            batch.intervals += summaries
+        return bool(ended)
+
+    def is_over(self, workload: Workload) -> bool:
+        job = self._roster.job_of(workload)
+        return job is not None and job.end_ns is not None
+
+    def close(self) -> None:
+        if self._folder:
+            self._folder.close(_FLUSH_S)
+
+    def _begin(self, job: Job) -> _Account:
+        recording = None
+        if self._folder:
+            recording = JobRecording(job, self._folder, self._packer, self._settings["slurm.recording_size"])
+            recording.begin({**self._shared, **job.workload.resource})
+        return _Account(job, recording, self._settings["slurm.recording_interval"])
+
+    def _share_out(self, batch: Batch, verdicts: list[Verdict]) -> None:
+        job_of = self._roster.job_of
+        shares: defaultdict[Job | None, tuple[Batch, list[Verdict]]] = defaultdict(
+            lambda: (Batch(batch.end_ns, batch.duration_ns), [])
+        )
+        for tally in batch.tallies:
+            shares[job_of(tally.owner.workload)][0].tallies.append(tally)
+        for reading in batch.readings:
+            shares[job_of(reading.workload)][0].readings.append(reading)
+        for interval in batch.intervals if self._folder else ():
+            shares[job_of(interval.owner.workload)][0].intervals.append(interval)
+        for verdict in verdicts:
+            shares[job_of(verdict.owner.workload)][1].append(verdict)
+        for job, share in shares.items():
+            if job and job in self._open:
+                self._open[job].add(*share, self._settings["lang"])

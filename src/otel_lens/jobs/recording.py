@@ -1,0 +1,44 @@
+"""What goes into one job's recording."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from otel_lens.export import otlp_json
+from otel_lens.export.encoding import Packer, Request
+from otel_lens.export.recording.jobs_folder import JobsFolder
+from otel_lens.export.verdict_span import to_span
+from otel_lens.model import Interval, Verdict
+from otel_lens.model.jobs import Job
+from otel_lens.model.records import Point
+
+
+class JobRecording:
+    """Once it is `full` it takes no more events, but its totals and incidents stay complete."""
+
+    def __init__(self, job: Job, folder: JobsFolder, packer: Packer, size: int) -> None:
+        self._job, self._folder, self._packer = job, folder, packer
+        self._room = size
+
+    @property
+    def full(self) -> bool:
+        return self._room <= 0
+
+    def begin(self, resource: Mapping[str, str]) -> None:
+        self._put([Request("traces", otlp_json.first_line(resource), 0)], precious=True)
+
+    def add_spans(self, intervals: Iterable[Interval], verdicts: Sequence[Verdict]) -> None:
+        told = (to_span(verdict) for verdict in verdicts if verdict.incident_id or not self.full)
+        self._put(self._packer.spans(told), precious=True)
+        if not self.full:
+            self._put(self._packer.spans((span, None) for span in intervals), precious=False)
+
+    def add_points(self, deltas: Iterable[Point]) -> None:
+        self._put(self._packer.points(deltas), precious=True)
+
+    def end(self, summary: Interval) -> None:
+        self._put(self._packer.spans([(summary, None)]), precious=True)
+        self._folder.end(self._job)
+
+    def _put(self, requests: Iterable[Request], precious: bool) -> None:
+        for request in requests:
+            self._room -= len(request.body)
+            self._folder.put(self._job, request._replace(precious=precious))

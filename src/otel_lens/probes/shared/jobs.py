@@ -1,0 +1,123 @@
+"""Which Slurm jobs there are, whose each is, and when it ends. Nothing here comes from what a job can set."""
+
+import contextlib
+import functools
+import pwd
+import queue
+import re
+import threading
+from collections import OrderedDict
+from typing import NamedTuple
+
+from otel_lens.bpf import Kernel
+from otel_lens.model import Workload
+from otel_lens.model.jobs import Job
+from otel_lens.model.text import decode
+from otel_lens.probes.shared.clock import boot_ns, boot_to_unix_ns
+from otel_lens.probes.shared.losses import Losses
+from otel_lens.semconv.resource import USER_ID, USER_NAME
+from otel_lens.workload.identity import identify, names_of
+
+MOST_JOBS = 1024
+#: Last events come after the cgroup has gone, and Slurm may remove it between one step and the next.
+_LINGER_NS = 2 * 10**9
+#: Where slurmstepd, prologs and adopted ssh sessions run, and with them programs of other users.
+_NOT_THE_OWNERS = re.compile(r"/step_(?:extern|[^/]*/slurm[^/]*)(?:/|$)")
+
+
+class _Place(NamedTuple):
+    """Where in a job a process is."""
+
+    job_cgroup: int
+    runs_as_owner: bool
+
+
+class Roster:
+    def __init__(self, kernel: Kernel, losses: Losses) -> None:
+        self._cgroups, self._lives = kernel.maps["cgroups"], kernel.maps["cgroup_lives"]
+        self._losses = losses
+        self._began_ns = boot_ns()
+        #: By the path of its cgroup, each job and that cgroup's id.
+        self._running: dict[str, tuple[Job, int]] = {}
+        self._ended: OrderedDict[str, tuple[Job, int]] = OrderedDict()
+        self._place = functools.lru_cache(maxsize=1024)(self._find_place)
+        self._nameless: queue.Queue[Job] = queue.Queue(MOST_JOBS)
+        self._namer = threading.Thread(target=self._name_users, name="user names", daemon=True)
+
+    def note(self, workload: Workload, cgroups: tuple[int, ...], uid: int) -> None:
+        """A process has arrived. `uid` is its real one."""
+        names = names_of(workload)
+        if not (path := names.slurm_path) or not (place := self._place(cgroups, path)):
+            return
+        if path in self._running:
+            job = self._running[path][0]
+        elif path in self._ended and self._ended[path][1] == place.job_cgroup:
+            return
+        elif len(self._running) >= MOST_JOBS:
+            self._losses.add("agent", "jobs_full")
+            return
+        else:
+            life = self._lives.get(place.job_cgroup)
+            made_ns = life.made if life else 0
+            start_ns = (made_ns or self._began_ns) + boot_to_unix_ns()
+            job = Job(identify({"": path}, "", None), start_ns, joined_late=not made_ns)
+        self._running[path] = job, place.job_cgroup
+        if job.uid is None and (names.slurm_uid is not None or (uid and place.runs_as_owner)):
+            job.uid = uid if names.slurm_uid is None else names.slurm_uid
+            self._ask_name(job)
+
+    def running(self) -> list[Job]:
+        return [job for job, _ in self._running.values()]
+
+    def take_ended(self, now_ns: int, last: bool = False) -> list[Job]:
+        """The jobs that have ended by this Unix time. With `last`, also those that go on unwatched."""
+        ended = []
+        for path, (job, cgroup) in list(self._running.items()):
+            life = self._lives.get(cgroup)
+            end_ns = life.removed + boot_to_unix_ns() if life and life.removed else None
+            if last or (end_ns and end_ns + _LINGER_NS <= now_ns):
+                job.end_ns = end_ns
+                ended.append(job)
+                self._ended.pop(path, None)
+                self._ended[path] = self._running.pop(path)
+                if len(self._ended) > MOST_JOBS:
+                    self._ended.popitem(last=False)
+        return ended
+
+    def job_of(self, workload: Workload) -> Job | None:
+        """It may have ended."""
+        path = names_of(workload).slurm_path or ""
+        known = self._running.get(path) or self._ended.get(path)
+        return known[0] if known else None
+
+    def user_of(self, workload: Workload) -> dict[str, str]:
+        """What a workload's resource gains once its job's owner is known."""
+        if not (job := self.job_of(workload)) or job.uid is None:
+            return {}
+        return {USER_ID: str(job.uid)} | ({USER_NAME: job.user_name} if job.user_name else {})
+
+    def _find_place(self, cgroups: tuple[int, ...], job_path: str) -> _Place | None:
+        """None unless root made the job's cgroup: a user may name those of their own as Slurm would."""
+        for identifier in cgroups:
+            chain = []
+            while (cgroup := self._cgroups.get(identifier)) and cgroup.parent:
+                chain.append((identifier, cgroup))
+                identifier = cgroup.parent
+            path = "".join(f"/{decode(cgroup.name)}" for _, cgroup in reversed(chain))
+            if f"{path}/".startswith(f"{job_path}/"):
+                identifier, cgroup = chain[-job_path.count("/")]
+                if cgroup.uid == 0:
+                    return _Place(identifier, not _NOT_THE_OWNERS.match(path, len(job_path)))
+        return None
+
+    def _ask_name(self, job: Job) -> None:
+        if not self._namer.is_alive():
+            self._namer.start()
+        with contextlib.suppress(queue.Full):
+            self._nameless.put_nowait(job)
+
+    def _name_users(self) -> None:
+        """In a thread of its own, since a directory server may take minutes to answer."""
+        while job := self._nameless.get():
+            with contextlib.suppress(KeyError, OSError):
+                job.user_name = pwd.getpwuid(job.uid or 0).pw_name
