@@ -11,6 +11,7 @@ from queue import SimpleQueue
 
 from otel_lens import config
 from otel_lens.export import Exporter
+from otel_lens.health.vitals import Vitals
 from otel_lens.model import Owner
 from otel_lens.model.records import Record
 from otel_lens.model.settings import Settings
@@ -43,6 +44,7 @@ class Agent:
         myself = Owner(identify(procfs.cgroups_of("self"), "otel-lens", "otel-lens"))
         self._settings = settings = dict(settings)
         self._reloaded: SimpleQueue[Settings] = SimpleQueue()
+        self._listener = listener
         self._judge = Judge(settings, myself, whole_life=launching)
         self._stopped = os.eventfd(0)
         self.trace: RunTrace | None = None
@@ -51,12 +53,13 @@ class Agent:
             on_error.callback(self.sensor.close)
             if self.sensor.failures and all(probe.always for probe in self.sensor.probes):
                 raise next(iter(self.sensor.failures.values()))
+            self.vitals = Vitals(self.sensor, myself.workload, heartbeat=not launching)
             self._exporter = Exporter(
                 myself.workload,
                 output=settings["output"],
                 network=network,
                 metric_interval_s=metric_interval_s or (1 if launching else 10),
-                listener=listener,
+                listener=self._tell,
                 verdict_spans=settings["spans.level"] != "off",
             )
             on_error.pop_all()
@@ -111,12 +114,17 @@ class Agent:
             log.warning("These keep their old values until a restart: %s", ", ".join(stuck))
         log.info("reloaded: %s", ", ".join(live) or "nothing changed")
 
+    def _tell(self, record: Record) -> None:
+        self.vitals.hear(record)
+        if self._listener:
+            self._listener(record)
+
     def _tick(self, last_status: int | None = None) -> None:
         batch = self.sensor.read(last=last_status is not None, adopt=self.trace.adopt if self.trace else None)
         verdicts = self._judge.observe(batch)
         if last_status is not None:
             verdicts += self._judge.finish()
-        batch.readings += self._judge.readings()
+        batch.readings += self._judge.readings() + self.vitals.tick(last=last_status is not None)
         if self.trace and self._settings["spans.level"] != "off":
             self.trace.adopt_verdicts(verdicts)
             if last_status is not None:

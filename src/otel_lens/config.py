@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from otel_lens import verdicts
+from otel_lens import health, verdicts
 from otel_lens.model import LensError
 from otel_lens.model.override import Override, pattern
 from otel_lens.model.settings import Setting, Settings, choice, number
@@ -70,6 +70,7 @@ SETTINGS = {
             "Which events become spans: `off`, `verdicts`, `traced` or `all`. Under `run`, `all`.",
         ),
         Setting("spans.per_second", number, 100, "The span budget, with 10 s of burst. Under `run`, 5000."),
+        *health.SETTINGS,
         *(setting for probe in PROBES.values() for setting in probe.settings),
         *verdicts.SETTINGS,
     )

@@ -47,9 +47,16 @@ def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **o
         raise LensError(f"--duration cannot be {duration:g}", "Give a number of seconds above 0")
     settings = settings_from(options)
     targets = Targets(pids, cgroups, host=not (pids or cgroups))
+    endpoint = None
+    if settings["health.listen"]:  # before the probes, which BCC takes a minute to load
+        from otel_lens.health.endpoint import Endpoint
+
+        endpoint = Endpoint(*settings["health.listen"])
     watcher = Agent(
         settings, targets, network=endpoint_is_set() or not settings["output"], listener=_log_verdict
     )
+    if endpoint:
+        endpoint.vitals = watcher.vitals
 
     def stop_when_told() -> None:
         signal.sigtimedwait(_ENDINGS, min(duration, _LONGEST_S))

@@ -80,6 +80,9 @@ class Gpu(Probe):
             if "busy" not in gpu
         ]
 
+    def known_blind_spots(self) -> list[LensError]:
+        return [self._nvml.problem] if self._nvml.problem else []
+
     def prepare(self) -> None:
         self._nvml.ask()
 

@@ -85,6 +85,10 @@ class Probe:
         for unseen, error in self.shared.kernel.start(self.object, self.optional_hooks).items():
             self.blind_spots.append(LensError(f"{error.cause}, so {unseen}", error.remedy))
 
+    def known_blind_spots(self) -> list[LensError]:
+        """Those that it can name now, without waiting: the loop asks."""
+        return self.blind_spots
+
     def signals(self) -> tuple[Signal, ...]:
         return ()
 
