@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from otel_lens import config
 from otel_lens.export import Exporter
 from otel_lens.health.vitals import Vitals
+from otel_lens.jobs import Accounts
 from otel_lens.model import Owner
 from otel_lens.model.records import Record
 from otel_lens.model.settings import Settings
@@ -54,6 +55,8 @@ class Agent:
             if self.sensor.failures and all(probe.always for probe in self.sensor.probes):
                 raise next(iter(self.sensor.failures.values()))
             self.vitals = Vitals(self.sensor, myself.workload, heartbeat=not launching)
+            jobs = self.sensor.shared.owners.jobs
+            self._accounts = None if launching else Accounts(settings, jobs)
             self._exporter = Exporter(
                 myself.workload,
                 output=settings["output"],
@@ -61,6 +64,9 @@ class Agent:
                 metric_interval_s=metric_interval_s or (1 if launching else 10),
                 listener=self._tell,
                 verdict_spans=settings["spans.level"] != "off",
+                rotate_size=settings["recording.rotate_size"],
+                keep=settings["recording.keep"],
+                learnt=jobs.user_of,
             )
             on_error.pop_all()
         for name, error in self.sensor.failures.items():
@@ -103,6 +109,8 @@ class Agent:
     def close(self) -> None:
         self.sensor.close()
         self._exporter.close(_FLUSH_S)
+        if self._accounts:
+            self._accounts.close()
 
     def _tune(self, settings: Settings) -> None:
         changed = [key for key, value in settings.items() if value != self._settings[key]]
@@ -129,4 +137,7 @@ class Agent:
             self.trace.adopt_verdicts(verdicts)
             if last_status is not None:
                 self.trace.end(batch, last_status)
+        ended = self._accounts and self._accounts.observe(batch, verdicts, last=last_status is not None)
         self._exporter.export(batch, verdicts)
+        if self._accounts and ended:
+            self._exporter.retire(self._accounts.is_over)

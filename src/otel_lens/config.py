@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from otel_lens import health, verdicts
 from otel_lens.model import LensError
 from otel_lens.model.override import Override, pattern
-from otel_lens.model.settings import Setting, Settings, choice, number
+from otel_lens.model.settings import Setting, Settings, choice, duration, number, size
 from otel_lens.probes import PROBES
 
 if sys.version_info >= (3, 11):
@@ -51,6 +51,12 @@ def _path(value: object) -> Path | None:
     return Path(value) if value else None
 
 
+def _parts(value: object) -> int:
+    if not re.fullmatch(r"\d{1,3}", str(value).strip()):
+        raise ValueError("a whole number from 0 to 999")
+    return int(str(value))
+
+
 SETTINGS = {
     setting.key: setting
     for setting in (
@@ -63,6 +69,11 @@ SETTINGS = {
         ),
         Setting("lang", choice("en", "ja"), "en", "The language of verdicts and reports: `en` or `ja`."),
         Setting("output", _path, "", "A file to record to."),
+        Setting("recording.rotate_size", size, "1GiB", "When `output` rotates; 0 for never. Under `run`, 0."),
+        Setting("recording.keep", _parts, 4, "How many older parts of `output` are kept."),
+        Setting("slurm.recordings", _path, "", "A folder in which `agent` writes one recording a job."),
+        Setting("slurm.recording_size", size, "256MiB", "From this size a job's recording takes no events."),
+        Setting("slurm.recording_interval", duration, "10s", "The time between points in a job's recording."),
         Setting(
             "spans.level",
             choice("off", "verdicts", "traced", "all"),
@@ -81,7 +92,7 @@ _OF_OVERRIDES = {
     for setting in (*(Setting(key, pattern, "", "") for key in _WHERE), *verdicts.SETTINGS)
 }
 
-RUN_DEFAULTS = {"spans.level": "all", "spans.per_second": 5000}
+RUN_DEFAULTS = {"spans.level": "all", "spans.per_second": 5000, "recording.rotate_size": 0}
 
 
 class Given(NamedTuple):

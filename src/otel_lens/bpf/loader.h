@@ -71,6 +71,7 @@ HELPER(3, long, bpf_map_delete_elem, void *map, const void *key);
 HELPER(8, u32, bpf_get_smp_processor_id, void);
 HELPER(12, long, bpf_tail_call, void *context, void *programs, u32 index);
 HELPER(14, u64, bpf_get_current_pid_tgid, void);
+HELPER(15, u64, bpf_get_current_uid_gid, void);
 HELPER(35, u64, bpf_get_current_task, void);
 HELPER(112, long, bpf_probe_read_user, void *to, u32 size, const void *from);
 HELPER(113, long, bpf_probe_read_kernel, void *to, u32 size, const void *from);

@@ -74,6 +74,8 @@ LENS_FUNC int lens_note_cgroup(u64 address, u64 parent)
 		bpf_map_update_elem(MAP(cgroups), &id, lens->zeros, MAP_IF_NEW);
 		noted = bpf_map_lookup_elem(MAP(cgroups), &id);
 		if (noted) {
+			/* The uid leads kernfs_iattrs, which is in no header. With none it is root's: a failed read zeroes. */
+			bpf_probe_read_kernel(&noted->uid, sizeof(u32), KREAD(node, iattr));
 			noted->parent = parent ? lens_cgroup_id((void *)parent) : 0;
 			bpf_probe_read_kernel_str(noted->name, sizeof(noted->name), KREAD(node, name));
 		}
@@ -279,6 +281,7 @@ LENS_FUNC int lens_introduce(u32 pid)
 	arrival->pid = pid & PID_INVISIBLE ? 0 : pid;
 	arrival->owner = (bpf_ktime_get_boot_ns() << 11 ^ bpf_get_smp_processor_id()) & ~LENS_CGROUP_BIT;
 	arrival->started = KREAD(leader, start_boottime);
+	arrival->uid = (u32)bpf_get_current_uid_gid();
 	arrival->kernel_thread = KREAD(task, flags) & PF_KTHREAD;
 	executable = KREAD(file, f_path.dentry);
 	if (executable && !arrival->kernel_thread) {

@@ -1,6 +1,7 @@
 /* Follows processes for all probes: who inherits being watched, when an owner ends, and who maps the
  * files that a probe is waiting for. */
 #define LENS_PROBE 0
+#include "jobs.h"
 #include "owner.h"
 #include "syscall.h"
 

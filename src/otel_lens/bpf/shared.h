@@ -117,6 +117,7 @@ struct lens_enclosures {
 
 struct lens_cgroup {
 	u64 parent; /* 0 for a hierarchy's root */
+	u64 uid;    /* of its directory's owner: whoever made it */
 	char name[256];
 };
 
@@ -155,6 +156,7 @@ struct lens_arrival {
 	u64 owner;
 	u64 started;
 	u64 cgroups[LENS_HIERARCHIES]; /* up to the first 0 */
+	u64 uid;		       /* the real one */
 	u32 kernel_thread, in_watched_cgroup;
 	char executable[128];
 	char variables[LENS_VARIABLES][160];

@@ -11,17 +11,17 @@ from otel_lens.cli.completion import files
 
 
 @click.command(cls=Command)
-@click.argument("file", type=Path, shell_complete=files)
+@click.argument("recordings", type=Path, nargs=-1, required=True, metavar="FILE...", shell_complete=files)
 @lang_option
-def report(file: Path, **options: Any) -> None:
-    """Print the report of a recording. Needs no privileges."""
-    from otel_lens.export.recording import read
+def report(recordings: tuple[Path, ...], **options: Any) -> None:
+    """Print the report of a recording, or of several together. Needs no privileges."""
+    from otel_lens.export.recording import read_showing_progress
     from otel_lens.model import Verdict
     from otel_lens.report import Report
     from otel_lens.verdicts import reworded
 
     lang = settings_from(options)["lang"]
     summary = Report(lang)
-    for record in read(file):
+    for record in read_showing_progress(recordings):
         summary.add(reworded(record, lang) if isinstance(record, Verdict) else record)
     summary.print(sys.stdout)

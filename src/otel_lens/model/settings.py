@@ -12,6 +12,7 @@ from typing import Any
 Settings = Mapping[str, Any]
 
 _UNIT_NS = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9}
+_UNIT_BYTES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _NUMBER = r"\d{1,9}(?:\.\d+)?"
 
 
@@ -36,6 +37,14 @@ def number(value: object) -> float:
     if not re.fullmatch(_NUMBER, str(value).strip()):
         raise ValueError("a number from 0 to 999999999")
     return float(str(value))
+
+
+def size(value: object) -> int:
+    """Bytes."""
+    match = re.fullmatch(rf"({_NUMBER}) ?({'|'.join(_UNIT_BYTES)})|0", str(value).strip())
+    if not match:
+        raise ValueError('0, or a size with its unit, such as "500MB" or "1GiB"')
+    return round(float(match[1]) * _UNIT_BYTES[match[2]]) if match[1] else 0
 
 
 def boolean(value: object) -> bool:

@@ -12,6 +12,7 @@ from otel_lens.bpf import Kernel
 from otel_lens.model import Owner, SpanRef
 from otel_lens.model.text import decode
 from otel_lens.probes.shared.clock import boot_ns
+from otel_lens.probes.shared.jobs import Roster
 from otel_lens.probes.shared.losses import Losses
 from otel_lens.probes.shared.notices import Notices
 from otel_lens.probes.shared.scope import hierarchy_in
@@ -35,6 +36,7 @@ class Owners:
     def __init__(self, kernel: Kernel, notices: Notices, losses: Losses) -> None:
         self._cgroup_names, self._losses = kernel.maps["cgroups"], losses
         self._maps = kernel.maps
+        self.jobs = Roster(kernel, losses)
         #: Each gives owners that a probe's maps still name, such as a daemon's parent that made its socket.
         self.holders: list[Callable[[], Iterable[int]]] = []
         self._swept = time.monotonic()
@@ -136,6 +138,7 @@ class Owners:
         owner = Owner(workload, arrival.pid or None, executable, arrival.started, parent)
         self._processes[arrival.owner] = _Process(owner, cgroups)
         self._latest[arrival.pid] = arrival.owner
+        self.jobs.note(workload, cgroups, arrival.uid)
 
     def _depart(self, departure: Any) -> None:
         self._departed[departure.owner] = time.monotonic()
