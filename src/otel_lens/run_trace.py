@@ -5,6 +5,7 @@ from otel_lens.semconv.common import ERROR_TYPE, EXIT_CODE
 
 _LONGEST_NS = 600 * 10**9
 _MOST_SPANS = 10_000
+_MOST_LINKS = 128
 
 
 class RunTrace:
@@ -17,7 +18,9 @@ class RunTrace:
 
     def adopt(self, batch: Batch) -> None:
         for interval in list(batch.intervals):
-            if interval.parent is None:
+            if interval.root:
+                self._root.links = (*self._root.links, interval.ref)[:_MOST_LINKS]
+            elif interval.parent is None:
                 if self._spans >= _MOST_SPANS:
                     self._cut(batch)
                 interval.parent = self._child(interval.start_ns, interval.end_ns)

@@ -39,6 +39,8 @@ class Interval:
     span_id: bytes = field(default_factory=lambda: random.randbytes(8))
     #: The trace that it begins if it has no parent.
     own_trace_id: bytes = field(default_factory=lambda: random.randbytes(16))
+    #: That trace is its own even under `run`, whose span then links to it.
+    root: bool = False
 
     @property
     def ref(self) -> SpanRef:

@@ -38,6 +38,6 @@ class Budget:
         return kept, dropped
 
 
-def _worth(interval: Interval) -> tuple[bool, bool, int]:
+def _worth(interval: Interval) -> tuple[bool, bool, bool, int]:
     """A span that is no single signal's sums up others, as a time budget does, and goes last."""
-    return interval.signal is None, ERROR_TYPE in interval.attributes, interval.longest_ns
+    return interval.root, interval.signal is None, ERROR_TYPE in interval.attributes, interval.longest_ns
