@@ -136,7 +136,7 @@ def test_a_backend_without_metrics_costs_one_log_line(tmp_path, protocol):
 
 def test_the_jaeger_example_shows_the_verdicts_of_the_demo(tmp_path):
     script = CHECKOUT / "examples/jaeger/start-jaeger.sh"
-    with backends.running([script], {"PATH": str(backends.binary("jaeger").parent)}) as log:
+    with backends.running([script], {"PATH": str(backends.binary("jaeger").parent)}) as (_, log):
         jaeger = backends.Jaeger(log)
         listening = subprocess.check_output(["ss", "-Hltun"], text=True).splitlines()
         assert {line.split()[4].rpartition(":")[0] for line in listening} <= {"127.0.0.1", "[::1]"}
@@ -188,7 +188,10 @@ def test_the_collector_replays_a_recording(checkout):
         assert_exact_metrics(collector, checkout.disk)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in CONFIGS.iterdir()))
+FLEET = {"node.yaml", "no-kubernetes.yaml", "gateway.yaml"}  # test_fleet.py runs these
+
+
+@pytest.mark.parametrize("name", sorted({path.name for path in CONFIGS.iterdir()} - FLEET))
 def test_the_collector_loads_every_configuration(name, tmp_path):
     theirs = tmp_path / "theirs.yaml"
     theirs.write_text("exporters: {debug: }")
