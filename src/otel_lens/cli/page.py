@@ -1,0 +1,74 @@
+"""`--html`: the option, its file, and the report that may go there too."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from otel_lens.cli.common import log
+from otel_lens.cli.completion import files
+from otel_lens.model import LensError
+from otel_lens.model.text import printable
+
+html_option = click.option(
+    "--html", type=Path, metavar="PAGE", shell_complete=files, help="Write the report as a web page too."
+)
+
+
+class Reporter:
+    """Gathers a report. The page is opened at once, but keeps what it holds until `save`."""
+
+    def __init__(self, lang: str, page: Path | None, recording: Path | None) -> None:
+        from otel_lens import invoker
+        from otel_lens.report import Report
+
+        self._fd: int | None = None
+        if not page:
+            self.report = Report(lang)
+            return
+        from otel_lens.report.html import Page
+
+        self.report = self._page = Page(lang)
+        self._path, self._unused = page, not os.path.lexists(page)
+        with self._writing():
+            # Without O_NONBLOCK, opening a pipe that nobody reads would hang.
+            self._fd = invoker.open_output(page, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY)
+        os.set_blocking(self._fd, True)
+        # Only now, as two names of a file that does not exist yet cannot be compared.
+        if recording and os.path.exists(recording) and os.path.samestat(os.fstat(self._fd), recording.stat()):
+            self.close()
+            raise LensError(f"{page} is the recording", "Give --html another file, such as report.html")
+
+    def save(self) -> None:
+        """Writes the page, if one was asked for."""
+        if self._fd is None:
+            return
+        html = self._page.html()
+        with self._writing(), open(self._fd, "w", encoding="utf-8", closefd=False) as file:
+            if stat.S_ISREG(os.fstat(self._fd).st_mode):
+                file.truncate(0)
+            file.write(html)
+        self._unused = False
+        log.info("Wrote %s", self._path)
+
+    def close(self) -> None:
+        from otel_lens import invoker
+
+        if self._fd is not None:
+            os.close(self._fd)
+            if self._unused:
+                with contextlib.suppress(OSError), invoker.acting():
+                    self._path.unlink()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise LensError(
+                f"Cannot write {printable(str(self._path))}: {error.strerror}",
+                "Give --html a file in a folder that exists, has room, and that you may write to",
+            ) from None

@@ -1,0 +1,64 @@
+"""`otel-lens top`"""
+
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from otel_lens.cli.common import Command, hold, in_background, lang_option, loading_options, settings_from
+
+_ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+
+@click.command(cls=Command)
+@click.option(
+    "--pid", "pids", type=int, multiple=True, metavar="N", help="Watch this process and its descendants."
+)
+@click.option(
+    "--cgroup", "cgroups", type=Path, multiple=True, metavar="DIR", help="Watch this cgroup's tree."
+)
+@loading_options
+@lang_option
+def top(pids: tuple[int, ...], cgroups: tuple[Path, ...], **options: Any) -> None:
+    """Show open verdicts, workloads, GPUs, disks and peers, live.
+
+    Watches the host, or the given processes and cgroups. Press q to quit. Exports only if an OTLP endpoint
+    is set, and records nothing.
+    """
+    hold(_ENDINGS)
+    from concurrent.futures import ThreadPoolExecutor
+
+    from otel_lens.agent import Agent
+    from otel_lens.export import endpoint_is_set
+    from otel_lens.lang import translator
+    from otel_lens.probes.shared.scope import Targets
+    from otel_lens.report.top.layout import Watching
+    from otel_lens.report.top.screen import Screen, require_terminal
+
+    require_terminal()
+    # The daemon's config file and variables may be in force: its recordings and its pace are not for top.
+    settings = {**settings_from(options), "output": None}
+    os.environ.pop("OTEL_METRIC_EXPORT_INTERVAL", None)
+    screen = Screen(translator(settings["lang"]))
+    targets = Targets(pids, cgroups, host=not (pids or cgroups))
+    agent = Agent(settings, targets, network=endpoint_is_set(), metric_interval_s=1, listener=screen.add)
+    watched = [*(f"pid {pid}" for pid in pids), *(cgroup.name for cgroup in cgroups)] or [os.uname().nodename]
+    probes = [probe.name for probe in agent.sensor.probes]
+
+    def stop_when_told() -> None:
+        signal.sigwait(_ENDINGS)
+        agent.stop()
+
+    in_background(stop_when_told)
+    with ThreadPoolExecutor(1) as thread:
+        screen.start_clock()
+        shown = thread.submit(screen.show, Watching(", ".join(watched), probes, agent.sensor.failures))
+        shown.add_done_callback(lambda _: agent.stop())
+        try:
+            agent.watch()
+        finally:
+            screen.close()
+    agent.finish()
+    shown.result()

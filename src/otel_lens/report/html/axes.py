@@ -1,0 +1,71 @@
+"""Scales with round ticks. A position is a percentage: from the left, or from the top."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from otel_lens.model.text import seconds
+from otel_lens.report.html.timeline import SECOND_NS
+
+Write = Callable[[float], str]
+
+_DAY_S = 86400
+_CLOCK_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)
+_MOST_TICKS = 4
+
+
+class Tick(NamedTuple):
+    at: float
+    label: str
+
+
+class Scale(NamedTuple):
+    position: Callable[[float], float]
+    ticks: list[Tick]
+
+
+def round_up(value: float) -> float:
+    """To 1, 2 or 5 times a power of ten."""
+    power = 10.0 ** math.floor(math.log10(value))
+    return next(step * power for step in (1, 2, 5, 10) if step * power >= value * 0.999)
+
+
+def linear(highest: float, write: Write, *, binary: bool = False) -> Scale:
+    least = max(highest, 1e-9) / _MOST_TICKS
+    step = 2.0 ** math.ceil(math.log2(least)) if binary else round_up(least)
+    steps = max(math.ceil(highest / step - 0.001), 1)
+    ticks = [Tick(100 - 100 * n / steps, write(n * step) if n else "0") for n in range(steps + 1)]
+    return Scale(lambda value: 100 - 100 * max(value, 0) / (steps * step), ticks)
+
+
+def logarithmic(lowest_s: float, highest_s: float) -> Scale:
+    low = math.floor(math.log10(lowest_s))
+    high = max(math.ceil(math.log10(highest_s)), low + 1)
+
+    def position(value: float) -> float:
+        return 100 * (high - math.log10(value)) / (high - low)
+
+    powers = range(high, low - 1, -math.ceil((high - low) / _MOST_TICKS))
+    return Scale(position, [Tick(position(10.0**power), seconds(10.0**power)) for power in powers])
+
+
+def clock(first_ns: int, last_ns: int) -> Scale:
+    """Of Unix time in nanoseconds, with ticks at round local times."""
+
+    def position(time_ns: float) -> float:
+        return 100 * (time_ns - first_ns) / max(last_ns - first_ns, 1)
+
+    least = (last_ns - first_ns) / SECOND_NS / _MOST_TICKS
+    step = next((step for step in _CLOCK_STEPS_S if step >= least), math.ceil(least / _DAY_S) * _DAY_S)
+    form = "%m-%d" if step >= _DAY_S else "%H:%M" if step >= 60 else "%H:%M:%S"
+    first_s = -(-first_ns // SECOND_NS)
+    first_s += -(first_s + time.localtime(first_s).tm_gmtoff) % min(step, _DAY_S)
+    times = range(first_s, last_ns // SECOND_NS + 1, step)
+    ticks = [Tick(position(at * SECOND_NS), time.strftime(form, time.localtime(at))) for at in times]
+    return Scale(position, ticks)
+
+
+def elapsed(duration_ns: int) -> list[Tick]:
+    step = max(round(round_up(duration_ns / _MOST_TICKS)), 1)
+    return [Tick(100 * at / duration_ns, seconds(at / SECOND_NS)) for at in range(0, duration_ns + 1, step)]

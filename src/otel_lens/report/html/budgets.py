@@ -1,0 +1,63 @@
+"""Time budgets as bars: where the time of a workload's spans, or of one span, went."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from otel_lens.lang import message
+from otel_lens.model import Totals
+from otel_lens.model.records import Point
+from otel_lens.report.html.names import OTHERS
+from otel_lens.semconv.time_budget import PART
+
+KEPT_WORKLOADS = 1000
+SHOWN_WORKLOADS = 12
+
+PARTS = {
+    "cpu": message("Computing"),
+    "runqueue": message("Waiting for a CPU"),
+    "disk": message("Disk and files"),
+    "network": message("The network"),
+    "lock": message("Locks and other threads"),
+    "sleep": message("Sleeping"),
+    "memory": message("Waiting for memory"),
+    "gpu_copy": message("GPU copies"),
+    "gpu_sync": message("Waiting for the GPU"),
+    "await": message("Awaiting"),
+    "other": message("Something else"),
+}
+
+
+class Slice(NamedTuple):
+    part: str
+    seconds: float
+    #: Percentages of the whole.
+    left: float
+    width: float
+
+
+def slices(parts: Mapping[str, object]) -> list[Slice]:
+    """The largest first."""
+    known = {part: time for part, time in parts.items() if isinstance(time, int | float) and 0 < time < 1e30}
+    whole, left, result = sum(known.values()), 0.0, []
+    for part, time in sorted(known.items(), key=lambda item: -item[1]):
+        result.append(Slice(part, time, left, 100 * time / whole))
+        left += result[-1].width
+    return result
+
+
+class Budgets:
+    def __init__(self) -> None:
+        self._workloads: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+
+    def add(self, point: Point) -> None:
+        name, part = point.workload.name, str(point.attributes.get(PART))
+        if name not in self._workloads and len(self._workloads) >= KEPT_WORKLOADS:
+            name = OTHERS
+        if not isinstance(point.value, Totals) and point.value > 0:
+            self._workloads[name][part if part in PARTS else "other"] += point.value
+
+    def largest(self) -> list[tuple[str, float, list[Slice]]]:
+        """Workloads, each with its seconds and their parts."""
+        every = [(name, sum(parts.values()), slices(parts)) for name, parts in self._workloads.items()]
+        return sorted(every, key=lambda one: -one[1])[:SHOWN_WORKLOADS]

@@ -1,0 +1,38 @@
+"""Lines of styled text, measured in a terminal's columns."""
+
+from typing import Literal, NamedTuple
+
+from rich.cells import cell_len, set_cell_size
+
+from otel_lens.model.text import printable
+from otel_lens.report.wrapping import wrap
+
+Style = Literal["plain", "bold", "faint", "accent", "ok", "caution", "warning"]
+
+
+class Piece(NamedTuple):
+    text: str
+    style: Style = "plain"
+
+
+Line = list[Piece]
+
+
+def width_of(line: Line) -> int:
+    return sum(cell_len(piece.text) for piece in line)
+
+
+def fitted(text: str, width: int, *, right: bool = False) -> str:
+    """Exactly that wide. What is too long loses its middle, as names tend to differ at their ends."""
+    if cell_len(text) > width:
+        tail = set_cell_size(text[::-1], (width - 1) // 2)[::-1]
+        return f"{set_cell_size(text, width // 2)}…{tail}"
+    padding = " " * (width - cell_len(text))
+    return padding + text if right else text + padding
+
+
+def hanging(lead: Line, text: str, style: Style, width: int) -> list[Line]:
+    """The text wrapped, with every line starting where the lead ends."""
+    indent = width_of(lead)
+    lines = wrap(printable(text), max(width - indent, 10))
+    return [[*([Piece(" " * indent)] if n else lead), Piece(line, style)] for n, line in enumerate(lines)]
