@@ -20,7 +20,7 @@ MAX_RELOCATIONS = 1 << 20
 STT_OBJECT, STT_FUNC, STT_TLS = 1, 2, 6
 _ET_EXEC = 2
 _PT_LOAD, _PT_DYNAMIC, _PT_TLS = 1, 2, 7
-_PF_X = 1
+_PF_X, _PF_W = 1, 2
 _DT_PLTRELSZ, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ = 2, 4, 5, 6, 7, 8
 _DT_DEBUG, _DT_JMPREL = 21, 23
 _DT_GNU_HASH, _DT_VERSYM, _DT_RELACOUNT = 0x6FFFFEF5, 0x6FFFFFF0, 0x6FFFFFF9
@@ -79,6 +79,7 @@ class Elf:
         self.machine: int = machine
         self._loads = [segment for segment in segments if segment.kind == _PT_LOAD]
         self.code = tuple(segment for segment in self._loads if segment.flags & _PF_X)
+        self.data = tuple(segment for segment in self._loads if segment.flags & _PF_W)
         self.tls = next((segment for segment in segments if segment.kind == _PT_TLS), None)
         self.dynamic = next((segment for segment in segments if segment.kind == _PT_DYNAMIC), None)
         self._tags = dict(self._dynamic_entries())
