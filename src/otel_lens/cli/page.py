@@ -1,9 +1,10 @@
 """`--html`: the option, its file, and the report that may go there too."""
 
+import codecs
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
@@ -11,17 +12,24 @@ import click
 from otel_lens.cli.common import log
 from otel_lens.cli.completion import files
 from otel_lens.model import LensError
-from otel_lens.model.text import printable
 
 html_option = click.option(
     "--html", type=Path, metavar="PAGE", shell_complete=files, help="Write the report as a web page too."
 )
 
 
+def _holds_otlp(path: Path) -> bool:
+    """As when `--html *.jsonl` takes the first recording for the page."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b'{"resource')
+
+
 class Reporter:
     """Gathers a report. The page is opened at once, but keeps what it holds until `save`."""
 
-    def __init__(self, lang: str, page: Path | None, recording: Path | None) -> None:
+    def __init__(self, lang: str, page: Path | None, recordings: Sequence[Path]) -> None:
         from otel_lens import invoker
         from otel_lens.report import Report
 
@@ -38,9 +46,9 @@ class Reporter:
             self._fd = invoker.open_output(page, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY)
         os.set_blocking(self._fd, True)
         # Only now, as two names of a file that does not exist yet cannot be compared.
-        if recording and os.path.exists(recording) and os.path.samestat(os.fstat(self._fd), recording.stat()):
+        if any(os.path.exists(one) and page.samefile(one) for one in recordings) or _holds_otlp(page):
             self.close()
-            raise LensError(f"{page} is the recording", "Give --html another file, such as report.html")
+            raise LensError(f"{page} is a recording", "Give --html another file, such as report.html")
 
     def save(self) -> None:
         """Writes the page, if one was asked for."""
@@ -69,6 +77,6 @@ class Reporter:
             yield
         except OSError as error:
             raise LensError(
-                f"Cannot write {printable(str(self._path))}: {error.strerror}",
+                f"Cannot write {self._path}: {error.strerror}",
                 "Give --html a file in a folder that exists, has room, and that you may write to",
             ) from None

@@ -67,7 +67,8 @@ def watch_command(
     html: Path | None = None,
 ) -> int:
     """`name` is given for a command of our own, which keeps the agent's user."""
-    with contextlib.closing(Reporter(settings["lang"], html, settings["output"])) as reporter:
+    recordings = [settings["output"]] if settings["output"] else []
+    with contextlib.closing(Reporter(settings["lang"], html, recordings)) as reporter:
         return _watch(command, settings, out, name, reporter)
 
 

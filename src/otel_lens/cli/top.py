@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from otel_lens.cli.common import Command, hold, in_background, lang_option, loading_options, settings_from
+from otel_lens.cli.completion import folders
 
 _ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -17,7 +18,13 @@ _ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
     "--pid", "pids", type=int, multiple=True, metavar="N", help="Watch this process and its descendants."
 )
 @click.option(
-    "--cgroup", "cgroups", type=Path, multiple=True, metavar="DIR", help="Watch this cgroup's tree."
+    "--cgroup",
+    "cgroups",
+    type=Path,
+    multiple=True,
+    metavar="DIR",
+    shell_complete=folders,
+    help="Watch this cgroup's tree.",
 )
 @loading_options
 @lang_option
