@@ -11,10 +11,11 @@ from otel_lens.cli.demo import demo
 from otel_lens.cli.explain import explain
 from otel_lens.cli.report import report
 from otel_lens.cli.run import run
+from otel_lens.cli.top import top
 
 
 @click.group(
-    commands=[run, agent, check, demo, report, config, explain, completion],
+    commands=[run, agent, top, check, demo, report, config, explain, completion],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="otel-lens")

@@ -1,20 +1,24 @@
 """`otel-lens demo`"""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
 from otel_lens.cli.common import Command, settings_from, watching_options
+from otel_lens.cli.page import html_option
 from otel_lens.cli.run import watch_command
 
 
 @click.command(cls=Command)
 @watching_options
-def demo(**options: Any) -> None:
+@html_option
+def demo(html: Path | None, **options: Any) -> None:
     """Watch bundled workloads with real faults, and print their verdicts.
 
     They use only loopback and a scratch disk in memory. The disk's error leaves a line in the kernel's log.
     """
     command = (sys.executable, "-m", "otel_lens.demo")
-    sys.exit(watch_command(command, settings_from(options, launching=True), sys.stdout, "otel-lens-demo"))
+    settings = settings_from(options, launching=True)
+    sys.exit(watch_command(command, settings, sys.stdout, "otel-lens-demo", html))

@@ -1,5 +1,6 @@
 """`otel-lens report`"""
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -8,20 +9,24 @@ import click
 
 from otel_lens.cli.common import Command, lang_option, settings_from
 from otel_lens.cli.completion import files
+from otel_lens.cli.page import Reporter, html_option
 
 
 @click.command(cls=Command)
 @click.argument("recordings", type=Path, nargs=-1, required=True, metavar="FILE...", shell_complete=files)
 @lang_option
-def report(recordings: tuple[Path, ...], **options: Any) -> None:
+@html_option
+def report(recordings: tuple[Path, ...], html: Path | None, **options: Any) -> None:
     """Print the report of a recording, or of several together. Needs no privileges."""
     from otel_lens.export.recording import read_showing_progress
     from otel_lens.model import Verdict
-    from otel_lens.report import Report
     from otel_lens.verdicts import reworded
 
     lang = settings_from(options)["lang"]
-    summary = Report(lang)
-    for record in read_showing_progress(recordings):
-        summary.add(reworded(record, lang) if isinstance(record, Verdict) else record)
-    summary.print(sys.stdout)
+    with contextlib.closing(Reporter(lang, html, recordings)) as reporter:
+        for record in read_showing_progress(recordings):
+            reporter.report.add(reworded(record, lang) if isinstance(record, Verdict) else record)
+        try:
+            reporter.report.print(sys.stdout)
+        finally:  # a closed pipe must not cost the page
+            reporter.save()
