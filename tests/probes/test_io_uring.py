@@ -9,6 +9,8 @@ from lab import disks
 from lab.compile import PROGRAMS
 from lab.watching import Watcher
 
+from otel_lens.bpf import Kernel
+from otel_lens.model import LensError
 from otel_lens.model.io_uring import Submitter
 from otel_lens.semconv import block, io_uring
 from otel_lens.semconv.io_uring import BUFFERS, COMPLETION, OPERATION, SUBMISSION
@@ -48,7 +50,7 @@ def reading(seen, metric):
 def assert_nothing_is_left(watch):
     maps = watch.sensor.shared.kernel.maps
     assert not list(maps["uring_pending"].items())
-    assert {ring.in_flight for _, ring in maps["uring_rings"].items()} == {0}
+    assert not any(ring.in_flight for _, ring in maps["uring_rings"].items())
 
 
 @pytest.mark.parametrize(
@@ -151,6 +153,27 @@ def test_unusual_requests_are_counted_once_and_leave_nothing(watch, name, submit
     assert_nothing_is_left(watch)
 
 
+def test_a_message_from_another_ring_completes_nothing(watch):
+    seen = watch(scenario("message"))
+    assert counts(seen, COMPLETION) == {"msg_ring": 1, "read": 1}
+    assert seen.total(COMPLETION).size == 1
+
+
+def test_a_zero_copy_send_is_one_request(watch, netns):
+    seen = watch(scenario("zero_copy"))
+    assert counts(seen, COMPLETION) == {"send_zc": 23}
+    assert seen.total(COMPLETION).size == 23 * 100
+    assert_nothing_is_left(watch)
+
+
+def test_what_a_polling_thread_submits_keeps_the_traceparent(watch, disk):
+    trace, parent = "ab" * 16, "cd" * 8
+    seen = watch(scenario("sqpoll", disk.path), env={"TRACEPARENT": f"00-{trace}-{parent}-01"})
+    assert {span.parent for span in seen.spans("io_uring read")} == {
+        (bytes.fromhex(trace), bytes.fromhex(parent))
+    }
+
+
 def test_requests_with_one_user_data_are_told_apart(watch):
     seen = watch(scenario("same_tag_mixed"))
     assert counts(seen, COMPLETION) == {"nop": 23, "read": 1}
@@ -194,6 +217,13 @@ def test_other_processes_are_not_seen(watch):
     assert os.spawnv(os.P_WAIT, sys.executable, list(map(str, scenario("fail")))) == 0
     seen = watch.read()
     assert not seen.of(SUBMISSION) and not seen.of(COMPLETION)
+
+
+def test_a_kernel_that_cannot_be_served_is_refused_with_a_remedy(monkeypatch):
+    monkeypatch.setattr(Kernel, "call", lambda *_: 0)
+    with pytest.raises(LensError, match="do not tell one request from another") as refusal:
+        Watcher({"probes": "io_uring"})
+    assert "5.14" in refusal.value.remedy
 
 
 def test_waiting_and_cancelling_are_no_outliers(disk):

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import mmap
 import os
+import socket
 import struct
 import sys
 import time
@@ -11,6 +12,7 @@ import time
 libc = ctypes.CDLL(None, use_errno=True)
 SETUP, ENTER, REGISTER = 425, 426, 427
 NOP, READV, FSYNC, READ_FIXED, POLL_ADD, TIMEOUT, CANCEL, READ, WRITE = 0, 1, 3, 4, 6, 11, 14, 22, 23
+MESSAGE, SEND_ZC = 40, 47
 LINK, ASYNC, SKIP_SUCCESS = 4, 16, 64
 SQPOLL = 2
 COUNT, SIZE = 23, 8192
@@ -191,6 +193,29 @@ def multishot():
     assert sorted(ring.results(2)) == [-errno.ECANCELED, 0]
 
 
+def message():
+    """It has the user_data of a request that is in flight on the other ring."""
+    (other, into), ring = pipe_reads(1, tag=5), Ring()
+    ring.add(MESSAGE, other.fd, size=9, at=5)
+    assert (ring.results(1), other.results(1)) == ([0], [9])
+    os.write(into, b"x")
+    assert other.results(1) == [1]
+
+
+def zero_copy():
+    ring = Ring()
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as out,
+    ):
+        into = server.accept()[0]
+        for _ in range(COUNT):
+            ring.add(SEND_ZC, out.fileno(), BUFFER, 100)
+            assert ring.results(1) == [100]
+            into.recv(100, socket.MSG_WAITALL)
+            ring.results(1)
+
+
 def overflow():
     ring = Ring(entries=2)
     for _ in range(COUNT):
@@ -219,7 +244,7 @@ def abandon():
 
 
 def wait():
-    """A timer, a read of a pipe that takes as long, a cancelled one, and a read of a file behind the timer."""
+    """A timer, a read of a pipe that takes as long, a cancelled one, and a disk read behind the timer."""
     ring, into = pipe_reads(2)
     pause = bytearray(struct.pack("2Q", 0, 20_000_000))
     ring.add(TIMEOUT, buffer=address(pause), size=1, flags=8)  # linked whatever its result

@@ -44,7 +44,8 @@ struct uring_pending {
 	struct lens_origin origin;
 	u64 start;
 	u64 thread;
-	u64 opcode;
+	u32 opcode;
+	u32 huge_pages;
 };
 
 LENS_MAP(uring_rings, MAP_HASH, u64, struct uring_ring, 4096);
@@ -170,14 +171,36 @@ LENS_INLINE void uring_completed(struct uring_completion *completion)
 		return record(lens, &untimed, completion->result);
 	}
 	record(lens, pending, completion->result);
-	if (is_among(pending->opcode, PLAIN))
-		note_completion(pending->thread, pending->request,
-				completion->result > 0 && uring_direct(pending->request) ? completion->result : 0);
+	if (is_among(pending->opcode, PLAIN)) {
+		bool pinned = completion->result > 0 && !pending->huge_pages && uring_direct(pending->request);
+
+		note_completion(pending->thread, pending->request, pinned ? completion->result : 0);
+	}
 	if (completion->flags & URING_MORE && !is_among(pending->opcode, ZERO_COPY_SENDS))
 		return;
 	if (!bpf_map_delete_elem(MAP(uring_pending), &key))
 		ADD(ring->in_flight, -1);
 }
+
+LENS_INLINE int queue_bio(struct bio *bio)
+{
+	struct io_kiocb *request = URING_SERVED ? (void *)note_bio(bio) : NULL;
+	struct uring_completion named = {.request = (u64)request};
+	struct uring_pending *pending;
+	struct uring_key key;
+
+	if (!request)
+		return 0;
+	named.ring = (u64)KREAD(request, ctx);
+	named.user_data = uring_user_data(request);
+	pending = uring_find(MAP(uring_pending), &named, &key);
+	if (pending)
+		pending->huge_pages = true;
+	return 0;
+}
+
+LENS_HOOK(block_bio_queue, 1) { return queue_bio((void *)ctx[0]); }
+LENS_HOOK(block_bio_queue, 2) { return queue_bio((void *)ctx[1]); }
 
 /* A new ring inherits nothing from one that was at its address. */
 LENS_HOOK(io_uring_create, 2)

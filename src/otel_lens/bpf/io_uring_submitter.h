@@ -36,7 +36,6 @@ struct uring_submitter {
 	struct clocks clocks;
 	u64 unpinned; /* that request, if its buffer is plain and it has had no bio */
 	u64 issued;
-	u64 huge_pages; /* whether the last buffer that we saw pinned was in them */
 };
 
 LENS_MAP(uring_threads, MAP_HASH, u64, struct uring_submitter, 4096); /* by bpf_get_current_pid_tgid() */
@@ -78,8 +77,8 @@ LENS_FUNC int note_submission(u64 owner, u64 depth, u32 ring_flags, u64 plain_re
 	return 0;
 }
 
-/* A request with a plain buffer has ended, after moving `direct_size` bytes past the page cache. */
-LENS_FUNC int note_completion(u64 id, u64 request, u64 direct_size)
+/* A request with a plain buffer has ended, and had `pinned_size` bytes pinned a page at a time. */
+LENS_FUNC int note_completion(u64 id, u64 request, u64 pinned_size)
 {
 	struct uring_submitter *thread = bpf_map_lookup_elem(MAP(uring_threads), &id);
 
@@ -87,9 +86,9 @@ LENS_FUNC int note_completion(u64 id, u64 request, u64 direct_size)
 		return 0;
 	if (thread->unpinned == request)
 		thread->unpinned = 0;
-	if (direct_size && !thread->huge_pages) {
+	if (pinned_size) {
 		ADD(thread->sums.pinned_requests, 1);
-		ADD(thread->sums.pinned_size, direct_size);
+		ADD(thread->sums.pinned_size, pinned_size);
 	}
 	return 0;
 }
@@ -104,26 +103,24 @@ LENS_INLINE bool is_huge(void *page)
 	return (own | next) & 1;
 }
 
-LENS_INLINE int note_bio(struct bio *bio)
+/* The current thread has queued a bio. Returns its request if that turns out to be in huge pages. */
+LENS_INLINE u64 note_bio(struct bio *bio)
 {
-	u64 id = bpf_get_current_pid_tgid(), now;
+	u64 id = bpf_get_current_pid_tgid(), request, now;
 	struct uring_submitter *thread = bpf_map_lookup_elem(MAP(uring_threads), &id);
 	struct bio_vec *first;
 
-	if (!URING_SERVED || !thread || !thread->unpinned)
+	if (!thread || !thread->unpinned)
 		return 0;
 	now = bpf_ktime_get_boot_ns();
-	if (uring_direct(thread->unpinned)) {
-		first = KREAD(bio, bi_io_vec);
-		thread->huge_pages = is_huge(KREAD(first, bv_page));
-		if (!thread->huge_pages) {
-			thread->sums.timed_ns += now - thread->issued;
-			thread->sums.timed_size += KREAD(bio, bi_iter.bi_size);
-		}
-	}
+	request = thread->unpinned;
 	thread->unpinned = 0;
+	if (!uring_direct(request))
+		return 0;
+	first = KREAD(bio, bi_io_vec);
+	if (is_huge(KREAD(first, bv_page)))
+		return request;
+	thread->sums.timed_ns += now - thread->issued;
+	thread->sums.timed_size += KREAD(bio, bi_iter.bi_size);
 	return 0;
 }
-
-LENS_HOOK(block_bio_queue, 1) { return note_bio((void *)ctx[0]); }
-LENS_HOOK(block_bio_queue, 2) { return note_bio((void *)ctx[1]); }

@@ -13,39 +13,39 @@ from otel_lens.semconv import common, cpu, io_uring
 #: How long an idle thread is remembered, and how often dead processes' rings are looked for.
 _IDLE_NS = 10 * 10**9
 _PLAIN = ("read", "write", "readv", "writev")
-_SUBMIT_HOOKS = ("io_uring_submit_sqe", "io_uring_submit_req")
-_UNSERVED = LensError(
-    "This kernel has no io_uring, or its tracepoints do not tell one request from another",
-    "Use Linux 5.14 or later, or 5.10.162 or later, built with CONFIG_IO_URING",
-)
 
 
 class IoUring(Probe):
     name = "io_uring"
     default = False
     settings = (slow("io_uring", "100ms", "A request that is not waiting for a peer or a timer"),)
+    #: None is required, so that `start` can tell a kernel that is too old from one that refuses.
     optional_hooks: ClassVar = {
-        **{hook: (hook,) for hook in _SUBMIT_HOOKS},
-        "malformed requests are not seen": ("io_uring_req_failed",),
-        "overflow": ("io_uring_cqe_overflow",),
+        "common": ("io_uring_complete", "io_uring_fail_link", "io_uring_create", "block_bio_queue"),
+        "submit_req": ("io_uring_submit_req",),
+        "submit_sqe": ("io_uring_submit_sqe",),
+        "malformed": ("io_uring_req_failed",),
+        "overflow": ("io_uring_cqe_overflow",),  # a kernel without it has those completions in the usual hook
     }
 
     def start(self) -> None:
         kernel = self.shared.kernel
         missing = kernel.start(self.object, self.optional_hooks)
         if not kernel.call(self.object, "serves_kernel", 0):
-            raise _UNSERVED
-        if all(hook in missing for hook in _SUBMIT_HOOKS):
-            raise missing[_SUBMIT_HOOKS[-1]]
-        # A kernel without the hook for overflow has those completions in the usual one.
-        if "malformed requests are not seen" in missing:
-            cause = "This kernel does not trace malformed io_uring requests, so they are not counted"
+            raise LensError(
+                "This kernel has no io_uring, or its tracepoints do not tell one request from another",
+                "Use Linux 5.14 or later, or a 5.10 from 5.10.162, built with CONFIG_IO_URING",
+            )
+        if error := missing.get("common") or ("submit_sqe" in missing and missing.get("submit_req")):
+            raise error
+        if "malformed" in missing:
+            cause = "This kernel does not trace malformed io_uring requests, so they may go uncounted"
             self.blind_spots.append(LensError(cause, "Use Linux 5.18 or later"))
         self._threads, self._rings, self._pending = (
             kernel.maps[f"uring_{name}"] for name in ("threads", "rings", "pending")
         )
         self._sums: dict[int, dict[str, int]] = {}
-        self._swept, self._orphans = boot_ns(), set[int]()
+        self._swept, self._orphans = boot_ns(), set[tuple[int, int]]()
         self.shared.owners.holders.append(lambda: (kept.origin.owner for _, kept in self._pending.items()))
 
     def signals(self) -> tuple[Signal, ...]:
@@ -63,11 +63,11 @@ class IoUring(Probe):
             self.sweep()
 
     def sweep(self) -> None:
-        """Forgets the rings whose process was gone at the last sweep too, and counts what they never ended."""
+        """Forgets rings whose process was gone at the last sweep too, and counts what they never ended."""
         processes = self.shared.kernel.maps["processes"]
-        orphans = {address for address, ring in self._rings.items() if not processes.get(ring.pid)}
+        orphans = {(at, ring.owner) for at, ring in self._rings.items() if not processes.get(ring.pid)}
         gone, self._orphans, self._swept = orphans & self._orphans, orphans - self._orphans, boot_ns()
-        for address in gone:
+        for address, _ in gone:
             self._rings.discard(address)
         if gone:
             rings = {address for address, _ in self._rings.items()}
