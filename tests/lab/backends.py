@@ -1,4 +1,4 @@
-"""A real Jaeger and a real Collector, built from the pinned modules in go/.
+"""A real Jaeger and a real Collector, built from the pinned modules in go/, and the system's Prometheus.
 
 Start them inside `netns.entered()` (the `netns` fixture): they listen on their well-known ports.
 """
@@ -53,16 +53,16 @@ def _get(url, **parameters):
 
 
 @contextlib.contextmanager
-def running(command, env):
-    """Starts either program. Yields a function that reads its log, which a failed test also shows."""
+def running(command, env, ready=READY):
+    """Yields the process, and a function that reads its log, which a failed test also shows."""
     assert os.readlink("/proc/thread-self/ns/net") != HOME_NETWORK, "use the netns fixture"
     with tempfile.NamedTemporaryFile() as file:
         log = Path(file.name).read_text
         with subprocess.Popen(command, env=env, stdout=file, stderr=file) as process:
             try:
-                eventually(lambda: READY in log() or process.poll() is not None)
-                assert READY in log(), f"{command} did not start"
-                yield log
+                eventually(lambda: ready in log() or process.poll() is not None)
+                assert ready in log(), f"{command} did not start"
+                yield process, log
             finally:
                 process.kill()
                 print(log())
@@ -112,33 +112,54 @@ def _spans(trace):
 
 
 class Collector:
-    def __init__(self, log):
-        self.log = log
+    def __init__(self, process, log, host):
+        self.process, self.log, self.host = process, log, host
 
     def scrape(self, port=8889):
         """The samples on its Prometheus page, as (name, labels, value)."""
-        page = _get(f"http://127.0.0.1:{port}/metrics")
+        page = _get(f"http://{self.host}:{port}/metrics")
         return [
             (name, dict(re.findall(r'(\w+)="((?:[^"\\]|\\.)*)"', labels)), float(value))
             for name, labels, value in re.findall(r"^(\w+)(\{.*\})? (\S+)$", page, re.MULTILINE)
         ]
 
-    def total(self, metric, **labels):
-        """The sum of a metric's series that have these labels."""
-        return sum(
-            value for name, has, value in self.scrape() if name == metric and labels.items() <= has.items()
-        )
+    def total(self, metric, port=8889, **labels):
+        """The sum of a metric's series that have these labels. Port 8888 has the Collector's own."""
+        samples = self.scrape(port)
+        return sum(value for name, has, value in samples if name == metric and labels.items() <= has.items())
+
+
+class Prometheus:
+    def ask(self, path, **parameters):
+        return json.loads(_get(f"http://127.0.0.1:9090/api/v1/{path}", **parameters))["data"]
+
+    def query(self, expression, **parameters):
+        return self.ask("query", query=expression, **parameters)["result"]
 
 
 @contextlib.contextmanager
 def jaeger(host="127.0.0.1"):
     """Jaeger as it comes: OTLP on the host's ports 4317 (gRPC) and 4318 (HTTP), traces only."""
-    with running([binary("jaeger")], {"JAEGER_LISTEN_HOST": host}) as log:
+    with running([binary("jaeger")], {"JAEGER_LISTEN_HOST": host}) as (_, log):
         yield Jaeger(log)
 
 
 @contextlib.contextmanager
-def collector(*configs, env=None):
+def collector(*configs, env=None, prefix=()):
     """A Collector with these configuration files merged, later ones over earlier."""
-    with running([binary("collector"), *(f"--config={config}" for config in configs)], env or {}) as log:
-        yield Collector(log)
+    command, env = [*prefix, binary("collector"), *(f"--config={config}" for config in configs)], env or {}
+    with running(command, env) as (process, log):
+        yield Collector(process, log, env.get("METRICS_HOST", "127.0.0.1"))
+
+
+@contextlib.contextmanager
+def prometheus(target, rules):
+    """It scrapes a Collector and evaluates a file of rules, each once a second."""
+    job = {"job_name": "otel-lens", "honor_labels": True, "static_configs": [{"targets": [target]}]}
+    every = {"scrape_interval": "1s", "evaluation_interval": "1s"}
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder, "prometheus.yml")
+        config.write_text(json.dumps({"global": every, "scrape_configs": [job], "rule_files": [str(rules)]}))
+        options = [f"--config.file={config}", f"--storage.tsdb.path={folder}/data"]
+        with running(["prometheus", *options, "--web.listen-address=127.0.0.1:9090"], {}, "Server is ready"):
+            yield Prometheus()

@@ -1,0 +1,88 @@
+# For `promtool test rules`.
+rule_files: [../../monitoring/alerts.yaml]
+tests:
+  - name: an incident alerts at its level while it is open
+    interval: 1m
+    input_series:
+      - series: lens_incidents_open{host_name="a", job="shop", instance="1", lens_verdict_kind="disk_slow", lens_verdict_level="caution"}
+        values: _ 1 1 0 0 0
+      - series: lens_incidents_open{host_name="a", job="shop", instance="1", lens_verdict_kind="disk_slow", lens_verdict_level="warning"}
+        values: _ _ _ 1 1 0
+    alert_rule_test:
+      - {eval_time: 0m, alertname: LensCaution}
+      - eval_time: 1m
+        alertname: LensCaution
+        exp_alerts:
+          - exp_labels: {severity: info, host_name: a, job: shop, lens_verdict_kind: disk_slow}
+            exp_annotations: &incident
+              summary: shop on a has an open disk_slow incident.
+              description: "Search its traces for lens.verdict.kind=disk_slow: the verdict names the culprit and the next step."
+      - {eval_time: 1m, alertname: LensWarning}
+      - {eval_time: 3m, alertname: LensCaution}
+      - eval_time: 3m
+        alertname: LensWarning
+        exp_alerts:
+          - exp_labels: {severity: warning, host_name: a, job: shop, lens_verdict_kind: disk_slow}
+            exp_annotations: *incident
+      - {eval_time: 5m, alertname: LensWarning}
+
+  - name: the first drops alert, and later ones, but neither an old total nor the span budget
+    interval: 1m
+    input_series:
+      - series: lens_agent_dropped_total{host_name="a", lens_probe="block", lens_drop_reason="pending_full"}
+        values: _x20 7x19 9x20
+      - series: lens_agent_dropped_total{host_name="a", lens_probe="block", lens_drop_reason="span_budget"}
+        values: 0+1000x60
+    alert_rule_test:
+      - {eval_time: 19m, alertname: LensDropping}
+      - eval_time: 22m
+        alertname: LensDropping
+        exp_alerts: &dropping
+          - exp_labels: {severity: warning, host_name: a, lens_probe: block, lens_drop_reason: pending_full}
+            exp_annotations:
+              summary: "otel-lens on a is dropping data (block: pending_full)."
+              description: Its spans or totals may be incomplete. Read the agent's log on that host.
+      - {eval_time: 35m, alertname: LensDropping}
+      - {eval_time: 42m, alertname: LensDropping, exp_alerts: *dropping}
+      - {eval_time: 55m, alertname: LensDropping}
+
+  - name: a host is silent when its heartbeat stands still or is gone, but not when its agent is new or restarts
+    interval: 1m
+    input_series:
+      - series: lens_agent_heartbeat_total{host_name="steady", instance="1"}
+        values: 0+60x1500
+      - series: lens_agent_heartbeat_total{host_name="dead", instance="2"}
+        values: 0+60x10 600x4 stale
+      - series: lens_agent_heartbeat_total{host_name="restarted", instance="3"}
+        values: 0+60x10 600x4 stale
+      - series: lens_agent_heartbeat_total{host_name="restarted", instance="4"}
+        values: _x12 10+60x1500
+      - series: lens_agent_heartbeat_total{host_name="new", instance="5"}
+        values: _x15 10+60x1500
+    alert_rule_test:
+      - {eval_time: 14m, alertname: LensAgentSilent}
+      - eval_time: 15m
+        alertname: LensAgentSilent
+        exp_alerts: &silent
+          - exp_labels: {severity: warning, host_name: dead}
+            exp_annotations:
+              summary: otel-lens on dead has gone silent.
+              description: The agent has stopped or stalled, or its Collector has. Nothing on that host is being judged.
+      - {eval_time: 23h, alertname: LensAgentSilent, exp_alerts: *silent}
+      - {eval_time: 25h, alertname: LensAgentSilent}
+
+  - name: a probe that is off alerts with its reason, and a limited one does not
+    interval: 1m
+    input_series:
+      - series: lens_agent_probe_status{host_name="a", lens_probe="cpu", lens_probe_state="off", lens_probe_reason="The cpu probe needs BTF"}
+        values: 1x2
+      - series: lens_agent_probe_status{host_name="a", lens_probe="gpu", lens_probe_state="limited", lens_probe_reason="No NVML"}
+        values: 1x2
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: LensProbeOff
+        exp_alerts:
+          - exp_labels: {severity: info, host_name: a, lens_probe: cpu, lens_probe_reason: The cpu probe needs BTF}
+            exp_annotations:
+              summary: The cpu probe is off on a.
+              description: The cpu probe needs BTF. Run `otel-lens check` there for the remedy.
