@@ -1,0 +1,271 @@
+"""Jobs' summaries and recordings, from batches made by hand and the real rules."""
+
+import os
+import socket
+import threading
+
+import pytest
+from export.samples import NOW, SECOND, batch, interval, tally
+from jobs.users import ALICE, BOB, open_folder, readers
+from lab import backends, lens
+from verdicts.batches import MS, Watch, connects, requests, steady, totals
+
+from otel_lens import config, invoker
+from otel_lens.export.recording import jobs_folder, read
+from otel_lens.jobs import Accounts
+from otel_lens.jobs.privacy import HIDDEN, Privacy
+from otel_lens.model import Drop, Interval, LensError, Owner, Tally, Verdict
+from otel_lens.model.cpu import CpuHeld, CpuUse
+from otel_lens.model.jobs import Job
+from otel_lens.model.process import Exit, OutOfMemory, Sender
+from otel_lens.model.records import Point
+from otel_lens.semconv.cpu import HOLDER, WAIT
+from otel_lens.workload.identity import identify, names_of
+
+
+def task(job, pid, step=0, executable="train"):
+    return Owner(identify({"": f"/slurm/uid_1/job_{job}/step_{step}"}, executable, None), pid, executable)
+
+
+MINE, STRANGER = task(1, 100), task(666, 666, executable="secret")
+
+
+class Jobs:
+    """In place of the kernel's roster."""
+
+    def __init__(self):
+        self.all = {}
+
+    def begin(self, number, uid=ALICE):
+        path = f"/slurm/uid_1/job_{number}"
+        self.all[path] = Job(identify({"": path}, "", None), NOW, joined_late=False, uid=uid)
+        return self.all[path]
+
+    def running(self):
+        return list(self.all.values())
+
+    def take_ended(self, now_ns, last):
+        return [self.all.pop(path) for path, job in list(self.all.items()) if last or job.end_ns]
+
+    def job_of(self, workload):
+        return self.all.get(names_of(workload).slurm_path)
+
+    def user_of(self, workload):
+        return {}
+
+
+@pytest.fixture
+def folder():
+    with open_folder() as path:
+        yield path
+
+
+@pytest.fixture
+def jobs():
+    return Jobs()
+
+
+@pytest.fixture
+def start(folder, jobs, monkeypatch):
+    monkeypatch.setattr("otel_lens.jobs.accounts._FLUSH_S", 60)
+    return lambda **more: Accounts(config.load(None, {}, {"slurm.recordings": str(folder), **more}, {}), jobs)
+
+
+def finish(accounts, tick=1):
+    last = batch(tick)
+    accounts.observe(last, [], last=True)
+    accounts.close()
+    return last.intervals
+
+
+def bytes_in(*paths):
+    return sum(r.value for r in read(*paths) if isinstance(r, Point) and r.metric.name == "lens.block.io")
+
+
+def waiting(owner, holder):
+    waits = totals(150, 4)
+    held = CpuHeld(owner, holder, False, waits.busy_ns)
+    return [Tally(WAIT, owner, {}, waits), CpuUse(owner, 400 * MS, 0), held]
+
+
+def killed(**how):
+    return [Exit(MINE, NOW, SECOND, 134, "SIGABRT", crashes=1, **how)]
+
+
+SENDER = Sender("secret", 666)
+BY_A_STRANGER = {
+    "cpu_wait": waiting(MINE, STRANGER),
+    "cpu_wait by workload": waiting(MINE, Owner(STRANGER.workload)),
+    "disk_slow": [requests(30, 40, MINE), requests(1500, 40, STRANGER)],
+    "crash": killed(sender=SENDER),
+    "crash from another namespace": killed(sender=Sender("secret", None)),
+    "oom_kill": [Exit(MINE, NOW, SECOND, 137, "SIGKILL", oom=OutOfMemory(SENDER))],
+}
+
+
+@pytest.mark.parametrize("lang", ["en", "ja"])
+@pytest.mark.parametrize("case", BY_A_STRANGER)
+def test_a_neighbour_is_blamed_but_not_named(start, jobs, folder, case, lang):
+    accounts, watch, told = start(lang=lang), Watch(), []
+    jobs.begin(1)
+    for tick in range(90):
+        seen = BY_A_STRANGER[case] if tick < 12 else []
+        verdicts = watch.tick(*seen)
+        told += [verdict for verdict in verdicts if verdict.owner.workload == MINE.workload]
+        spans = [interval("cpu wait", {HOLDER: "secret"}, MINE), interval(owner=STRANGER)] * (tick == 0)
+        tallies = [one for one in seen if isinstance(one, Tally)]
+        accounts.observe(batch(tick, tallies=tallies, intervals=spans), verdicts)
+    (summary,) = finish(accounts, 90)
+    (path,) = folder.iterdir()
+
+    assert "secret" in told[0].summary or "job-666" in told[0].summary
+    kept = [record for record in read(path) if isinstance(record, Verdict)]
+    assert [(one.kind, one.level) for one in kept] == [(one.kind, one.level) for one in told]
+    assert HIDDEN in kept[0].summary and "slurm-job-1" in kept[0].summary
+    assert not any(name in path.read_text() for name in ("secret", "job-666", "job_666", "pid 666"))
+    assert summary.attributes["lens.verdict.level"] == kept[0].level != "ok"
+    assert f"{kept[0].level} {kept[0].kind}: {kept[0].summary}" in summary.attributes["lens.job.verdicts"]
+
+
+def test_the_jobs_own_processes_are_named():
+    privacy, sibling = Privacy(), task(1, 101, step=1)
+    privacy.know(sibling)
+    (verdict,) = steady(*waiting(MINE, sibling))
+    assert privacy.verdict(verdict, "en") == verdict and "pid 101" in verdict.summary
+
+
+def test_a_time_budget_does_not_repeat_a_neighbours_name():
+    evidence = {"affected": (MINE.label,), "cause": "disk", "share": 0.9, "time": 1.0, "duration": 1.1}
+    evidence |= {"fault": "disk_slow", "fault_case": "shared_queue", "fault_issuers": ("secret",)}
+    verdict = Verdict("time_budget", "caution", MINE, NOW, "", "secret", "disk_fault", ("sda",), evidence)
+    shown = Privacy().verdict(verdict, "en")
+    assert "secret" not in repr(shown) and HIDDEN in shown.next_step and "sda" in shown.summary
+
+
+def test_a_verdict_on_several_workloads_is_only_counted(start, jobs, folder):
+    (verdict,) = Watch().tick(connects(4, "ECONNREFUSED", MINE), connects(2, "ECONNREFUSED", STRANGER))
+    assert verdict.owner.workload == MINE.workload
+    accounts = start()
+    jobs.begin(1)
+    accounts.observe(batch(), [verdict])
+    assert finish(accounts)[0].attributes["lens.job.verdicts"] == ("caution net_connect_fail",)
+    assert "10.0.0.7" not in next(folder.iterdir()).read_text()
+
+
+def test_totals_survive_quiet_hours_and_many_steps(start, jobs, folder):
+    accounts, job = start(), jobs.begin(1)
+    for tick in range(20_000):
+        busy = tick < 1500 or tick == 19_000
+        accounts.observe(batch(tick, tallies=[tally(owner=task(1, tick, step=tick))] if busy else []), [])
+    job.end_ns = NOW + 20_000 * SECOND
+    (summary,) = finish(accounts, 20_002)
+    assert (
+        summary.attributes["lens.job.total.block_io_read"] == 1501 * 23 * 4096 == bytes_in(*folder.iterdir())
+    )
+    assert (summary.start_ns, summary.end_ns, summary.attributes["lens.job.partial"]) == (
+        NOW,
+        job.end_ns,
+        False,
+    )
+
+
+def test_lost_events_make_the_totals_partial(start, jobs):
+    accounts, job = start(), jobs.begin(1)
+    accounts.observe(batch(drops=[Drop("block", "pending_full", 1)]), [])
+    job.end_ns = NOW
+    assert finish(accounts)[0].attributes["lens.job.partial"]
+
+
+def test_a_full_recording_keeps_its_totals_and_summary(start, jobs, folder):
+    accounts = start(**{"slurm.recording_size": "50kB"})
+    jobs.begin(1)
+    for tick in range(1000):
+        accounts.observe(batch(tick, tallies=[tally(owner=MINE)], intervals=[interval(owner=MINE)] * 5), [])
+    finish(accounts, 1000)
+    (path,) = folder.iterdir()
+    assert 50_000 < path.stat().st_size < 65_000
+    assert bytes_in(path) == 1000 * 23 * 4096
+    assert [record.name for record in read(path) if isinstance(record, Interval)][-1] == "slurm job"
+
+
+def test_many_jobs_take_one_thread_and_leave_no_descriptor(start, jobs, folder):
+    descriptors, threads = set(os.listdir("/proc/self/fd")), set(threading.enumerate())
+    accounts = start()
+    for number in range(300):
+        jobs.begin(number)
+    accounts.observe(batch(tallies=[tally(owner=task(number, 1)) for number in range(300)]), [])
+    assert len(set(threading.enumerate()) - threads) == 1
+    assert len(finish(accounts)) == 300
+    assert [bytes_in(path) for path in folder.iterdir()] == [23 * 4096] * 300
+    assert len(os.listdir("/proc/self/fd")) <= len(descriptors)
+
+
+def test_links_and_old_files_are_left_alone(start, jobs, folder, tmp_path):
+    names = [folder / f"slurm-job-1.{socket.gethostname()}.{number}.jsonl" for number in (1, 2, 3)]
+    names[0].symlink_to(tmp_path / "target")
+    names[1].write_text("old")
+    jobs.begin(1)
+    finish(start())
+    assert (list(tmp_path.iterdir()), names[1].read_text(), names[1].stat().st_uid) == ([], "old", 0)
+    assert len(lens.Recording(names[2]).spans("slurm job")) == 1
+
+
+def test_nobody_reads_a_recording_until_its_owner_is_known(start, jobs, folder):
+    accounts, job = start(), jobs.begin(1, uid=None)
+    accounts.observe(batch(), [])
+    (path,) = backends.eventually(lambda: list(folder.iterdir()))
+    assert readers(path) == []
+    job.uid = BOB
+    finish(accounts)
+    assert readers(path) == [BOB]
+
+
+def test_an_agent_without_cap_chown_uses_an_acl(start, jobs, folder, monkeypatch):
+    os.chown(folder, 3, 3)
+    jobs.begin(1)
+    monkeypatch.setenv("SUDO_UID", "3")
+    with invoker.acting():  # The thread that writes is started in here, and so is that user's.
+        accounts = start()
+    finish(accounts)
+    (path,) = folder.iterdir()
+    assert (path.stat().st_uid, readers(path)) == (3, [ALICE])
+
+
+def test_a_bad_folder_is_refused_at_once(start, folder):
+    with pytest.raises(LensError, match="Cannot write jobs' recordings"):
+        start(**{"slurm.recordings": str(folder / "missing")})
+    folder.chmod(0o1777)
+    with pytest.raises(LensError, match="Others may write"):
+        start()
+    folder.chmod(0o755)
+    os.chown(folder, BOB, BOB)
+    with pytest.raises(LensError, match="Others may write"):
+        start()
+    assert list(folder.iterdir()) == []
+
+
+def test_a_hung_folder_costs_bounded_memory_and_is_counted(start, jobs, folder, monkeypatch):
+    mended, append = threading.Event(), jobs_folder.append
+    monkeypatch.setattr(jobs_folder, "append", lambda *arguments: mended.wait() and append(*arguments))
+    monkeypatch.setattr(jobs_folder, "QUEUE_BYTES", 100_000)
+    accounts, drops = start(), []
+    jobs.begin(1)
+    for tick in range(50):
+        each = batch(tick, tallies=[tally(owner=MINE)], intervals=[interval(owner=MINE)] * 20)
+        accounts.observe(each, [])
+        drops += each.drops
+    mended.set()
+    finish(accounts, 50)
+    (path,) = folder.iterdir()
+    assert {drop.reason for drop in drops} == {"job_queue_full"}
+    assert path.stat().st_size < 100_000 and bytes_in(path) == 50 * 23 * 4096
+
+
+def test_a_full_disk_is_logged_once_and_the_summary_is_still_sent(start, jobs, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(jobs_folder, "append", full)
+    jobs.begin(1)
+    assert len(finish(start())) == 1
+    assert ["No space left" in message for message in caplog.messages] == [True]
