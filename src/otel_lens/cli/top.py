@@ -46,7 +46,7 @@ def top(pids: tuple[int, ...], cgroups: tuple[Path, ...], **options: Any) -> Non
 
     require_terminal()
     # The daemon's config file and variables may be in force: its recordings and its pace are not for top.
-    settings = {**settings_from(options), "output": None}
+    settings = {**settings_from(options), "output": None, "slurm.recordings": None}
     os.environ.pop("OTEL_METRIC_EXPORT_INTERVAL", None)
     screen = Screen(translator(settings["lang"]))
     targets = Targets(pids, cgroups, host=not (pids or cgroups))

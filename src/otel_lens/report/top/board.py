@@ -33,14 +33,14 @@ class History:
 
     def add(self, point: Point, now: int) -> None:
         value, shows = point.value, self._column.shows
-        lasted_s = 1 if shows == "level" else max((point.time_ns - point.start_ns) / 1e9, 0.5)
+        lasted_s = 1 if shows in ("level", "faults") else max((point.time_ns - point.start_ns) / 1e9, 0.5)
+        amount = (
+            (value.busy_ns / 1e9 if shows == "busy" else value.count) if isinstance(value, Totals) else value
+        )
         for second in range(now - min(max(round(lasted_s), 1), KEPT_S) + 1, now + 1):
-            if not isinstance(value, Totals):
-                self._values[second] = self._values.get(second, 0) + value / lasted_s
-            elif shows == "p99":
+            if isinstance(value, Totals) and shows == "p99":
                 self._events.setdefault(second, Totals()).add(value)
             else:
-                amount = value.busy_ns / 1e9 if shows == "busy" else value.count
                 self._values[second] = self._values.get(second, 0) + amount / lasted_s
 
     def forget_before(self, second: int) -> bool:
@@ -56,6 +56,8 @@ class History:
         if self._column.shows == "level":
             period = range(last, last - _LEVEL_LASTS_S, -1)
             return next((self._values[second] for second in period if second in self._values), None)
+        if self._column.shows == "faults":
+            return sum(self._values.values()) or None
         if self._column.shows == "p99":
             totals = Totals()
             for second in self._events.keys() & period:

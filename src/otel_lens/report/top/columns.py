@@ -7,6 +7,7 @@ from typing import Literal
 from otel_lens.lang import message
 from otel_lens.model.records import Point
 from otel_lens.model.text import seconds, size
+from otel_lens.report.tables import count
 from otel_lens.report.tables.tcp import Peer
 from otel_lens.semconv import Metric, block, cpu, gpu, tcp
 from otel_lens.semconv.common import ERROR_TYPE
@@ -17,13 +18,12 @@ class Column:
     heading: str
     metric: Metric
     #: A histogram's rate is of its events, and `busy` is the share of time that they took.
-    shows: Literal["rate", "busy", "p99", "level"]
+    #: `faults` are counted over all that is kept, so that a burst is not missed.
+    shows: Literal["rate", "busy", "p99", "level", "faults"]
     write: Callable[[float], str]
     takes: Callable[[Point], bool] = lambda point: True
     #: With this it has a sparkline, whose full height is this much or its highest value.
     spark: float | None = None
-    #: Whether any value at all is a fault.
-    bad: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ def _percent(share: float) -> str:
 
 
 def _rate(value: float) -> str:
-    return f"{value:,.0f}/s" if value >= 10 else f"{value:.1f}/s"
+    return f"{value:,.0f}/s" if value >= 9.95 else f"{value:.1f}/s"
 
 
 def _speed(value: float) -> str:
@@ -89,7 +89,7 @@ PANELS = (
         (
             Column(message("Requests"), block.DURATION, "rate", _rate, spark=10),
             Column(message("p99"), block.DURATION, "p99", seconds, spark=0.01),
-            Column(message("Failed"), block.DURATION, "rate", _rate, _failed, bad=True),
+            Column(message("Failed"), block.DURATION, "faults", count, _failed),
             Column(message("Read"), block.IO, "rate", _speed, _where(block.DIRECTION, "read")),
             Column(message("Written"), block.IO, "rate", _speed, _where(block.DIRECTION, "write")),
         ),
@@ -99,9 +99,9 @@ PANELS = (
         lambda point: Peer.label(point)[1],
         (
             Column(message("Connects"), tcp.CONNECT_DURATION, "rate", _rate, spark=5),
-            Column(message("Failed"), tcp.CONNECT_DURATION, "rate", _rate, _failed, bad=True),
+            Column(message("Failed"), tcp.CONNECT_DURATION, "faults", count, _failed),
             Column(message("p99"), tcp.CONNECT_DURATION, "p99", seconds, spark=0.01),
-            Column(message("Resent"), tcp.RETRANSMITS, "rate", _rate, bad=True),
+            Column(message("Resent"), tcp.RETRANSMITS, "faults", count),
         ),
     ),
 )

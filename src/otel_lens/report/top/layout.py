@@ -1,12 +1,13 @@
 """The live view as lines: a heading, then open verdicts, tables, and what the agent cannot see."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 from otel_lens.lang import Translator
-from otel_lens.model import LensError, Level
+from otel_lens.model import LensError, Level, Verdict
 from otel_lens.model.text import printable
 from otel_lens.report import phrases
 from otel_lens.report.findings import Finding
@@ -34,24 +35,30 @@ class Frame(NamedTuple):
     #: These stay in place while the body scrolls.
     heading: list[Line]
     body: list[Line]
+    #: Whether verdicts need more than their share of the screen.
+    crowded: bool
 
 
 class Layout:
     def __init__(self, board: Board, watching: Watching, _: Translator) -> None:
         self._board, self._watching, self._ = board, watching, _
 
-    def frame(self, now: int, messages: Sequence[str], width: int, height: int) -> Frame:
-        """Tables get the height that verdicts leave, or a few rows each."""
+    def frame(self, now: int, messages: Sequence[str], width: int, height: int, in_full: bool) -> Frame:
+        """Verdicts past half of the height get a line each, unless `in_full`. Tables share the rest."""
         findings, prose = self._board.findings(), min(width, _WIDEST_PROSE)
         alarms = [finding for finding in findings if finding.worst.level != "ok"]
         heading = self._heading(alarms, bool(messages), width)
-        body = [line for finding in alarms[:SHOWN_ALARMS] for line in self._verdict(finding, prose)]
+        whole = [self._verdict(finding, prose) for finding in alarms[:SHOWN_ALARMS]]
+        fitting = max(sum(lines <= height // 2 for lines in accumulate(map(len, whole))), 1)
+        body = [line for lines in (whole if in_full else whole[:fitting]) for line in lines]
+        if (crowded := fitting < len(whole)) and not in_full:
+            body += [[], *(self._brief(finding, width) for finding in alarms[fitting:SHOWN_ALARMS])]
         if more := len(alarms[SHOWN_ALARMS:]):
             body += [[], [Piece(self._("And {count:,} more.", count=more), "faint")]]
         body += self._tables(alarms, now, width, height - len(heading) - len(body))
         notes = sorted((one for one in findings if one.worst.level == "ok"), key=lambda one: -one.began_ns)
         body += [line for finding in notes[:SHOWN_NOTES] for line in self._verdict(finding, prose)]
-        return Frame(heading, body + self._own_state(messages, prose))
+        return Frame(heading, body + self._own_state(messages, prose), crowded)
 
     def _heading(self, alarms: list[Finding], messages: bool, width: int) -> list[Line]:
         _, watching = self._, self._watching
@@ -68,12 +75,20 @@ class Layout:
             troubles.append(_("Messages below"))
         return [first, *(hanging([], "   ".join(troubles), "caution", width) if troubles else ())]
 
-    def _verdict(self, finding: Finding, width: int) -> list[Line]:
-        _, verdict = self._, finding.worst
-        lead = [
-            Piece(f"{phrases.level(verdict.level, _)}  ", verdict.level),
-            Piece(f"{verdict.kind}  ", "bold"),
+    def _lead(self, verdict: Verdict) -> Line:
+        level = phrases.level(verdict.level, self._)
+        return [Piece(f"{level}  ", verdict.level), Piece(f"{verdict.kind}  ", "bold")]
+
+    def _brief(self, finding: Finding, width: int) -> Line:
+        lead, summary = self._lead(finding.worst), printable(finding.worst.summary)
+        room = max(width - width_of(lead), 1)
+        return [
+            *lead,
+            Piece(summary if cell_len(summary) <= room else f"{set_cell_size(summary, room - 1)}…"),
         ]
+
+    def _verdict(self, finding: Finding, width: int) -> list[Line]:
+        _, verdict, lead = self._, finding.worst, self._lead(finding.worst)
         notes = phrases.notes(finding, _)
         if width_of(lead) + cell_len(notes) <= width:
             lines = [[], [*lead, Piece(notes, "faint")]]
@@ -98,7 +113,7 @@ class Layout:
         while most > _FEWEST_ROWS and sum(2 + min(len(grid.names), most + 1) for grid in grids) > height:
             most -= 1
         longest = max(cell_len(printable(name)) for grid in grids for name in grid.names[: most + 1]) + 2
-        name_width = max(min(longest, _NAME_WIDTHS[1], width // 3), _NAME_WIDTHS[0])
+        name_width = max(min(longest, _NAME_WIDTHS[1], width * 2 // 5), _NAME_WIDTHS[0])
         lines: list[Line] = []
         for grid in grids:  # one more row takes no more room than saying that there is one
             lines += [[], *grid.lines(width, name_width, most + (len(grid.names) == most + 1))]
@@ -118,11 +133,11 @@ class Layout:
             *messages,
         ]
         about = _(
-            "Figures cover {recent:time}; sparklines have a column a second. Probes on: {names}",
+            "Figures cover {recent:time}, and failures a minute. Sparklines have a column a second.",
             recent=RECENT_S,
-            names=", ".join(watching.probes),
         )
+        probes = _("Probes on: {names}", names=", ".join(sorted(watching.probes)))
         lines = [
             line for text in troubles for line in hanging([Piece("! ", "caution")], text, "plain", width)
         ]
-        return [[], *lines, *hanging([], about, "faint", width)]
+        return [[], *lines, *hanging([], about, "faint", width), *hanging([], probes, "faint", width)]

@@ -1,5 +1,6 @@
 """Lines of styled text, measured in a terminal's columns."""
 
+import re
 from typing import Literal, NamedTuple
 
 from rich.cells import cell_len, set_cell_size
@@ -32,7 +33,12 @@ def fitted(text: str, width: int, *, right: bool = False) -> str:
 
 
 def hanging(lead: Line, text: str, style: Style, width: int) -> list[Line]:
-    """The text wrapped, with every line starting where the lead ends."""
-    indent = width_of(lead)
-    lines = wrap(printable(text), max(width - indent, 10))
-    return [[*([Piece(" " * indent)] if n else lead), Piece(line, style)] for n, line in enumerate(lines)]
+    """The text wrapped, with every line starting where the lead ends. What is in backticks is bold."""
+    indent, quotes = width_of(lead), 0
+    lines: list[Line] = []
+    for line in wrap(printable(text), max(width - indent, 10)):
+        lines.append([Piece(" " * indent)] if lines else [*lead])
+        for part in re.split("(`)", line):
+            quotes += part == "`"
+            lines[-1].append(Piece(part, "faint" if part == "`" else "bold" if quotes % 2 else style))
+    return lines

@@ -28,7 +28,7 @@ _COLOURS: dict[Style, int] = {
     "caution": curses.COLOR_YELLOW,
     "warning": curses.COLOR_RED,
 }
-_IN_ASCII = str.maketrans(BARS + "µ…×", "_.:-=+*#u~x")
+_IN_ASCII = str.maketrans(BARS + "µ…×↑↓", "_.:-=+*#u~x^v")
 _INSTEAD = "`otel-lens agent --duration 60 --output FILE`, and then `otel-lens report FILE`"
 
 
@@ -76,6 +76,7 @@ class Screen:
         self._began = time.monotonic()
         self._closed = False
         self._scrolled = 0
+        self._in_full = False
 
     def start_clock(self) -> None:
         """Call it as watching begins, so that each tick's metrics come just after a second has begun."""
@@ -100,15 +101,19 @@ class Screen:
             height, width = window.getmaxyx()
             now = int(time.monotonic() - self._began)
             with self._lock:
-                if changed := (state := (self._board.latest(now), height, width)) != drawn:
+                if changed := (state := (self._board.latest(now), height, width, self._in_full)) != drawn:
                     self._board.forget(now)
                     messages = [record.getMessage() for record in list(self._messages.records)]
-                    frame, drawn = layout.frame(now, messages, width, height - 1), state
+                    frame, drawn = layout.frame(now, messages, width, height - 1, self._in_full), state
             if changed:
                 self._draw(window, frame, styles)
             if (key := window.getch()) in (ord("q"), ord("Q")):
                 return
-            if key != curses.ERR:
+            if key == ord("v"):
+                self._in_full, self._scrolled = not self._in_full, 0
+            elif key == curses.KEY_RESIZE:
+                drawn = None
+            elif key != curses.ERR:
                 self._scrolled += _steps(key, height - len(frame.heading) - 2, len(frame.body))
                 window.clearok(key == ord("L") & 0x1F)
                 self._draw(window, frame, styles)
@@ -119,9 +124,14 @@ class Screen:
         self._scrolled = max(min(self._scrolled, len(frame.body) - room), 0)
         body = frame.body[self._scrolled : self._scrolled + room]
         keys = [Piece("q ", "accent"), Piece(_("quit"), "faint")]
+        if frame.crowded:
+            keys += [
+                Piece("  v ", "accent"),
+                Piece(_("less") if self._in_full else _("all next steps"), "faint"),
+            ]
         if len(frame.body) > room:
             below = len(frame.body) - self._scrolled - room
-            keys += [Piece("  Up/Down ", "accent"), Piece(_("scroll"), "faint")]
+            keys += [Piece("  ↑↓ ", "accent"), Piece(_("scroll"), "faint")]
             keys += [Piece("  " + _("{count:#line} below", count=below), "bold")] * bool(below)
         window.erase()
         for y, line in (*enumerate([*frame.heading, *body][: height - 1]), (height - 1, keys)):
