@@ -33,6 +33,8 @@ def pairs(files):
 
 
 def shape(template):
+    """A share may be put either way."""
+    template = template.replace(":portion}", ":mostly}")
     return {
         name: {spec for spec in specs if spec in KEPT_FORMATS or NUMBER_FORMAT.fullmatch(spec)}
         for name, specs in placeholders(template).items()

@@ -17,7 +17,9 @@ def completion(context: click.Context, shell: str) -> None:
     """
     completer = get_completion_class(shell)
     assert completer
-    click.echo(completer(context.find_root().command, {}, "otel-lens", "_OTEL_LENS_COMPLETE").source())
+    script = completer(context.find_root().command, {}, "otel-lens", "_OTEL_LENS_COMPLETE").source()
+    # click's script for fish cuts an answer at its first comma, and lists of probes have commas.
+    click.echo(script.replace('string split ","', 'string split --max 1 ","'))
 
 
 def files(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:

@@ -42,4 +42,4 @@ def _nearest(wrong: str, known: Collection[str]) -> str:
         wrong, known, n=1
     )
     listing = "`otel-lens explain` lists them"
-    return f"Try {' or '.join(f'`{kind}`' for kind in close)}; {listing}" if close else listing
+    return f"Try {', '.join(f'`{kind}`' for kind in close)}; {listing}" if close else listing

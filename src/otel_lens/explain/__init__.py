@@ -33,6 +33,8 @@ class Explanation:
     at_once: bool = False
     #: Thresholds that are not under `verdicts.<kind>`.
     settings: Sequence[str] = ()
+    #: Beside its rule's own.
+    other_probes: Sequence[str] = ()
 
 
 class Entry(NamedTuple):
@@ -95,10 +97,9 @@ def _figures(rule: Rule, told: Explanation, settings: Settings, _: Translator) -
         yield Entry(_("From"), _exactly(key, settings[key], _))
     if told.level:
         yield Entry(_("Level"), told.level)
-    loaded = rule.probe in settings["probes"]
-    yield Entry(
-        _("Probe"), rule.probe if loaded else _("{name} (off: add `--probes +{name}`)", name=rule.probe)
-    )
+    for probe in (rule.probe, *told.other_probes):
+        loaded = probe in settings["probes"]
+        yield Entry(_("Probe"), probe if loaded else _("{name} (off: add `--probes +{name}`)", name=probe))
     if rule.explains:
         yield Entry(_("Can cause"), _(", ").join(rule.explains))
 

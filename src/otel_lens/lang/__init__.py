@@ -23,7 +23,7 @@ from otel_lens.model import text
 ENGLISH = "en"
 LANGUAGES = (ENGLISH, "ja")
 #: Japanese commas, full stops and opening brackets bring their own space.
-_STOPS = ("、", "。", "\uff08")
+_STOPS = ("、", "。", "（")
 
 
 def message(english: str) -> str:

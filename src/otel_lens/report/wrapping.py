@@ -7,8 +7,8 @@ from rich.cells import cell_len
 
 _JAPANESE = "\u3000-\u9fff\uff00-\uff60"
 _KATAKANA = "\u30a1-\u30fa\u30fc"
-_OPENING = "「『\uff08"
-_NEVER_FIRST = "、。・」』ーっゃゅょ々\uff09\uff1a\uff1b\uff01\uff1f"
+_OPENING = "「『（"
+_NEVER_FIRST = "、。・」』ーっゃゅょ々）：；！？"
 #: What stays on one line: a word in Latin letters or katakana, or one other character, with its punctuation.
 _PIECE = re.compile(rf"[{_OPENING}]*(?:[^ {_JAPANESE}]+|[{_KATAKANA}]+|[^ ])[{_NEVER_FIRST}]*")
 
