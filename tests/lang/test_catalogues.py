@@ -5,10 +5,12 @@ from collections import defaultdict
 import pytest
 import tomli
 from lang.messages import SOURCE, marked, messages
+from rich.cells import cell_len
 
 from otel_lens import config
 from otel_lens.lang import ENGLISH, LANGUAGES, placeholders, texts_in, translator
 from otel_lens.model.text import is_wide
+from otel_lens.report import tables
 from otel_lens.verdicts.time_budget import WORDED_CULPRITS
 
 MESSAGES = messages()
@@ -98,6 +100,12 @@ def test_every_message_can_be_filled_in(language, names):
         assert said.isprintable() and not re.search(r"[{}]|  ", said), said
         if language == "ja":
             assert not re.search(r"[、。ぁ-龥] [、。ぁ-龥]|[、。] ", said), said
+
+
+def test_every_tables_headings_fit_a_terminal(lang):
+    _ = translator(lang)
+    for table in tables.discover():
+        assert sum(2 + cell_len(_(heading)) for heading in table.kind.labels + table.kind.figures) <= 80
 
 
 def test_marked_messages_are_found():

@@ -9,11 +9,10 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from string import Formatter
 from typing import NamedTuple
 
 from otel_lens import config
-from otel_lens.lang import Translator, texts_in
+from otel_lens.lang import Translator, parsed, texts_in
 from otel_lens.model import Level
 from otel_lens.model.settings import Settings, duration
 from otel_lens.semconv import VERDICT_KINDS
@@ -135,6 +134,4 @@ def _named(cases: list[str]) -> str:
 
 
 def _unfilled(template: str) -> str:
-    return "".join(
-        literal + (f"<{name}>" if name else "") for literal, name, *_ in Formatter().parse(template)
-    )
+    return "".join(literal + (f"<{name}>" if name else "") for literal, name, _spec in parsed(template))

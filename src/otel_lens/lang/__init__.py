@@ -11,6 +11,7 @@ A message is a format string. Values are always made printable, and these format
 """
 
 import functools
+import operator
 import shlex
 import sys
 from collections.abc import Mapping
@@ -31,12 +32,18 @@ def message(english: str) -> str:
     return english
 
 
+@functools.lru_cache(maxsize=1024)
+def parsed(template: str) -> tuple[tuple[str, str, str], ...]:
+    """Each stretch of plain text, with the name and format of the placeholder after it, if any."""
+    return tuple((literal, name or "", spec or "") for literal, name, spec, _ in Formatter().parse(template))
+
+
 def placeholders(template: str) -> dict[str, set[str]]:
     """The names that it takes, each with its formats."""
     found: dict[str, set[str]] = {}
-    for _literal, name, spec, _conversion in Formatter().parse(template):
+    for _literal, name, spec in parsed(template):
         if name:
-            found.setdefault(name, set()).add(spec or "")
+            found.setdefault(name, set()).add(spec)
     return found
 
 
@@ -63,11 +70,11 @@ class Translator:
         template = self._messages.get(english, english)
         if not values:
             return template
-        written = ""
-        for literal, name, spec, _conversion in Formatter().parse(template):
-            written = _joined(written, literal)
+        written, join = "", operator.add if self.lang == ENGLISH else _joined
+        for literal, name, spec in parsed(template):
+            written = join(written, literal)
             if name:
-                written = _joined(written, text.printable(self._format(values[name], spec or "")))
+                written = join(written, text.printable(self._format(values[name], spec)))
         return written
 
     def _format(self, value: Any, spec: str) -> str:

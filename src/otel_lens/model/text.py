@@ -11,6 +11,8 @@ def decode(raw: bytes) -> str:
 
 def printable(text: str) -> str:
     """Spells out what a terminal would obey, such as escapes and line breaks."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
