@@ -2,10 +2,13 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
+from msgspec import DecodeError
+
 from otel_lens.export.encoding import BOUNDS_S, DELTA
+from otel_lens.export.recording import schema
 from otel_lens.export.verdict_span import from_span
 from otel_lens.model import Interval, LensError, Owner, SpanRef, Totals, Workload
 from otel_lens.model.records import Point, Record
@@ -19,79 +22,68 @@ log = logging.getLogger(__name__)
 #: Running totals remembered at once: more than one agent ever has.
 SERIES = 40_000
 
-_Json = dict[str, Any]
 
-
-def _attributes(holder: _Json) -> _Json:
-    found: _Json = {}
-    for pair in holder.get("attributes") or ():
-        value = pair.get("value") or {}
-        if "stringValue" in value:
-            found[pair["key"]] = str(value["stringValue"])
-        elif "intValue" in value:
-            found[pair["key"]] = int(value["intValue"])
-        elif "doubleValue" in value:
-            found[pair["key"]] = float(value["doubleValue"])
-        elif "boolValue" in value:
-            found[pair["key"]] = bool(value["boolValue"])
-        elif "arrayValue" in value:
-            items = value["arrayValue"].get("values") or ()
-            found[pair["key"]] = tuple(str(item.get("stringValue", "")) for item in items)
+def _attributes(pairs: schema.Pairs) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for pair in pairs or ():
+        if (value := pair.value) is None:
+            continue
+        if value.string_value is not None:
+            found[pair.key] = value.string_value
+        elif value.int_value is not None:
+            found[pair.key] = value.int_value
+        elif value.double_value is not None:
+            found[pair.key] = value.double_value
+        elif value.bool_value is not None:
+            found[pair.key] = value.bool_value
+        elif value.array_value is not None:
+            found[pair.key] = tuple(item.string_value or "" for item in value.array_value.values or ())
     return found
 
 
-def _whole(value: Any) -> int:
-    if not 0 <= (number := int(value)) < 2**64:
-        raise ValueError(value)
-    return number
+def _nanoseconds(seconds: float) -> int:
+    return max(0, min(round(seconds * 1e9), 2**96))
 
 
-def _nanoseconds(seconds: Any) -> int:
-    return max(0, min(round(float(seconds) * 1e9), 2**96))
-
-
-def _spans(spans: list[_Json], workload: Workload) -> Iterator[Record]:
+def _spans(spans: Iterable[schema.Span], workload: Workload) -> Iterator[Record]:
     owners: dict[tuple[int | None, str | None], Owner] = {}
     unhex = bytes.fromhex
     for span in spans:
-        attributes = _attributes(span)
+        attributes = _attributes(span.attributes)
         process = attributes.pop(PID, None), attributes.pop(EXECUTABLE, None)
         owner = owners.get(process) or owners.setdefault(process, Owner(workload, *process))
-        trace_id, parent_id = unhex(span["traceId"]), span.get("parentSpanId")
+        trace_id = unhex(span.trace_id)
         interval = Interval(
-            str(span["name"]),
+            span.name,
             owner,
-            _whole(span["startTimeUnixNano"]),
-            _whole(span["endTimeUnixNano"]),
+            span.start_time_unix_nano,
+            span.end_time_unix_nano,
             attributes,
-            SpanRef(trace_id, unhex(parent_id)) if parent_id else None,
-            span_id=unhex(span["spanId"]),
+            SpanRef(trace_id, unhex(span.parent_span_id)) if span.parent_span_id else None,
+            span_id=unhex(span.span_id),
             own_trace_id=trace_id,
         )
-        if links := span.get("links"):
-            interval.links = tuple(SpanRef(unhex(link["traceId"]), unhex(link["spanId"])) for link in links)
-        for event in span.get("events") or ():
-            if event.get("name") == VERDICT_EVENT:
-                yield from_span(interval, _attributes(event))
+        if span.links:
+            interval.links = tuple(SpanRef(unhex(link.trace_id), unhex(link.span_id)) for link in span.links)
+        for event in span.events or ():
+            if event.name == VERDICT_EVENT:
+                yield from_span(interval, _attributes(event.attributes))
                 break
         else:
             yield interval
 
 
-def _value(metric: Metric, point: _Json) -> int | float | Totals | None:
+def _value(metric: Metric, point: schema.DataPoint) -> int | float | Totals | None:
     if metric.instrument != "histogram":
-        number = int(point["asInt"]) if "asInt" in point else float(point.get("asDouble", "NaN"))
-        return number if abs(number) <= 2**63 else None
-    buckets = list(map(int, point.get("bucketCounts") or ()))
-    if point.get("explicitBounds") != BOUNDS_S or len(buckets) != len(BOUNDS_S) + 1:
+        number = point.as_double if point.as_int is None else point.as_int
+        return number if number is not None and abs(number) <= 2**63 else None
+    if point.explicit_bounds != BOUNDS_S or len(point.bucket_counts) != len(BOUNDS_S) + 1:
         return None
-    if min(buckets) < 0 or max(buckets) >= 2**64:
-        raise ValueError(buckets)
     return Totals(
-        count=_whole(point.get("count", 0)),
-        busy_ns=_nanoseconds(point.get("sum", 0)),
-        longest_ns=_nanoseconds(point.get("max", BOUNDS_S[-1])),
-        buckets=buckets,
+        count=point.count,
+        busy_ns=_nanoseconds(point.sum),
+        longest_ns=_nanoseconds(BOUNDS_S[-1] if point.max is None else point.max),
+        buckets=point.bucket_counts,
     )
 
 
@@ -117,40 +109,35 @@ class Decoder:
         self._baseline_ns: int | None = None
         self._warned = False
 
-    def decode(self, request: _Json) -> list[Record]:
-        """Raises the usual errors of a wrong type or a missing key for what is not OTLP."""
-        if request.keys() and not request.keys() & {
-            "resourceSpans",
-            "resourceMetrics",
-            "resourceLogs",
-            "resourceProfiles",
-        }:
-            raise ValueError("no signal")
+    def decode(self, line: str) -> list[Record]:
+        """Raises EOFError for a line that is cut off, and ValueError for any other that is not OTLP."""
         records: list[Record] = []
-        for workload, scoped in self._ours(request, "Spans"):
-            records += _spans(scoped.get("spans") or [], workload)
-        for workload, scoped in self._ours(request, "Metrics"):
-            for metric in scoped.get("metrics") or ():
-                if declared := METRICS.get(metric["name"]):
-                    data = metric.get("sum") or metric.get("histogram") or metric.get("gauge") or {}
-                    records += self._points(declared, data, workload)
+        try:
+            request = schema.request(line)
+            for workload, scoped in self._ours(request.resource_spans or ()):
+                records += _spans(schema.spans(scoped.spans) or (), workload)
+            for workload, scoped in self._ours(request.resource_metrics or ()):
+                for metric in schema.metrics(scoped.metrics) or ():
+                    data = metric.sum or metric.histogram or metric.gauge
+                    if data and (declared := METRICS.get(metric.name)):
+                        records += self._points(declared, data, workload)
+        except (DecodeError, TypeError, LookupError, OverflowError, RecursionError) as error:
+            raise ValueError(error) from None
         return records
 
-    def _ours(self, request: _Json, signal: str) -> Iterator[tuple[Workload, _Json]]:
-        for entry in request.get(f"resource{signal}") or ():
-            for scoped in entry.get(f"scope{signal}") or ():
-                scope = scoped.get("scope") or {}
-                if scope.get("name") != SCOPE_NAME:
+    def _ours(self, entries: Iterable[schema.OfResource]) -> Iterator[tuple[Workload, schema.Scoped]]:
+        for entry in entries:
+            for scoped in entry.scope_spans or entry.scope_metrics or ():
+                if not scoped.scope or scoped.scope.name != SCOPE_NAME:
                     continue
-                if FORMAT_VERSION in (facts := _attributes(scope)):
+                if FORMAT_VERSION in (facts := _attributes(scoped.scope.attributes)):
                     self._begin(facts)
-                resource = {
-                    key: str(value) for key, value in _attributes(entry.get("resource") or {}).items()
-                }
+                given = _attributes(entry.resource.attributes if entry.resource else None)
+                resource = {key: str(value) for key, value in given.items()}
                 name = resource.get(SERVICE_NAME, "unknown")
                 yield Workload(resource.get(SERVICE_INSTANCE_ID, name), name, resource), scoped
 
-    def _begin(self, facts: _Json) -> None:
+    def _begin(self, facts: dict[str, Any]) -> None:
         """A recording, or a part of one, owes nothing to what was read before it."""
         if (version := facts[FORMAT_VERSION]) > FORMAT:
             raise LensError(
@@ -160,17 +147,12 @@ class Decoder:
         self._totals.clear()
         self._forgotten_ns, self._baseline_ns = 0, facts.get(BASELINE_TIME)
 
-    def _points(self, metric: Metric, data: _Json, workload: Workload) -> Iterator[Point]:
-        running = (
-            metric.instrument in ("counter", "histogram") and data.get("aggregationTemporality") != DELTA
-        )
-        for encoded in data.get("dataPoints") or ():
+    def _points(self, metric: Metric, data: schema.Data, workload: Workload) -> Iterator[Point]:
+        running = metric.instrument in ("counter", "histogram") and data.aggregation_temporality != DELTA
+        for encoded in data.data_points or ():
             if (value := _value(metric, encoded)) is not None:
-                start_ns, time_ns = (
-                    _whole(encoded.get("startTimeUnixNano", 0)),
-                    _whole(encoded["timeUnixNano"]),
-                )
-                point = Point(metric, workload, _attributes(encoded), start_ns, time_ns, value)
+                start_ns, time_ns = encoded.start_time_unix_nano, encoded.time_unix_nano
+                point = Point(metric, workload, _attributes(encoded.attributes), start_ns, time_ns, value)
                 if (not running or self._make_delta(point)) and time_ns != self._baseline_ns:
                     yield point
 

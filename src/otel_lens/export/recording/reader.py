@@ -1,16 +1,17 @@
 """A recording's lines."""
 
 import codecs
-import json
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
-from otel_lens.export.recording.decoder import Decoder
 from otel_lens.model import LensError
 from otel_lens.model.records import Record
 from otel_lens.model.text import printable
+
+if TYPE_CHECKING:
+    from otel_lens.export.recording.decoder import Decoder
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +24,6 @@ _OTHER_FORMATS = {
     b"\x28\xb5\x2f\xfd": ("is compressed with zstd", "Unpack it first, with unzstd"),
     **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE, b"{\0", b"\0{"), _WIDE),
 }
-#: What well-formed JSON of the wrong shape raises.
-_MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
 def read(*paths: Path, advance: Callable[[int], object] = lambda _: None) -> Iterator[Record]:
@@ -32,6 +31,8 @@ def read(*paths: Path, advance: Callable[[int], object] = lambda _: None) -> Ite
 
     `advance` is told the bytes of each line.
     """
+    from otel_lens.export.recording.decoder import Decoder  # The agent only writes, and is spared msgspec.
+
     decoder = Decoder()  # One for all: in a Collector's files, running totals go on from the one before.
     for path in paths:
         decoder.name = printable(str(path))
@@ -42,21 +43,18 @@ def read(*paths: Path, advance: Callable[[int], object] = lambda _: None) -> Ite
             raise LensError(f"Cannot read {decoder.name}: {error.strerror}", _GIVE_A_RECORDING) from None
 
 
-def _records(file: BinaryIO, decoder: Decoder, advance: Callable[[int], object]) -> Iterator[Record]:
+def _records(file: BinaryIO, decoder: "Decoder", advance: Callable[[int], object]) -> Iterator[Record]:
     name, requests = decoder.name, 0
     for number, line in _lines(file, name):
         advance(len(line))
         try:
-            request = json.loads(line.decode(errors="replace"))
-        except (ValueError, RecursionError) as error:
-            unfinished = (requests or line.startswith(b'{"resource')) and "Extra data" not in str(error)
-            if unfinished and next(_lines(file, name), None) is None:
+            records = decoder.decode(line.decode(errors="replace"))
+        except EOFError:
+            if (requests or line.startswith(b'{"resource')) and next(_lines(file, name), None) is None:
                 log.warning("%s is cut off in line %d. It was read up to there.", name, number)
                 return
             raise _damaged(name, number, requests) from None
-        try:
-            records = decoder.decode(request)
-        except _MISSHAPEN:
+        except ValueError:
             raise _damaged(name, number, requests) from None
         requests += 1
         yield from records
