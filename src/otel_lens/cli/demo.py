@@ -19,6 +19,6 @@ def demo(html: Path | None, **options: Any) -> None:
 
     They use only loopback and a scratch disk in memory. The disk's error leaves a line in the kernel's log.
     """
-    command = (sys.executable, "-m", "otel_lens.demo")
     settings = settings_from(options, launching=True)
+    command = (sys.executable, "-m", "otel_lens.demo", settings["lang"])
     sys.exit(watch_command(command, settings, sys.stdout, "otel-lens-demo", html))

@@ -1,33 +1,42 @@
-"""Runs every faulty workload as a service of its own. `NAME` runs one, and `NAME healthy` its twin."""
+"""Runs every faulty workload as a service of its own. `NAME` runs one, and `NAME healthy` its twin.
+
+A language in place of NAME runs them all, and tells of them in that language.
+"""
 
 import os
 import subprocess
 import sys
 
 from otel_lens.demo import disk, gpu, network
+from otel_lens.lang import ENGLISH, LANGUAGES, message, translator
 
 WORKLOADS = {
-    "checkout": (network.refused, "connects to a port where nothing listens"),
-    "gateway": (network.lost_syn, "connects to a server whose queue is full"),
-    "uploader": (network.lossy_link, "sends over a link that loses packets"),
-    "database": (disk.stalling, "writes to a disk that stalls"),
-    "archiver": (disk.failing, "writes to a disk that fails"),
-    "trainer": (gpu.copying, "copies every batch to a GPU from pageable memory"),
+    "checkout": (network.refused, message("connects to a port where nothing listens")),
+    "gateway": (network.lost_syn, message("connects to a server whose queue is full")),
+    "uploader": (network.lossy_link, message("sends over a link that loses packets")),
+    "database": (disk.stalling, message("writes to a disk that stalls")),
+    "archiver": (disk.failing, message("writes to a disk that fails")),
+    "trainer": (gpu.copying, message("copies every batch to a GPU from pageable memory")),
 }
 
 
-def main(name: str | None = None, twin: str | None = None) -> None:
-    if name:
-        try:
-            WORKLOADS[name][0](twin != "healthy")
-        except OSError as error:
-            sys.exit(f"  {name} is left out: it cannot be set up here ({error})")
+def main(name: str = ENGLISH, twin: str | None = None) -> None:
+    if name in LANGUAGES:
+        _run_all(name)
         return
-    for name, (_, what) in WORKLOADS.items():
-        print(f"{name} {what}...", file=sys.stderr)
-        subprocess.run(
-            [sys.executable, "-m", __package__, name], env={**os.environ, "OTEL_SERVICE_NAME": name}
-        )
+    try:
+        WORKLOADS[name][0](twin != "healthy")
+    except OSError as error:
+        _ = translator(os.environ.get("OTEL_LENS_LANG", ENGLISH))
+        sys.exit("  " + _("{name} is left out: it cannot be set up here ({error})", name=name, error=error))
+
+
+def _run_all(lang: str) -> None:
+    _ = translator(lang)
+    for name, (_work, what) in WORKLOADS.items():
+        print(_("{name} {does}...", name=name, does=_(what)), file=sys.stderr)
+        environment = {**os.environ, "OTEL_SERVICE_NAME": name, "OTEL_LENS_LANG": lang}
+        subprocess.run([sys.executable, "-m", __package__, name], env=environment)
     print(file=sys.stderr)
 
 
