@@ -1,11 +1,11 @@
-"""The rule on a rank that keeps the others waiting."""
+"""The NCCL rank that keeps the others waiting."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from otel_lens.model.cuda import Collective
-from otel_lens.semconv import gpu, nccl
-from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.semconv import nccl
+from otel_lens.verdicts.rule import Finding, Limits, Wording
 from otel_lens.verdicts.window import Window
 
 _FEWEST = 5
@@ -14,7 +14,7 @@ _MOSTLY = 0.75
 _LEAST_LEAD_NS = 5_000_000
 _NOT_COLLECTIVE = ("send", "recv", "group_end", "group_start", "init")
 
-_STRAGGLER = {
+CASES = {
     "late": Wording(
         "Rank {rank}, {affected}, was the last of this host's {ranks} ranks to enter {last:percent} of "
         "{collectives:#collective}, typically by {late:time}, which may keep the others waiting "
@@ -38,17 +38,7 @@ def _ahead_ns(collectives: list[Collective]) -> int:
     return sum(leads)
 
 
-@rule(
-    gpu.COLLECTIVE_STRAGGLER,
-    probe="nccl",
-    reads=(Collective,),
-    measure="Percent of the time that a host's other ranks wait for one that is mostly last",
-    caution=10,
-    warning=50,
-    wording=_STRAGGLER,
-    whole_life=False,
-)
-def collective_straggler(window: Window, limits: Limits) -> Iterator[Finding]:
+def stragglers(window: Window, limits: Limits) -> Iterator[Finding]:
     communicators = defaultdict(list)
     for collective in window.facts(Collective):
         communicators[collective.communicator].append(collective)

@@ -69,20 +69,24 @@ class Library:
 
 
 class Libraries:
-    """Watches files whose names begin with `name`, of 8 bytes or more. `plan` says where in one the probe's
-    programs go, or raises LensError to have it skipped. It is called outside the agent's loop."""
+    """Watches files whose names begin with `name` or one of `others`, of 8 bytes or more. `plan` says where
+    in one the probe's programs go, or raises LensError to have it skipped. It is called outside the agent's
+    loop."""
 
     #: The next process of a batch job is counted from its first call, if it comes this soon.
     linger_s = 10.0
 
-    def __init__(self, probe: Probe, name: bytes, plan: Callable[[BinaryIO], Offsets]) -> None:
-        self._probe, self._shared, self._name, self._plan = probe, probe.shared, name, plan
+    def __init__(
+        self, probe: Probe, name: bytes, plan: Callable[[BinaryIO], Offsets], others: Sequence[bytes] = ()
+    ) -> None:
+        self._probe, self._shared, self._names, self._plan = probe, probe.shared, (name, *others), plan
         self._lock, self._closed = threading.Lock(), False
         self._off: set[str] = set()
         self._said: set[str] = set()
         #: Replaced, never changed, so that any thread may read it. Skipped files are here, without links.
         self.known: tuple[Library, ...] = ()
-        self._shared.discovery.subscribe(name, self._look_twice)
+        for one in self._names:
+            self._shared.discovery.subscribe(one, self._look_twice)
         self._shared.held.callback(self._close)
 
     def users(self) -> set[int]:
@@ -141,8 +145,9 @@ class Libraries:
     def _mapped(self, pid: int) -> dict[tuple[int, int], mappings.Mapping]:
         return {
             (mapping.device, mapping.inode): mapping
-            for mapping in mappings.read(pid, b"/" + self._name)
-            if os.path.basename(mapping.path).startswith(self._name)
+            for name in self._names
+            for mapping in mappings.read(pid, b"/" + name)
+            if os.path.basename(mapping.path).startswith(name)
         }
 
     def _adopt(self, file: BinaryIO, path: str) -> list[Library]:

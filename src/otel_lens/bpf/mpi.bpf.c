@@ -1,0 +1,294 @@
+/* Calls into MPI, and the work that each rank does between its collectives. */
+#define LENS_PROBE 16
+#include "enclose.h"
+#include "mpi_rank.h"
+#include "uprobe.h"
+
+#ifdef LENS_ARCH_x86_64
+#define INSTRUCTION_POINTER ctx[16]
+#define STACK_POINTER ctx[19]
+#define CALLER_STACK (STACK_POINTER + 8)
+#define RETURN_ADDRESS lens_user_word(STACK_POINTER)
+#define IN_REGISTERS 6
+#else
+#define INSTRUCTION_POINTER ctx[32]
+#define STACK_POINTER ctx[31]
+#define CALLER_STACK STACK_POINTER
+#define RETURN_ADDRESS ctx[30]
+#define IN_REGISTERS 8
+#endif
+
+KERNEL_TYPES_BEGIN
+struct task_struct___mpi {
+	struct { u64 sum_exec_runtime; } se;
+	struct { u64 run_delay; } sched_info;
+};
+KERNEL_TYPES_END
+
+/* The work before a collective has its CPU time as its size. */
+enum mpi_signal { SIGNAL_CALL = LENS_SIGNAL(0), SIGNAL_SIZED_CALL, SIGNAL_WORK, NOTICE_HANDLER };
+
+struct mpi_detail {
+	u64 owner;
+	u32 function, sizing;
+};
+
+/* An error handler that may throw a C++ exception. */
+struct mpi_handler {
+	u32 notice, pid;
+	u64 function;
+};
+
+/* `own` stands still while the thread waits for a CPU, which is no work of its own. */
+struct clocks {
+	u64 own, ran;
+};
+
+struct mpi_thread {
+	u64 stack, start; /* of the open call; `stack` is 0 if there is none */
+	struct mpi_place place;
+	struct lens_origin origin;
+	u64 arguments[16]; /* from 1; the rest are 0 */
+	struct clocks left; /* when it last stopped waiting for other ranks */
+	struct clocks work; /* since its last collective */
+};
+
+LENS_EXPORT(enum, mpi_signal);
+LENS_EXPORT(struct, mpi_detail);
+LENS_EXPORT(struct, mpi_handler);
+LENS_MAP(mpi_threads, MAP_HASH, u64, struct mpi_thread, 4096);
+
+#define ARGUMENT(n) thread->arguments[(n) & 15]
+
+LENS_INLINE struct mpi_thread *this_thread(void)
+{
+	return bpf_map_lookup_elem(MAP(mpi_threads), &(u64){bpf_get_current_task()});
+}
+
+LENS_INLINE struct mpi_function *function_of(struct mpi_thread *thread)
+{
+	return bpf_map_lookup_elem(MAP(mpi_functions), &thread->place.function);
+}
+
+LENS_INLINE struct clocks clocks_at(u64 now)
+{
+	struct task_struct___mpi *task = (void *)CURRENT;
+	u64 waited = KERNEL_HAS(task, sched_info.run_delay) ? KREAD(task, sched_info.run_delay) : 0;
+
+	return (struct clocks){now - waited, KREAD(task, se.sum_exec_runtime)};
+}
+
+LENS_INLINE bool is_file(struct mpi_function *function)
+{
+	return function->kind == KIND_FILE || function->kind == KIND_FILE_COLLECTIVE;
+}
+
+/* Of the count at that argument and the datatype after it. */
+LENS_INLINE u64 named_bytes(struct mpi_thread *thread, struct mpi_function *function, u8 count)
+{
+	if (!count)
+		return UNKNOWN;
+	return bytes_of(function->wide ? ARGUMENT(count) : (u32)ARGUMENT(count), ARGUMENT(count + 1),
+			thread->place.base, thread->place.library);
+}
+
+/* The open call's bytes, above two bits of `enum mpi_sizing`. */
+LENS_FUNC u64 measure(int returned)
+{
+	struct mpi_thread *thread = this_thread();
+	struct mpi_function *function = thread ? function_of(thread) : NULL;
+	struct mpi_library *library = thread ? bpf_map_lookup_elem(MAP(mpi_libraries), &thread->place.library) : NULL;
+	u64 sent = 0, received = 0, sizing = SIZING_EXACT;
+
+	if (!function || !library || !(function->sent | function->received | function->unsized))
+		return SIZING_NONE;
+	if (function->sent && !is_null_rank(ARGUMENT(function->destination), library->abi)) {
+		bool in_place = !is_file(function) && is_in_place(ARGUMENT(function->sent - 1), library->abi);
+
+		sent = named_bytes(thread, function, in_place ? function->in_place : function->sent);
+	}
+	FORGET_MEMORY();
+	if (function->received && !is_null_rank(ARGUMENT(function->source), library->abi)) {
+		received = returned ? bytes_in_status(ARGUMENT(function->status), library->abi) : UNKNOWN;
+		if (received == UNKNOWN) {
+			received = named_bytes(thread, function, function->received);
+			sizing = SIZING_CAPACITY;
+		}
+	}
+	return function->unsized || sent == UNKNOWN || received == UNKNOWN ? SIZING_UNKNOWN : (sent + received) << 2 | sizing;
+}
+
+LENS_FUNC int record_call(u64 end, u64 measured, s32 error)
+{
+	struct lens_state *lens = lens_state();
+	struct mpi_thread *thread = this_thread();
+	struct mpi_function *function = thread ? function_of(thread) : NULL;
+	u32 sizing = measured & 3;
+	struct lens_event event;
+
+	if (!lens || !function)
+		return 0;
+	lens_begin(&event, SIGNAL_CALL + ((sizing ^ sizing >> 1) & 1), &thread->origin, thread->start);
+	event.end = end;
+	event.size = measured >> 2;
+	event.key.series.error = error;
+	*LENS_DETAIL(&event, struct mpi_detail) = (struct mpi_detail){thread->origin.owner, thread->place.function, sizing};
+	if (is_file(function))
+		lens_leave(lens, LAYER_CALL, &event);
+	else
+		lens_record(lens, &event);
+	return 0;
+}
+
+LENS_FUNC int record_work(void)
+{
+	struct lens_state *lens = lens_state();
+	struct mpi_thread *thread = this_thread();
+	struct lens_event event;
+
+	if (!lens || !thread)
+		return 0;
+	lens_begin(&event, SIGNAL_WORK, &thread->origin, 0);
+	event.end = thread->work.own;
+	event.size = thread->work.ran;
+	LENS_DETAIL(&event, struct mpi_detail)->owner = thread->origin.owner;
+	lens_add_to_totals(lens, &event);
+	thread->work = (struct clocks){};
+	return 0;
+}
+
+LENS_FUNC int note_rank(u64 end)
+{
+	struct lens_state *lens = lens_state();
+	struct mpi_thread *thread = this_thread();
+	struct mpi_rank *rank;
+
+	if (!lens || !thread)
+		return 0;
+	rank = bpf_map_lookup_elem(MAP(mpi_ranks), &thread->origin.owner);
+	if (!rank) {
+		introduce_rank(thread->origin.owner, thread->place.base, thread->place.library);
+		rank = bpf_map_lookup_elem(MAP(mpi_ranks), &thread->origin.owner);
+		if (!rank) {
+			lens_drop(lens, DROP_PROCESSES_FULL);
+			return 0;
+		}
+		rank->pid = lens_pid(lens);
+		rank->first = thread->start;
+	}
+	rank->latest = end;
+	return 0;
+}
+
+/* Ends the open call. If it has not been seen to return, it has no duration and no result. */
+LENS_FUNC int finish(int returned, u32 result)
+{
+	struct mpi_thread *thread = this_thread();
+	struct mpi_function *function = thread ? function_of(thread) : NULL;
+	struct mpi_library *library = thread ? bpf_map_lookup_elem(MAP(mpi_libraries), &thread->place.library) : NULL;
+	u64 end;
+
+	if (!function || !library)
+		return 0;
+	thread->stack = 0;
+	if (!returned && function->kind == KIND_INIT) /* too early to tell the job */
+		return 0;
+	end = returned ? bpf_ktime_get_boot_ns() : thread->start;
+	note_rank(end);
+	/* MPICH keeps an error's class in the low bits of its code. The agent needs the ABI to name it. */
+	record_call(end, result ? SIZING_NONE : measure(returned), result ? 1 << 12 | library->abi << 8 | (result & 0x7f) : 0);
+	if (!returned) {
+		thread->left = thread->work = (struct clocks){};
+	} else if (function->kind != KIND_FILE) {
+		if (thread->left.own && (function->kind == KIND_COLLECTIVE || function->kind == KIND_FILE_COLLECTIVE))
+			record_work();
+		thread->left = clocks_at(bpf_ktime_get_boot_ns());
+	}
+	return 0;
+}
+
+/* Makes all of the thread's record but the arguments. Returns whether the call is to be watched.
+ * Without return probes, the library's calls of itself are told by their `caller`. */
+LENS_FUNC int begin(u64 address, u64 stack, u64 caller)
+{
+	struct lens_state *lens = lens_state();
+	u64 task = bpf_get_current_task();
+	struct mpi_function *function;
+	struct mpi_library *library;
+	struct mpi_thread *thread;
+	struct lens_origin origin;
+	struct mpi_place *place;
+
+	if (!lens || !lens_origin(lens, &origin) || !origin.owner)
+		return 0;
+	thread = this_thread();
+	if (!thread || thread->origin.owner != origin.owner) {
+		bpf_map_update_elem(MAP(mpi_threads), &task, lens->zeros, MAP_REPLACE);
+		thread = this_thread();
+	}
+	place = place_of(&(struct mpi_site){origin.owner, address});
+	if (!thread || !place) {
+		lens_drop(lens, DROP_PENDING_FULL);
+		return 0;
+	}
+	thread->place = *place;
+	function = function_of(thread);
+	library = bpf_map_lookup_elem(MAP(mpi_libraries), &thread->place.library);
+	if (!function || !library || caller - thread->place.base < library->code_end)
+		return 0;
+	thread->origin = origin;
+	thread->stack = stack;
+	thread->start = is_file(function) ? lens_enter(lens, LAYER_CALL, thread->place.function) : bpf_ktime_get_boot_ns();
+	if (function->kind != KIND_FILE && thread->left.own) {
+		struct clocks now = clocks_at(thread->start);
+
+		thread->work.own += now.own > thread->left.own ? now.own - thread->left.own : 0;
+		thread->work.ran += now.ran - thread->left.ran;
+	}
+	return 1;
+}
+
+LENS_UPROBE(call_entered)
+{
+	struct mpi_thread *thread = this_thread();
+	struct mpi_control *shared = control();
+	u64 stacked[MOST_ARGUMENTS - IN_REGISTERS];
+
+	if (!shared)
+		return 0;
+	if (thread && thread->stack) {
+		if (CALLER_STACK < thread->stack && !shared->untimed) /* the library calls itself */
+			return 0;
+		finish(false, 0); /* left by longjmp(), or its return probe was detached */
+	}
+	if (!begin(INSTRUCTION_POINTER, CALLER_STACK, shared->untimed ? RETURN_ADDRESS : 0) || !(thread = this_thread()))
+		return 0;
+	bpf_probe_read_user(stacked, sizeof(stacked), (void *)CALLER_STACK);
+	_Pragma("unroll") for (int i = 0; i < MOST_ARGUMENTS; i++)
+		thread->arguments[i + 1] = i < IN_REGISTERS ? FUNCTION_ARG(i) : stacked[i - IN_REGISTERS];
+	return shared->untimed ? finish(false, 0) : 0;
+}
+
+LENS_URETPROBE(call_returned)
+{
+	struct mpi_thread *thread = this_thread();
+
+	return thread && thread->stack == STACK_POINTER ? finish(true, FUNCTION_RESULT) : 0;
+}
+
+/* A return probe is in the way of an exception, in every process that maps the library, watched or not. */
+LENS_UPROBE(handler_made)
+{
+	struct lens_state *lens = lens_state();
+	struct mpi_handler handler = {NOTICE_HANDLER, lens ? lens_pid(lens) : 0, FUNCTION_ARG(0)};
+
+	if (lens && bpf_ringbuf_output(MAP(notices), &handler, sizeof(handler), RING_AND_WAKE))
+		lens_drop(lens, DROP_RING_FULL);
+	return 0;
+}
+
+LENS_HOOK(sched_process_exit, 1)
+{
+	bpf_map_delete_elem(MAP(mpi_threads), &(u64){bpf_get_current_task()});
+	return 0;
+}

@@ -1,0 +1,123 @@
+"""Calls into Open MPI, MPICH and their kin, in one trace for each job."""
+
+import logging
+import os
+from typing import Any, BinaryIO
+
+from otel_lens.model import Attributes, Batch
+from otel_lens.model.settings import Setting, boolean
+from otel_lens.model.text import printable
+from otel_lens.probes.mpi import abi
+from otel_lens.probes.mpi.exceptions import Guard
+from otel_lens.probes.mpi.functions import FUNCTIONS, HANDLER_MAKERS
+from otel_lens.probes.mpi.ranks import Ranks
+from otel_lens.probes.shared import libraries, uprobe_support
+from otel_lens.probes.shared.probe import Probe, Signal, slow
+from otel_lens.semconv import common, mpi
+from otel_lens.workload import elf
+
+log = logging.getLogger(__name__)
+
+#: Open MPI; MPICH and its kin; Debian's MPICH; the standard ABI.
+_SONAMES = ("libmpi.so.40", "libmpi.so.12", "libmpich.so.12", "libmpi_abi.so.1")
+
+
+class Mpi(Probe):
+    name = "mpi"
+    default = False
+    settings = (
+        slow("mpi", "100ms", "A call"),
+        Setting("mpi.time_calls", boolean, True, "Whether calls are timed, which takes return probes."),
+    )
+
+    def start(self) -> None:
+        uprobe_support.require_uprobes()
+        named, maps = self.object.layouts.named, self.shared.kernel.maps
+        self._abis, self._sizings = named("mpi_abi"), named("mpi_sizing")
+        for number, function in enumerate(FUNCTIONS):
+            fields = function._asdict() | {"kind": named("mpi_kind")[f"KIND_{function.kind.upper()}"]}
+            del fields["name"]
+            maps["mpi_functions"].put(number, maps["mpi_functions"].Value(**fields))
+        control = maps["mpi_control"].mapped()
+        self._timed = self.shared.settings["mpi.time_calls"] and uprobe_support.returns_are_safe()
+        control.untimed = not self._timed
+        self._ranks = Ranks(self.shared, control.variables)
+        #: The mark of the library in each of the kernel's slots.
+        self._slots: list[int] = []
+        self._last = False
+        super().start()
+        self.libraries = libraries.Libraries(
+            self, b"libmpi.so", self._plan, (b"libmpich.so", b"libmpi_abi.so")
+        )
+        guard = Guard(self.shared, self.libraries, control)
+        self.shared.notices.subscribe(named("mpi_signal").NOTICE_HANDLER, named("mpi_handler"), guard.notice)
+
+    def signals(self) -> tuple[Signal, ...]:
+        return (
+            Signal(mpi.CALL, "SIGNAL_CALL", "mpi_detail", self._describe, self._error_name),
+            Signal(
+                mpi.CALL, "SIGNAL_SIZED_CALL", "mpi_detail", self._describe, self._error_name, common.SIZE
+            ),
+            Signal(mpi.WORK, "SIGNAL_WORK", "mpi_detail", lambda detail: ("", self._whose(detail))),
+        )
+
+    def environment(self, variables: dict[str, str]) -> dict[str, str]:
+        """Programs often find the library by a path built into them: that of the launcher's installation."""
+        folders = [variables.get("LD_LIBRARY_PATH", "")]
+        for folder in variables.get("PATH", "").split(":"):
+            if os.path.exists(launcher := os.path.join(folder, "mpiexec")):
+                home = os.path.dirname(os.path.dirname(os.path.realpath(launcher)))
+                folders += (f"{home}/lib", f"{home}/lib64")
+        for soname in _SONAMES:
+            self.libraries.pin(soname, {"LD_LIBRARY_PATH": ":".join(folders)})
+        return variables
+
+    def finish(self) -> None:
+        self._last = True
+
+    def collect(self, batch: Batch) -> None:
+        self._ranks.adopt(batch, last=self._last)
+
+    def _plan(self, file: BinaryIO) -> libraries.Offsets:
+        """What ends a call is attached first, so that no call is left open."""
+        calls = libraries.functions(file, (function.symbol for function in FUNCTIONS))
+        self._introduce(file)
+        places = list(set(calls.values()))
+        if not self._timed:
+            return {"call_entered": places}
+        makers = list(elf.function_offsets(file, HANDLER_MAKERS).values())
+        return {"handler_made": makers, "call_returned": places, "call_entered": places}
+
+    def _introduce(self, file: BinaryIO) -> None:
+        known, parsed = self.shared.kernel.maps["mpi_libraries"], elf.Elf(file)
+        library = known.Value(mark=abi.mark(file))
+        library.abi = self._abis[f"ABI_{abi.describe(file, library)}"]
+        for number, function in enumerate(FUNCTIONS):
+            if symbol := parsed.symbol(function.symbol, elf.STT_FUNC):
+                library.functions[number] = symbol.value
+        if library.abi == self._abis.ABI_UNKNOWN:
+            path = printable(os.readlink(f"/proc/self/fd/{file.fileno()}"))
+            log.warning("%s has neither Open MPI's ABI nor MPICH's, so its calls have no sizes.", path)
+            self.shared.losses.add(self.name, "abi_unknown")
+        if library.mark not in self._slots:
+            used = {abi.mark(other.file) for other in self.libraries.known}
+            free = next((at for at, mark in enumerate(self._slots) if mark not in used), len(self._slots))
+            self._slots[free : free + 1] = [library.mark]
+        known.put(self._slots.index(library.mark), library)
+
+    def _whose(self, detail: Any) -> Attributes:
+        rank = self._ranks.get(detail.owner)
+        return rank.attributes if rank else {}
+
+    def _describe(self, detail: Any) -> tuple[str, Attributes]:
+        function = FUNCTIONS[detail.function]
+        attributes = {**self._whose(detail), mpi.OPERATION: function.name, mpi.KIND: function.kind}
+        if detail.sizing:
+            attributes[mpi.SIZING] = self._sizings(detail.sizing).name.removeprefix("SIZING_").lower()
+        return f"mpi {function.name}", attributes
+
+    def _error_name(self, error: int) -> str:
+        return abi.error_name(self._abis(error >> 8 & 3).name.removeprefix("ABI_"), error & 0x7F)
+
+
+PROBE = Mpi

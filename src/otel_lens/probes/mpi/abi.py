@@ -1,0 +1,64 @@
+"""What the kernel must know of an MPI library to read its handles, found in the file itself."""
+
+import os
+import re
+import struct
+from typing import Any, BinaryIO
+
+from otel_lens.workload import elf
+
+_MOST_DATA = 1 << 20
+#: In MPICH's pool of datatypes: fields that begin as zeros, the kind of its objects, and their size.
+_POOL = re.compile(rb"\0{24}(\x03\0\0\0)(?:[\x80-\xff]\0|.[\x01-\x03])\0\0", re.DOTALL)
+
+#: Each ABI's error classes, from 1.
+_FIRST = "BUFFER COUNT TYPE TAG COMM RANK"
+_ERRORS = {
+    "MPICH": f"""{_FIRST} ROOT GROUP OP TOPOLOGY DIMS ARG UNKNOWN TRUNCATE OTHER INTERN IN_STATUS PENDING
+        REQUEST ACCESS AMODE BAD_FILE CONVERSION DUP_DATAREP FILE_EXISTS FILE_IN_USE FILE INFO INFO_KEY
+        INFO_VALUE INFO_NOKEY IO NAME NO_MEM NOT_SAME NO_SPACE NO_SUCH_FILE PORT QUOTA READ_ONLY""",
+    "OPEN_MPI": f"""{_FIRST} REQUEST ROOT GROUP OP TOPOLOGY DIMS ARG UNKNOWN TRUNCATE OTHER INTERN IN_STATUS
+        PENDING ACCESS AMODE ASSERT BAD_FILE BASE CONVERSION DISP DUP_DATAREP FILE_EXISTS FILE_IN_USE FILE
+        INFO_KEY INFO_NOKEY INFO_VALUE INFO IO KEYVAL LOCKTYPE NAME NO_MEM NOT_SAME NO_SPACE NO_SUCH_FILE PORT
+        QUOTA READ_ONLY""",
+}
+
+
+def error_name(abi: str, error_class: int) -> str:
+    names = _ERRORS.get(abi, "").split()
+    return f"MPI_ERR_{names[error_class - 1]}" if 0 < error_class <= len(names) else "_OTHER"
+
+
+def mark(file: BinaryIO) -> int:
+    """Tells builds apart: the header, the layout and the build id are there."""
+    return int(sum(struct.unpack("128Q", os.pread(file.fileno(), 1024, 0).ljust(1024, b"\0"))) % 2**64)
+
+
+def describe(file: BinaryIO, library: Any) -> str:
+    """Fills in the layout in a `struct mpi_library`, and returns the ABI's name."""
+    parsed = elf.Elf(file)
+    library.code_end = max(code.address + code.file_size for code in parsed.code)
+    if place := _open_mpi_size(file, parsed):
+        library.types = place
+        return "OPEN_MPI"
+    if not parsed.data:
+        return "UNKNOWN"
+    data = max(parsed.data, key=lambda segment: segment.memory_size)
+    library.data, library.data_end = data.address & -4096, data.address + data.memory_size
+    if not parsed.symbol("MPIR_Dup_fn", elf.STT_FUNC):  # MPI_DUP_FN, in that ABI's mpi.h
+        return "UNKNOWN"
+    contents = os.pread(file.fileno(), min(data.file_size, _MOST_DATA), data.offset)
+    pools = [data.address + found.start(1) for found in _POOL.finditer(contents)]
+    library.types = pools[0] if pools else 0
+    return "MPICH"
+
+
+def _open_mpi_size(file: BinaryIO, parsed: elf.Elf) -> int | None:
+    """Where a datatype has its size: where three that are built in have theirs. Debugging builds differ."""
+    places = set(range(8, 128, 8))
+    for name, size in (("byte", 1), ("float", 4), ("double", 8)):
+        if not (symbol := parsed.symbol(f"ompi_mpi_{name}", elf.STT_OBJECT)):
+            return None
+        contents = os.pread(file.fileno(), 128, parsed.file_offset(symbol.value))
+        places = {at for at in places if contents[at : at + 8] == struct.pack("Q", size)}
+    return min(places, default=None)

@@ -1,0 +1,45 @@
+"""Each rank's calls into MPI."""
+
+from otel_lens.model import Totals
+from otel_lens.model.records import Point
+from otel_lens.model.text import seconds, size
+from otel_lens.report.tables import NOTHING, Row, count
+from otel_lens.semconv import mpi
+from otel_lens.semconv.common import ERROR_TYPE
+
+
+class MpiCalls(Row):
+    title = "MPI calls"
+    metrics = (mpi.CALLS, mpi.IO, mpi.TIME)
+    labels = ("Workload", "Rank", "Call")
+    figures = ("Calls", "Failed", "Time", "Data")
+
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = dict.fromkeys((metric.name for metric in self.metrics), 0.0)
+        self._failed = 0.0
+        self._sizings: set[object] = set()
+
+    @staticmethod
+    def label(point: Point) -> tuple[str, ...]:
+        rank, operation = point.attributes.get(mpi.RANK, NOTHING), point.attributes.get(mpi.OPERATION, "")
+        return point.workload.name, str(rank), str(operation)
+
+    def add(self, point: Point) -> None:
+        assert not isinstance(point.value, Totals)
+        self._sums[point.metric.name] += point.value
+        self._sizings.add(point.attributes.get(mpi.SIZING))
+        if point.metric.name == mpi.CALLS.name and ERROR_TYPE in point.attributes:
+            self._failed += point.value
+
+    def weight(self) -> tuple[float, ...]:
+        return self._failed, self._sums[mpi.TIME.name]
+
+    def cells(self) -> tuple[str, ...]:
+        calls, data, time = self._sums.values()
+        written = f"{'≤ ' * ('capacity' in self._sizings)}{size(data)}" if data else NOTHING
+        return (
+            count(calls),
+            count(self._failed),
+            seconds(time),
+            "?" if "unknown" in self._sizings else written,
+        )
