@@ -1,5 +1,6 @@
 """Sums over events."""
 
+import operator
 from dataclasses import dataclass, field
 
 from otel_lens.semconv.common import BOUNDS_NS
@@ -22,7 +23,7 @@ class Totals:
         self.busy_ns += other.busy_ns
         self.queue_ns += other.queue_ns
         self.longest_ns = max(self.longest_ns, other.longest_ns)
-        self.buckets = [mine + theirs for mine, theirs in zip(self.buckets, other.buckets, strict=True)]
+        self.buckets = list(map(operator.add, self.buckets, other.buckets))
 
     def percentile(self, percent: float) -> float:
         """The duration in nanoseconds, interpolated inside its bucket and never above the longest."""
