@@ -16,6 +16,7 @@ _SETTINGS = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_oob_tcp_if_include": "lo",
+    "LD_BIND_NOW": "1",  # or looking up a symbol would undo the scene `evict`
     "UCX_TLS": "self,sm",
 }
 

@@ -68,7 +68,7 @@ def files(rank):
 
 @each_mpi
 def test_each_rank_has_its_messages_and_collectives(watch, env, flavour):
-    seen = watch(mpi.job(flavour, "messages", ranks=4), env=env)
+    seen = watch(mpi.job(flavour, "evict", "messages", ranks=4), env=env)
     assert [sums(seen, rank) for rank in range(4)] == [messages(rank) for rank in range(4)]
     assert not seen.drops
     spans = seen.spans("mpi recv", {RANK: 2})
@@ -97,11 +97,11 @@ def test_a_job_that_is_not_watched_is_not_counted(watch, env):
 def test_an_unknown_abi_gives_spans_without_sizes_and_says_so(watch, caplog):
     command, variables = mpi.unknown()
     watch.probe("mpi").environment(variables)
-    assert "neither Open MPI's ABI nor MPICH's" in caplog.text
-    assert [(drop.reason, drop.lossy) for drop in watch.read().drops] == [("abi_unknown", False)]
     seen = watch(command, env={**variables, "PMI_RANK": "7"})
     assert sums(seen, 7) == {"bcast unknown": (23, 0), "barrier _OTHER": (1, 0)}
     assert {SIZE in span.attributes for span in seen.spans("mpi bcast")} == {False}
+    assert "unknown ABI" in caplog.text
+    assert [(drop.reason, drop.lossy) for drop in seen.drops] == [("abi_unknown", False)]
 
 
 def test_without_return_probes_calls_are_still_counted_once(tmp_path):

@@ -1,9 +1,12 @@
 /* MPI jobs with known calls and bytes. The arguments are scenes, played in order. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -119,6 +122,15 @@ static void gate(void)
 		usleep(10000);
 }
 
+/* Loses the library's first page, as a long job may when memory is short. */
+static void evict(void)
+{
+	Dl_info library;
+
+	dladdr(MPI_Init, &library);
+	madvise(library.dli_fbase, 4096, MADV_DONTNEED);
+}
+
 /* Prints the CPU time of a call. */
 static void cost(int calls)
 {
@@ -138,6 +150,8 @@ int main(int count, char **arguments)
 			messages();
 		else if (!strcmp(*word, "files"))
 			files();
+		else if (!strcmp(*word, "evict"))
+			evict();
 		else if (!strcmp(*word, "gate"))
 			gate();
 		else if (!strcmp(*word, "steps"))

@@ -157,7 +157,7 @@ LENS_FUNC int record_work(void)
 	return 0;
 }
 
-LENS_FUNC int note_rank(u64 end)
+LENS_FUNC int note_rank(u64 end, u32 abi)
 {
 	struct lens_state *lens = lens_state();
 	struct mpi_thread *thread = this_thread();
@@ -174,6 +174,9 @@ LENS_FUNC int note_rank(u64 end)
 			return 0;
 		}
 		rank->pid = lens_pid(lens);
+		rank->base = thread->place.base;
+		rank->library = thread->place.library;
+		rank->abi = abi;
 		rank->first = thread->start;
 	}
 	rank->latest = end;
@@ -194,7 +197,7 @@ LENS_FUNC int finish(int returned, u32 result)
 	if (!returned && function->kind == KIND_INIT) /* too early to tell the job */
 		return 0;
 	end = returned ? bpf_ktime_get_boot_ns() : thread->start;
-	note_rank(end);
+	note_rank(end, library->abi);
 	/* MPICH keeps an error's class in the low bits of its code. The agent needs the ABI to name it. */
 	record_call(end, result ? SIZING_NONE : measure(returned), result ? 1 << 12 | library->abi << 8 | (result & 0x7f) : 0);
 	if (!returned) {

@@ -65,8 +65,9 @@ LENS_FUNC u64 mark_at(u64 base)
 	return sum;
 }
 
-/* Notes the site's place if it is in that library. Returns whether it is. */
-LENS_FUNC int try_library(u64 owner, u64 address, u32 slot)
+/* Notes the site's place if it is in that library. Returns whether it is. The page with the mark may be evicted
+ * while a job runs, so it is not read again for the base that the process is `known` to have. */
+LENS_FUNC int try_library(u64 owner, u64 address, u32 slot, u64 known)
 {
 	struct mpi_library *library = bpf_map_lookup_elem(MAP(mpi_libraries), &(u32){slot});
 
@@ -76,32 +77,13 @@ LENS_FUNC int try_library(u64 owner, u64 address, u32 slot)
 	for (u32 function = 0; function < MOST_FUNCTIONS; function++) {
 		u64 base = address - library->functions[function];
 
-		if (base % 4096 || mark_at(base) != library->mark)
+		if (base % 4096 || (base != known && mark_at(base) != library->mark))
 			continue;
 		bpf_map_update_elem(MAP(mpi_places), &(struct mpi_site){owner, address},
 				    &(struct mpi_place){base, slot, function}, MAP_REPLACE);
 		return 1;
 	}
 	return 0;
-}
-
-LENS_FUNC int find_place(u64 owner, u64 address)
-{
-	NO_UNROLL
-	for (u32 slot = 0; slot < MOST_LIBRARIES; slot++)
-		if (try_library(owner, address, slot))
-			break;
-	return 0;
-}
-
-LENS_INLINE struct mpi_place *place_of(struct mpi_site *site)
-{
-	struct mpi_place *place = bpf_map_lookup_elem(MAP(mpi_places), site);
-
-	if (place)
-		return place;
-	find_place(site->owner, site->address);
-	return bpf_map_lookup_elem(MAP(mpi_places), site);
 }
 
 /* A handle's top two bits say whether it is built in, or in the pool's first array, or in one of its blocks.
@@ -112,6 +94,8 @@ LENS_INLINE u64 mpich_type_size(u32 type, u64 pool)
 
 	if (type >> 30 == 1)
 		return type >> 8 & 0xff;
+	if (type - 0x8c000000 < 5) /* MPI_FLOAT_INT and the other pairs */
+		return 0x14060c0c08 >> 8 * (type & 7) & 0xff;
 	stride = user_int(pool + 4);
 	object = lens_user_word((pool + 15) & ~7) + stride * (type & 0x3ffffff);
 	/* Releases differ in how far before `kind` the blocks are. */

@@ -9,7 +9,8 @@
 
 struct mpi_rank {
 	u64 first, latest; /* the start of its first call and the end of its last; 0 until the rest is filled in */
-	u64 pid;
+	u64 pid, base;
+	u32 library, abi;
 	u64 texts[LAUNCHER_VARIABLES + 1][TEXT_WORDS]; /* the last is the name of Hydra's key-value store */
 };
 
@@ -25,6 +26,29 @@ LENS_MAP(mpi_ranks, MAP_HASH, u64, struct mpi_rank, 1024); /* by owner; the agen
 LENS_INLINE struct mpi_control *control(void)
 {
 	return bpf_map_lookup_elem(MAP(mpi_control), &(u32){0});
+}
+
+LENS_FUNC int find_place(u64 owner, u64 address)
+{
+	struct mpi_rank *rank = bpf_map_lookup_elem(MAP(mpi_ranks), &owner);
+
+	if (rank && try_library(owner, address, rank->library, rank->base))
+		return 0;
+	NO_UNROLL
+	for (u32 slot = 0; slot < MOST_LIBRARIES; slot++)
+		if (try_library(owner, address, slot, 0))
+			break;
+	return 0;
+}
+
+LENS_INLINE struct mpi_place *place_of(struct mpi_site *site)
+{
+	struct mpi_place *place = bpf_map_lookup_elem(MAP(mpi_places), site);
+
+	if (place)
+		return place;
+	find_place(site->owner, site->address);
+	return bpf_map_lookup_elem(MAP(mpi_places), site);
 }
 
 LENS_FUNC int copy_text(u64 owner, u64 number, u64 text)

@@ -1,12 +1,11 @@
 """Calls into Open MPI, MPICH and their kin, in one trace for each job."""
 
-import logging
+import contextlib
 import os
 from typing import Any, BinaryIO
 
 from otel_lens.model import Attributes, Batch
 from otel_lens.model.settings import Setting, boolean
-from otel_lens.model.text import printable
 from otel_lens.probes.mpi import abi
 from otel_lens.probes.mpi.exceptions import Guard
 from otel_lens.probes.mpi.functions import FUNCTIONS, HANDLER_MAKERS
@@ -14,12 +13,21 @@ from otel_lens.probes.mpi.ranks import Ranks
 from otel_lens.probes.shared import libraries, uprobe_support
 from otel_lens.probes.shared.probe import Probe, Signal, slow
 from otel_lens.semconv import common, mpi
-from otel_lens.workload import elf
-
-log = logging.getLogger(__name__)
+from otel_lens.workload import elf, mappings, memory
+from otel_lens.workload.failure import ReadError
 
 #: Open MPI; MPICH and its kin; Debian's MPICH; the standard ABI.
 _SONAMES = ("libmpi.so.40", "libmpi.so.12", "libmpich.so.12", "libmpi_abi.so.1")
+
+
+class _Libraries(libraries.Libraries):
+    def _look(self, pid: int) -> bool:
+        """The kernel knows a library by its first page, and cannot fetch that if the job has lost it."""
+        with contextlib.suppress(ReadError):
+            for mapping in mappings.read(pid, b"/libmpi"):
+                if not mapping.offset:
+                    memory.read(pid, mapping.start, 1)
+        return super()._look(pid)
 
 
 class Mpi(Probe):
@@ -46,9 +54,7 @@ class Mpi(Probe):
         self._slots: list[int] = []
         self._last = False
         super().start()
-        self.libraries = libraries.Libraries(
-            self, b"libmpi.so", self._plan, (b"libmpich.so", b"libmpi_abi.so")
-        )
+        self.libraries = _Libraries(self, b"libmpi.so", self._plan, (b"libmpich.so", b"libmpi_abi.so"))
         guard = Guard(self.shared, self.libraries, control)
         self.shared.notices.subscribe(named("mpi_signal").NOTICE_HANDLER, named("mpi_handler"), guard.notice)
 
@@ -95,10 +101,6 @@ class Mpi(Probe):
         for number, function in enumerate(FUNCTIONS):
             if symbol := parsed.symbol(function.symbol, elf.STT_FUNC):
                 library.functions[number] = symbol.value
-        if library.abi == self._abis.ABI_UNKNOWN:
-            path = printable(os.readlink(f"/proc/self/fd/{file.fileno()}"))
-            log.warning("%s has neither Open MPI's ABI nor MPICH's, so its calls have no sizes.", path)
-            self.shared.losses.add(self.name, "abi_unknown")
         if library.mark not in self._slots:
             used = {abi.mark(other.file) for other in self.libraries.known}
             free = next((at for at, mark in enumerate(self._slots) if mark not in used), len(self._slots))

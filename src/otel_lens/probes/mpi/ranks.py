@@ -6,6 +6,7 @@ different hosts agree without a word between them.
 
 import ctypes
 import hashlib
+import logging
 import random
 import re
 from collections.abc import Mapping
@@ -17,6 +18,8 @@ from otel_lens.model.text import decode
 from otel_lens.probes.shared.clock import boot_to_unix_ns
 from otel_lens.probes.shared.probe import Shared
 from otel_lens.semconv import mpi
+
+log = logging.getLogger(__name__)
 
 _STORE = "store"
 #: Open MPI 4 has only 16 bits that differ in its namespaces, but also gives each job this random key.
@@ -70,9 +73,13 @@ class Ranks:
         if identifier not in self._known and (noted := self._noted.get(identifier)):
             *texts, store = (decode(bytes(words).partition(b"\0")[0]) for words in noted.texts)
             variables = dict(text.partition("=")[::2] for text in texts) | {_STORE: store.partition(" ")[0]}
-            self._known[identifier] = identify(
-                {name: value for name, value in variables.items() if value}, noted.pid
-            )
+            rank = identify({name: value for name, value in variables.items() if value}, noted.pid)
+            if not noted.abi and all(rank.job != other.job for other in self._known.values()):
+                log.warning(
+                    "Process %d has an MPI of unknown ABI, so its job's calls have no sizes.", noted.pid
+                )
+                self._shared.losses.add("mpi", "abi_unknown")
+            self._known[identifier] = rank
         return self._known.get(identifier)
 
     def adopt(self, batch: Batch, *, last: bool) -> None:
