@@ -42,11 +42,13 @@ def linear(highest: float, write: Write, *, binary: bool = False) -> Scale:
 def logarithmic(lowest_s: float, highest_s: float) -> Scale:
     low = math.floor(math.log10(lowest_s))
     high = max(math.ceil(math.log10(highest_s)), low + 1)
+    step = math.ceil((high - low) / _MOST_TICKS)
+    high += (low - high) % step
 
     def position(value: float) -> float:
         return 100 * (high - math.log10(value)) / (high - low)
 
-    powers = range(high, low - 1, -math.ceil((high - low) / _MOST_TICKS))
+    powers = range(low, high + 1, step)
     return Scale(position, [Tick(position(10.0**power), seconds(10.0**power)) for power in powers])
 
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from otel_lens.lang import Translator, message
 from otel_lens.report.html.timeline import Key, Track
-from otel_lens.semconv import Metric
+from otel_lens.semconv import Metric, gpu
+from otel_lens.semconv.common import SCOPE_NAME
 
 SEPARATOR = " · "
 OTHERS = message("(others)")
@@ -105,6 +106,8 @@ def _words(track: Track, key: Key) -> list[str]:
             words[-1] = f"[{words[-1]}]:{value}" if ":" in words[-1] else f"{words[-1]}:{value}"
         elif isinstance(value, int):
             words.append(f"{name.rpartition('.')[2]} {value}")
-        elif value:
+        elif value and (name, value) != (gpu.TASK, "general"):
             words.append(str(value))
+    if key[0] == SCOPE_NAME and words[1:]:  # what belongs to no workload, such as a GPU
+        del words[0]
     return list(dict.fromkeys(words))

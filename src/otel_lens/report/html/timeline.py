@@ -124,7 +124,7 @@ class Timeline:
 
     def _cover(self, start: int, end: int) -> None:
         if not self.tracks:
-            self.origin_ns = self.first_ns = start
+            self.origin_ns, self.first_ns = end, start  # so that slots begin where ticks do
         self.first_ns, self.last_ns = min(self.first_ns, start), max(self.last_ns, end)
         if shift := ((self.last_ns - self.first_ns) // (self.slot_ns * MOST_SLOTS)).bit_length():
             self.slot_ns <<= shift

@@ -4,9 +4,10 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from otel_lens.model import Interval, Verdict
+from otel_lens.model import Attributes, Interval, Verdict
 from otel_lens.model.verdict import SEVERITY
-from otel_lens.semconv.common import ERROR_TYPE
+from otel_lens.semconv.common import BUSY_TIME, COUNT, ERROR_TYPE
+from otel_lens.semconv.cpu import HOLDER
 from otel_lens.semconv.time_budget import BUDGET_SPAN
 
 #: Traces with a time budget, which are the application's, and those without. They are ranked apart,
@@ -21,16 +22,25 @@ _WAITING_SPANS = 8000
 _WEIGHT = 500
 
 
+def details(span: Interval) -> list[str]:
+    """What tells its lane from others of its name. Every process on the host may hold a CPU for a moment."""
+    return [value for key, value in span.attributes.items() if type(value) is str and key != HOLDER]
+
+
 @dataclass(slots=True)
 class Lane:
     first: Interval
     spans: int = 0
-    busy_ns: int = 0
+    #: A span may stand for several events, with pauses between them.
+    events: int = 0
+    busy_ns: float = 0
     bars: list[tuple[int, int]] = field(default_factory=list)
 
-    def add(self, start_ns: int, end_ns: int) -> None:
+    def add(self, start_ns: int, end_ns: int, attributes: Attributes) -> None:
+        events, busy = attributes.get(COUNT), attributes.get(BUSY_TIME)
         self.spans += 1
-        self.busy_ns += end_ns - start_ns
+        self.events += events if type(events) is int else 1
+        self.busy_ns += busy * 1e9 if type(busy) is float and 0 <= busy < 1e20 else end_ns - start_ns
         self.bars.append((start_ns, end_ns))
         if len(self.bars) >= 2 * _BARS:
             self._join_closest()
@@ -45,7 +55,7 @@ class Lane:
             elif end > self.bars[-1][1]:
                 self.bars[-1] = self.bars[-1][0], end
 
-    def weight(self) -> tuple[bool, int]:
+    def weight(self) -> tuple[bool, float]:
         return ERROR_TYPE in self.first.attributes, self.busy_ns
 
 
@@ -77,12 +87,12 @@ class Trace:
             not self.budget or end - start > self.budget.end_ns - self.budget.start_ns
         ):
             self.budget = span
-        key = span.name, span.owner.workload.name, *[v for v in span.attributes.values() if type(v) is str]
+        key = span.name, span.owner.workload.name, *details(span)
         if not (lane := self.lanes.get(key)):
             if len(self.lanes) >= 2 * SHOWN_LANES:
                 self.lanes = self._heaviest()
             lane = self.lanes[key] = Lane(span)
-        lane.add(start, end)
+        lane.add(start, end, span.attributes)
 
     def rows(self) -> list[tuple[int, Lane]]:
         """The heaviest lanes with their depths, each followed by its children, in the order of time."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from otel_lens.model import Interval
 from otel_lens.report.html import axes, budgets
 from otel_lens.report.html.names import SEPARATOR
-from otel_lens.report.html.traces import Lane, Trace
+from otel_lens.report.html.traces import Lane, Trace, details
 from otel_lens.semconv import time_budget
 from otel_lens.semconv.common import ERROR_TYPE
 
@@ -39,8 +39,7 @@ class Row(NamedTuple):
 
 class Waterfall(NamedTuple):
     trace: Trace
-    #: The span that it is known by.
-    chief: Interval
+    title: str
     budget: list[budgets.Slice]
     rows: list[Row]
     ticks: list[axes.Tick]
@@ -54,18 +53,21 @@ def waterfall(trace: Trace) -> Waterfall:
     budget = budgets.slices({part: chief.attributes.get(key) for part, key in time_budget.TIME.items()})
     rows = [_row(trace, chief, depth, lane) for depth, lane in lanes]
     left_out = trace.spans - trace.verdicts - sum(row.lane.spans for row in rows)
-    return Waterfall(trace, chief, budget, rows, axes.elapsed(trace.duration_ns), left_out)
+    title = chief.owner.label if trace.budget else f"{chief.name}{SEPARATOR}{chief.owner.label}"
+    return Waterfall(trace, title, budget, rows, axes.elapsed(trace.duration_ns), left_out)
 
 
 def _row(trace: Trace, chief: Interval, depth: int, lane: Lane) -> Row:
     span, scale = lane.first, 100 / trace.duration_ns
-    words = [value for key, value in span.attributes.items() if isinstance(value, str) and key != ERROR_TYPE]
+    error = str(span.attributes.get(ERROR_TYPE, ""))
+    said = {error, *span.name.split(), chief.attributes.get(time_budget.SUMMARY)}
+    words = [word for word in details(span) if word not in said]
     if span.owner.workload.name != chief.owner.workload.name:
         words.insert(0, span.owner.workload.name)
     return Row(
         span.name,
         SEPARATOR.join(dict.fromkeys(words)),
-        str(span.attributes.get(ERROR_TYPE, "")),
+        error,
         min(depth, _DEEPEST),
         _PARTS.get(span.name) or _PARTS.get(span.name.partition(" ")[0], "other"),
         lane,
