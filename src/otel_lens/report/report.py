@@ -1,5 +1,6 @@
 """Gathers records, in bounded memory, and prints them."""
 
+from collections import defaultdict
 from typing import TextIO
 
 from otel_lens.lang import ENGLISH, translator
@@ -20,6 +21,10 @@ class Report:
         self._lang = lang
         self.findings = Findings()
         self.tables = tables.discover()
+        self._fed_by: defaultdict[str, list[tables.Table]] = defaultdict(list)
+        for table in self.tables:
+            for metric in table.kind.metrics:
+                self._fed_by[metric.name].append(table)
         self.saw_activity = False
 
     def add(self, record: Record) -> None:
@@ -29,7 +34,7 @@ class Report:
             self.findings.add(record)
         else:
             self.saw_activity = self.saw_activity or record.metric not in _NO_ACTIVITY
-            for table in self.tables:
+            for table in self._fed_by.get(record.metric.name, ()):
                 table.add(record)
 
     def print(self, file: TextIO) -> None:
