@@ -121,3 +121,10 @@ def test_retransmits(rate, port, level, culprit):
     (verdict,) = steady(retransmits(rate, port=port))
     assert (verdict.kind, verdict.level, verdict.culprit) == ("net_retrans", level, (culprit,))
     assert f"{rate} a second" in verdict.summary
+
+
+def test_a_search_for_displays_is_no_failure_but_one_dead_server_among_those_ports_is():
+    search = [connects(8, "ECONNREFUSED", to="127.0.0.1", port=port) for port in range(6000, 6010)]
+    assert Watch().tick(*search) == []
+    (verdict,) = Watch().tick(search[6])
+    assert (verdict.kind, verdict.culprit) == ("net_connect_fail", ("127.0.0.1:6006",))

@@ -1,5 +1,6 @@
 """Rules on TCP connects and retransmits."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from otel_lens.model import Tally
@@ -128,10 +129,12 @@ _FAIL_CASES = {
     **dict.fromkeys(("EADDRNOTAVAIL", "EADDRINUSE"), "no_ports"),
     **dict.fromkeys(("EACCES", "EPERM"), "forbidden"),
 }
+#: hwloc, and so every MPI rank, tries these ports as it starts.
+_X_DISPLAYS = range(6000, 6010)
 
 
 def _failures(connects: list[Tally]) -> Iterator[Tally]:
-    """Leaves out what a healthy client does as it tries a name's addresses in turn."""
+    """Leaves out what a healthy client does as it tries a name's addresses in turn, or looks for a display."""
     if not (failed := [tally for tally in connects if ERROR_TYPE in tally.attributes]):
         return
     accepted = {
@@ -139,8 +142,16 @@ def _failures(connects: list[Tally]) -> Iterator[Tally]:
         for tally in connects
         if ERROR_TYPE not in tally.attributes and (host := address(tally)) in _OTHER_LOOPBACK
     }
+    displays = {
+        (tally.owner.workload, port(tally))
+        for tally in failed
+        if port(tally) in _X_DISPLAYS and address(tally) in _OTHER_LOOPBACK
+    }
+    tried = Counter(workload for workload, _ in displays)
     for tally in failed:
-        host, error = address(tally), tally.attributes[ERROR_TYPE]
+        host, error, workload = address(tally), tally.attributes[ERROR_TYPE], tally.owner.workload
+        if tried[workload] >= len(_X_DISPLAYS) / 2 and port(tally) in _X_DISPLAYS and host in _OTHER_LOOPBACK:
+            continue
         no_ipv6 = ":" in host and error in ("ENETUNREACH", "EADDRNOTAVAIL")
         other_localhost = (tally.owner, _OTHER_LOOPBACK.get(host), port(tally)) in accepted
         if error == "ECANCELED":
