@@ -1,16 +1,14 @@
-"""What export and the report cost. Needs no privileges, and sends to loopback only.
+"""What export costs. Needs no privileges, and sends to loopback only.
 
-.venv/bin/python benchmarks/export.py [--megabytes 100] [--idle-seconds 20]
+.venv/bin/python benchmarks/export.py [--idle-seconds 20]
 """
 
 import argparse
-import io
 import itertools
 import os
 import random
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -100,55 +98,29 @@ def idle(seconds):
     exporter.close(5)
 
 
-def write(path, megabytes):
-    from otel_lens.export import Exporter
-
-    exporter = Exporter(samples.AGENT, output=path, network=False, metric_interval_s=10)
-    given, tick = spans(1000), 0
-    while path.stat().st_size < megabytes * 10**6:
-        exporter.export(samples.batch(tick, tallies=[samples.tally()], intervals=given), [samples.verdict()])
-        tick += 1
-    exporter.close(60)
-
-
-def report(path):
-    from otel_lens.export.recording import read
-    from otel_lens.report import Report
-
-    began, result = time.process_time(), Report()
-    for record in read(Path(path)):
-        result.add(record)
-    result.print(io.StringIO())
-    megabytes = os.path.getsize(path) / 10**6
-    speed = megabytes / (time.process_time() - began)
-    peak = memory_mb("status", "VmHWM")
-    print(f"report of {megabytes:.0f} MB: {speed:.0f} MB a CPU-second, peak RSS {peak:.0f} MB")
-
-
-def in_a_fresh_process(step, argument, **variables):
+def in_a_fresh_process(seconds, **variables):
     env = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
-    subprocess.run([sys.executable, __file__, "--step", step, str(argument)], env=env | variables, check=True)
+    subprocess.run(
+        [sys.executable, __file__, "--idle-only", f"--idle-seconds={seconds}"],
+        env=env | variables,
+        check=True,
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, nargs="+", default=[100])
     parser.add_argument("--idle-seconds", type=int, default=20)
-    parser.add_argument("--step", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--idle-only", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.step:
-        return {"idle": idle, "report": report}[options.step[0]](options.step[1])
+    if options.idle_only:
+        return idle(options.idle_seconds)
 
     from lab.receiver import Receiver
 
     encode()
     for protocol in "http/protobuf", "grpc":
         with Receiver(protocol) as receiver:
-            in_a_fresh_process("idle", options.idle_seconds, **receiver.env)
-    for megabytes in options.megabytes:
-        with tempfile.TemporaryDirectory() as folder:
-            write(Path(folder, "recording.jsonl"), megabytes)
-            in_a_fresh_process("report", Path(folder, "recording.jsonl"))
+            in_a_fresh_process(options.idle_seconds, **receiver.env)
 
 
 if __name__ == "__main__":

@@ -271,12 +271,13 @@ def test_no_damage_ends_in_a_traceback(clean, path):
     assert outcomes == {"read", "refused"}
 
 
-def test_a_collectors_file_gives_the_same_report(netns, start, path, tmp_path):
-    config = tmp_path / "collector.json"
+def test_a_collectors_files_give_the_same_report(netns, start, tmp_path):
+    config, folder = tmp_path / "collector.json", tmp_path / "files"
+    folder.mkdir()
     pipeline = {"receivers": ["otlp"], "exporters": ["file"]}
     settings = {
         "receivers": {"otlp": {"protocols": {"http": {"endpoint": "localhost:4318"}}}},
-        "exporters": {"file": {"path": str(path)}},
+        "exporters": {"file": {"path": str(folder / "otlp.json"), "rotation": {"max_megabytes": 1}}},
         "service": {"pipelines": {"traces": pipeline, "metrics": pipeline}},
     }
     config.write_text(json.dumps(settings))
@@ -284,11 +285,25 @@ def test_a_collectors_file_gives_the_same_report(netns, start, path, tmp_path):
     with backends.collector(config):
         exporter = start(listener=heard.append)
         for tick in range(3):
-            exporter.export(busy_batch(tick), [VERDICT] * (tick == 1))
+            each = busy_batch(tick)
+            each.intervals += [interval() for _ in range(1000)]
+            exporter.export(each, [VERDICT] * (tick == 1))
         exporter.close(60)
-        backends.eventually(lambda: path.read_bytes().count(b"\n") == 7)
-    assert [each for each in read(path) if isinstance(each, Verdict)] == [VERDICT]
-    assert report_of(read(path)) == report_of(heard)
+        backends.eventually(lambda: sum(file.read_bytes().count(b"\n") for file in folder.iterdir()) == 7)
+    files = sorted(folder.iterdir())
+    assert len(files) > 1
+    assert [each for each in read(*files) if isinstance(each, Verdict)] == [VERDICT]
+    assert sum(isinstance(each, Interval) for each in read(*files)) == 3006
+    assert report_of(read(*files)) == report_of(read(*reversed(files))) == report_of(heard)
+
+
+def test_an_idle_series_gains_only_since_its_last_point(start, path):
+    exporter = start(output=path, network=False)
+    for tick in range(10):
+        exporter.export(batch(tick, tallies=[tally()] * (tick in (0, 9))), [])
+    exporter.close(60)
+    *_, last = (each for each in read(path) if isinstance(each, Point))
+    assert (last.start_ns, last.time_ns) == (batch(8).end_ns, batch(9).end_ns)
 
 
 def test_format_1_stays_readable():

@@ -1,8 +1,10 @@
 """OTLP JSON requests as records. What other instrumentation wrote is passed over."""
 
 import logging
+import operator
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from msgspec import DecodeError
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 
 #: Running totals remembered at once: more than one agent ever has.
 SERIES = 40_000
+_USUAL_RESOURCE_BYTES = 4096
 
 
 def _attributes(pairs: schema.Pairs) -> dict[str, Any]:
@@ -39,6 +42,16 @@ def _attributes(pairs: schema.Pairs) -> dict[str, Any]:
         elif value.array_value is not None:
             found[pair.key] = tuple(item.string_value or "" for item in value.array_value.values or ())
     return found
+
+
+def _workload(encoded: bytes) -> Workload:
+    given = schema.resource(encoded) or schema.Named()
+    resource = {key: str(value) for key, value in _attributes(given.attributes).items()}
+    name = resource.get(SERVICE_NAME, "unknown")
+    return Workload(resource.get(SERVICE_INSTANCE_ID, name), name, resource)
+
+
+_recent_workload = lru_cache(maxsize=1024)(_workload)
 
 
 def _nanoseconds(seconds: float) -> int:
@@ -79,12 +92,8 @@ def _value(metric: Metric, point: schema.DataPoint) -> int | float | Totals | No
         return number if number is not None and abs(number) <= 2**63 else None
     if point.explicit_bounds != BOUNDS_S or len(point.bucket_counts) != len(BOUNDS_S) + 1:
         return None
-    return Totals(
-        count=point.count,
-        busy_ns=_nanoseconds(point.sum),
-        longest_ns=_nanoseconds(BOUNDS_S[-1] if point.max is None else point.max),
-        buckets=point.bucket_counts,
-    )
+    longest_ns = _nanoseconds(BOUNDS_S[-1] if point.max is None else point.max)
+    return Totals(point.count, 0, _nanoseconds(point.sum), 0, longest_ns, point.bucket_counts)
 
 
 def _gain(now: int | float | Totals, before: Any) -> int | float | Totals | None:
@@ -93,7 +102,9 @@ def _gain(now: int | float | Totals, before: Any) -> int | float | Totals | None
         return now - before if now > before else None
     if now.count <= before.count:
         return None
-    buckets = [max(0, mine - theirs) for mine, theirs in zip(now.buckets, before.buckets, strict=True)]
+    buckets = list(map(operator.sub, now.buckets, before.buckets))
+    if min(buckets) < 0:
+        buckets = [max(0, events) for events in buckets]
     return Totals(
         now.count - before.count, 0, max(0, now.busy_ns - before.busy_ns), 0, now.longest_ns, buckets
     )
@@ -132,10 +143,8 @@ class Decoder:
                     continue
                 if FORMAT_VERSION in (facts := _attributes(scoped.scope.attributes)):
                     self._begin(facts)
-                given = _attributes(entry.resource.attributes if entry.resource else None)
-                resource = {key: str(value) for key, value in given.items()}
-                name = resource.get(SERVICE_NAME, "unknown")
-                yield Workload(resource.get(SERVICE_INSTANCE_ID, name), name, resource), scoped
+                parse = _recent_workload if len(entry.resource) <= _USUAL_RESOURCE_BYTES else _workload
+                yield parse(bytes(entry.resource)), scoped
 
     def _begin(self, facts: dict[str, Any]) -> None:
         """A recording, or a part of one, owes nothing to what was read before it."""
@@ -165,9 +174,8 @@ class Decoder:
             frozenset(point.attributes.items()),
         )
         total = point.value
-        if key in self._totals:
-            self._totals.move_to_end(key)
-            point.start_ns, before = self._totals[key]
+        if known := self._totals.pop(key, None):
+            point.start_ns, before = known
             if (gain := _gain(total, before)) is None:
                 self._totals[key] = max(point.start_ns, point.time_ns), before
                 return False

@@ -90,7 +90,7 @@ class Scoped(_Message):
 
 
 class OfResource(_Message):
-    resource: Named | None = None
+    resource: Raw = Raw(b"null")
     scope_spans: list[Scoped] | None = None
     scope_metrics: list[Scoped] | None = None
 
@@ -104,6 +104,7 @@ class Request(_Message):
 
 # Not strict, as OTLP writes large integers as strings.
 _request = json.Decoder(Request, strict=False).decode
+resource = json.Decoder(Named | None, strict=False).decode
 spans = json.Decoder(list[Span] | None, strict=False).decode
 metrics = json.Decoder(list[Metric] | None, strict=False).decode
 
