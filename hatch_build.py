@@ -10,6 +10,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PACKAGE = Path(__file__).parent / "src" / "otel_lens"
+PUBLISHER = "context/bootstrap/_otel_lens_publisher/native.so"
 ARCH = platform.machine()
 
 
@@ -20,25 +21,24 @@ def compile_c(source: Path, output: Path, *flags: str) -> None:
     scratch.replace(output)
 
 
-def build_probes(names: str = "*") -> None:
+def build_probes(names: str = "*", arch: str = ARCH, into: Path = PACKAGE) -> None:
     for source in sorted(PACKAGE.glob(f"bpf/{names}.bpf.c")):
         # Instruction set v2 has none of the atomics that kernels before 5.12 refuse.
-        flags = ["-target", "bpfel-freestanding", "-mcpu=v2", "-g", "-c", f"-DLENS_ARCH_{ARCH}"]
-        compile_c(source, source.with_suffix(".o"), *flags)
+        flags = ["-target", "bpfel-freestanding", "-mcpu=v2", "-g", "-c", f"-DLENS_ARCH_{arch}"]
+        compile_c(source, into / "bpf" / f"{source.stem}.o", *flags)
 
 
-def build_publisher() -> None:
+def build_publisher(arch: str, into: Path) -> None:
     first, *others = sorted(PACKAGE.glob("context/native/*.c"))
-    flags = ["-target", f"{ARCH}-linux-gnu.2.17", "-shared", "-fPIC", "-fvisibility=hidden", "-D_GNU_SOURCE"]
+    flags = ["-target", f"{arch}-linux-gnu.2.17", "-shared", "-fPIC", "-fvisibility=hidden", "-D_GNU_SOURCE"]
     # TLSDESC is arm64's default. Before 2.40, glibc's x86-64 resolver for it clobbers vector registers.
-    flags += ["-mtls-dialect=gnu2", "-mgeneral-regs-only"] if ARCH == "x86_64" else []
-    library = PACKAGE / "context/bootstrap/_otel_lens_publisher/native.so"
-    compile_c(first, library, "-s", *flags, *map(str, others))
+    flags += ["-mtls-dialect=gnu2", "-mgeneral-regs-only"] if arch == "x86_64" else []
+    compile_c(first, into / PUBLISHER, "-s", *flags, *map(str, others))
 
 
-def build() -> None:
-    build_publisher()
-    build_probes()
+def build(arch: str = ARCH, into: Path = PACKAGE) -> None:
+    build_publisher(arch, into)
+    build_probes("*", arch, into)
 
 
 class Hook(BuildHookInterface):

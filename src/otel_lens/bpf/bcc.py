@@ -3,14 +3,16 @@
 It calls BCC's C library. The `bcc` Python module belongs to the distribution's Python, and no venv sees it.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
 import platform
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint, c_void_p
 
 from otel_lens.bpf import attach
+from otel_lens.bpf.libbpf import libc
 from otel_lens.bpf.maps import Map
 from otel_lens.bpf.objects import FOLDER, ProbeObject, Program
 from otel_lens.model import LensError
@@ -41,7 +43,10 @@ def load(probe: ProbeObject, programs: Collection[Program], maps: Mapping[str, M
     flags = [f"-I{FOLDER}", "-w", "-DLENS_BCC", f"-DLENS_ARCH_{platform.machine()}"]
     flags += [f"-DLENS_FD_{name}={maps[name].fd}" for name in probe.map_names]
     arguments = (c_char_p * len(flags))(*map(os.fsencode, flags))
-    module = compiler().bpf_module_create_c_from_string(text.encode(), 0, arguments, len(flags), False, None)
+    with _stdout_on_stderr():
+        module = compiler().bpf_module_create_c_from_string(
+            text.encode(), 0, arguments, len(flags), False, None
+        )
     if not module:
         raise LensError(
             f"BCC could not compile the {probe.name} probe",
@@ -51,6 +56,18 @@ def load(probe: ProbeObject, programs: Collection[Program], maps: Mapping[str, M
         return {program: _load(module, program) for program in programs}
     finally:
         compiler().bpf_module_destroy(module)
+
+
+@contextlib.contextmanager
+def _stdout_on_stderr() -> Iterator[None]:
+    """BCC complains on stdout, which belongs to the command of `run`, or to JSON."""
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError):  # either may be closed
+            undo.callback(os.close, stdout := os.dup(1))
+            undo.callback(os.dup2, stdout, 1)
+            undo.callback(libc.fflush, None)
+            os.dup2(2, 1)
+        yield
 
 
 def _load(module: int, program: Program) -> int:

@@ -67,11 +67,11 @@ def choose_loader(wanted: str) -> str:
     )
 
 
-def lockdown() -> str:
-    """`none`, `integrity` or `confidentiality`. A container seldom has the file that tells."""
+def lockdown() -> str | None:
+    """`none`, `integrity` or `confidentiality`, if it can be read: a container seldom has the file."""
     with contextlib.suppress(OSError):
         return _LOCKDOWN.read_text().partition("[")[2].partition("]")[0]
-    return "none"
+    return None
 
 
 def require_kernel_reads() -> None:
@@ -96,7 +96,10 @@ def refusal(what: str, error: OSError) -> LensError:
     if isinstance(error, PerfDenied) and "CAP_SYS_ADMIN" not in capabilities():
         return _perf_refusal(cause, error.source)
     if error.errno != errno.EPERM:
-        return LensError(cause, "Run it again with --verbose, which shows the kernel's reason")
+        remedy = "Run it again with --verbose, which shows the kernel's reason"
+        if error.errno == errno.EINVAL and not lockdown():
+            remedy += f", and see that the host's {_LOCKDOWN} does not say [confidentiality]"
+        return LensError(cause, remedy)
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if _version() <= _LAST_WITH_MEMLOCK and limit != resource.RLIM_INFINITY:
         return LensError(
