@@ -12,9 +12,17 @@ from lab import guests
 BOOTS = {
     "6.1-bcc": ("6.1", "bcc", "v2"),
     **{kernel: (kernel, "libbpf", "v2") for kernel in guests.KERNELS},
-    "6.1-cgroup-v1": ("6.1", "libbpf", "v1"),
+    "6.1-cgroup-v1-lockdown": ("6.1", "libbpf", "v1"),
 }
 TIMEOUT_S = 2400
+#: Lockdown cannot be lifted, so it ends this boot, the shortest.
+UNDER_V1 = [
+    "tests/probes/test_owners.py::test_a_brief_process_keeps_its_identity",
+    "tests/deploy/slurm.py",
+    "tests/deploy/lockdown.py",
+]
+#: There the agent must choose BCC by itself.
+WITHOUT_BTF = ("sh", "-c", 'mount -t tmpfs none /sys/kernel/btf && exec "$@"', "sh")
 
 
 def boot(kernel, loader, cgroups):
@@ -24,8 +32,9 @@ def boot(kernel, loader, cgroups):
         file for file in sorted(Path(__file__).parent.rglob("test_*.py")) if marked.search(file.read_text())
     ]
     if cgroups == "v1":
-        files = [f"{Path(__file__).parent}/probes/test_owners.py::test_a_brief_process_keeps_its_identity"]
+        files = UNDER_V1
     command = [
+        *(WITHOUT_BTF if loader == "bcc" else ()),
         sys.executable,
         "-m",
         "pytest",

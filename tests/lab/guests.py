@@ -1,6 +1,6 @@
 """Debian's kernels, booted over this machine's files with virtme-ng and QEMU.
 
-By hand: python tests/lab/guests.py 6.1 uname -r
+By hand: python tests/lab/guests.py 6.1 uname -r. `6.1/v1` mounts cgroup v1 instead of v2.
 """
 
 import compileall
@@ -149,6 +149,7 @@ def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", live=F
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3 or sys.argv[1] not in KERNELS:
-        sys.exit(f"usage: guests.py {'|'.join(KERNELS)} COMMAND...")
-    sys.exit(run(sys.argv[1], sys.argv[2:], timeout=None, live=True).returncode)
+    if len(sys.argv) < 3 or (named := sys.argv[1].removesuffix("/v1")) not in KERNELS:
+        sys.exit(f"usage: guests.py {'|'.join(KERNELS)}[/v1] COMMAND...")
+    version = "v2" if named == sys.argv[1] else "v1"
+    sys.exit(run(named, sys.argv[2:], timeout=None, cgroups=version, live=True).returncode)

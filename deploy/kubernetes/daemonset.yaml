@@ -1,0 +1,97 @@
+# One agent on each node. Set the image, then: kubectl apply -f daemonset.yaml
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: otel-lens
+  labels:
+    pod-security.kubernetes.io/enforce: privileged # the only level that allows hostPID
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: otel-lens
+  namespace: otel-lens
+data:
+  config.toml: |
+    probes = "default"
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: otel-lens
+  namespace: otel-lens
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: otel-lens
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 10% # never a surge: two agents on a node would count everything twice
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: otel-lens
+    spec:
+      hostPID: true
+      hostNetwork: true # for the node's own host.name, and its loopback for the Collector and health
+      dnsPolicy: ClusterFirstWithHostNet
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      # runtimeClassName: nvidia # on GPU nodes, unless NVIDIA's runtime is the default
+      containers:
+        - name: agent
+          image: registry.example.com/otel-lens:latest
+          args: [agent, --config, /etc/otel-lens/config.toml]
+          env:
+            - name: OTEL_EXPORTER_OTLP_ENDPOINT # the node's Collector: collector-config/node.yaml
+              value: http://localhost:4318
+            - name: OTEL_LENS_HEALTH_LISTEN
+              value: "13140"
+          securityContext:
+            runAsUser: 0 # Kubernetes gives added capabilities to no other user
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              # For GPU calls before Linux 6.6, add SYS_ADMIN and remove allowPrivilegeEscalation.
+              # On Linux 5.10, add SYS_RESOURCE, which lifts the memlock limit.
+              add: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH]
+            seccompProfile:
+              type: RuntimeDefault
+            # The default profiles forbid reading the processes of other containers and of the host.
+            appArmorProfile:
+              type: Unconfined
+            seLinuxOptions:
+              type: spc_t
+          resources:
+            requests:
+              cpu: 20m
+              memory: 128Mi # from Linux 5.11 this counts the kernel's maps, which outweigh the process
+            limits:
+              cpu: "1"
+              memory: 512Mi
+          startupProbe:
+            httpGet: {host: 127.0.0.1, port: 13140, path: /healthz}
+            periodSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: 13140, path: /healthz}
+            periodSeconds: 30
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: 13140, path: /readyz}
+            periodSeconds: 30
+            timeoutSeconds: 5
+          volumeMounts:
+            - {name: config, mountPath: /etc/otel-lens, readOnly: true}
+            - {name: run, mountPath: /run} # for gpu.release_file
+      volumes:
+        - name: config
+          configMap:
+            name: otel-lens
+        - name: run
+          emptyDir: {medium: Memory, sizeLimit: 1Mi}

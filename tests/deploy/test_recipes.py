@@ -1,0 +1,83 @@
+"""The Kubernetes manifests, the image's recipe and the Slurm recipe."""
+
+import copy
+import subprocess
+import sys
+import urllib.request
+
+import pytest
+import yaml
+from lab import kubernetes, lens, netns, tenant
+from lab.users import CAPABILITIES, CHECKOUT
+
+from otel_lens import config
+
+DEPLOY = CHECKOUT / "deploy"
+NAMESPACE, CONFIG, DAEMONS = yaml.safe_load_all((DEPLOY / "kubernetes/daemonset.yaml").read_text())
+POD = yaml.safe_load((DEPLOY / "kubernetes/python-pod.yaml").read_text())
+(AGENT,) = DAEMONS["spec"]["template"]["spec"]["containers"]
+
+
+@pytest.fixture(scope="module")
+def create(tmp_path_factory):
+    kubernetes.programs()
+    with netns.entered(), kubernetes.api_server(tmp_path_factory.mktemp("kubernetes")) as create:
+        yield create
+
+
+def test_the_api_server_takes_the_manifests_with_no_warning(create):
+    strict = {"name": "strict", "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
+    agent_pod = {**POD, "metadata": DAEMONS["metadata"], "spec": DAEMONS["spec"]["template"]["spec"]}
+    application = {**POD, "metadata": {**POD["metadata"], "namespace": "strict"}}
+    for manifest in (NAMESPACE, CONFIG, DAEMONS, agent_pod, {**NAMESPACE, "metadata": strict}, application):
+        status, answer, warnings = create(manifest)
+        assert (status, warnings) == (201, []), answer
+
+    mistyped = copy.deepcopy(DAEMONS)
+    mistyped["spec"]["template"]["spec"]["hostPid"] = True
+    assert "unknown field" in create(mistyped)[1]
+
+
+def test_the_daemonsets_privileges_settings_and_health_probes_work(users):
+    """Root with only those capabilities, as a container runtime starts it."""
+    added = AGENT["securityContext"]["capabilities"]["add"]
+    assert {f"CAP_{name}" for name in added} == CAPABILITIES
+    prefix = ["setpriv", "--no-new-privs", "--bounding-set=-all" + "".join(f",+{n.lower()}" for n in added)]
+    (settings := users.folder / "config.toml").write_text(CONFIG["data"]["config.toml"])
+    variables = {one["name"]: one["value"] for one in AGENT["env"] if one["name"].startswith("OTEL_LENS")}
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with (
+        tenant.running(users) as app,
+        lens.agent(users.folder, "--config", settings, "--pid", app.pid, prefix=prefix, env=variables),
+    ):
+        tenant.wait_for(
+            users.folder / "agent.jsonl",
+            lambda so_far: tenant.correlated(so_far, app.requests()) >= tenant.UNDER_ITS_SPANS,
+        )
+        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+            with direct.open("http://{host}:{port}{path}".format(**AGENT[probe]["httpGet"])) as answer:
+                assert answer.status == 200
+
+
+def test_the_image_is_given_all_that_the_build_reads(tmp_path):
+    """The files that it copies are enough for the package's metadata, and its context lets them through."""
+    lines = (DEPLOY / "Dockerfile").read_text().splitlines()
+    copied = {
+        name
+        for line in lines
+        if line.startswith("COPY") and "--from" not in line
+        for name in line.split()[1:-1]
+    }
+    assert {f"!{name}" for name in copied} <= set((DEPLOY / "Dockerfile.dockerignore").read_text().split())
+    for name in copied:
+        (tmp_path / name).symlink_to(CHECKOUT / name)
+    subprocess.run([sys.executable, "-m", "hatchling", "metadata"], cwd=tmp_path, check=True)
+
+
+def test_the_slurm_recipe_is_well_formed():
+    subprocess.run(["shellcheck", DEPLOY / "slurm/job-report"], check=True)
+    folder = config.load(DEPLOY / "slurm/config.toml", {}, {}, {})["slurm.recordings"]
+    for name in ("job-report", "tmpfiles.conf"):
+        assert str(folder) in (DEPLOY / "slurm" / name).read_text()
+    result = subprocess.run([DEPLOY / "slurm/job-report", "no-such"], capture_output=True, text=True)
+    assert result.returncode == 1 and "no recording of job no-such" in result.stderr
