@@ -28,6 +28,9 @@ processors:
     block_on_overflow: true # the nodes keep a backlog, which would otherwise push out undecided traces
     decision_cache:
       sampled_cache_size: 1000000 # so that a kept trace keeps its late spans
+      # A dropped trace is forgotten at once, so a late verdict keeps the spans that come with and after it.
+      # Not 0: dropped traces would then stay in memory, and block_on_overflow would wait for ever.
+      non_sampled_cache_size: 1
     policies:
       - name: cautions-and-warnings
         type: string_attribute

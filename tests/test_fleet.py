@@ -18,6 +18,7 @@ pytestmark = pytest.mark.usefixtures("netns")
 
 GATEWAYS = ("127.0.0.21", "127.0.0.22")
 ACCEPTING, REFUSING = 7000, 7001
+DECIDED = "otelcol_processor_tail_sampling_global_count_traces_sampled"
 NOW = time.time_ns()
 CONNECT = """
     import os, resource, socket, sys
@@ -217,16 +218,21 @@ def test_a_gateway_keeps_what_matters_and_late_verdicts_and_loses_neither_when_k
     for spans in kept, dull:
         spans += [span(one["traceId"], "GET /", root=True) for one in spans]
     kept.append(verdict(new_trace(), "ok", root=True))
-    late = [verdict(dull[0]["traceId"], "warning"), span(kept[0]["traceId"], "straggler")]
+    backlog = [span(new_trace(), "GET /") for _ in range(20)]  # more than the gateway can hold
+    dropped = dull[0]["traceId"]
+    late = [verdict(dropped, "warning"), span(dropped, "time budget"), span(kept[0]["traceId"], "straggler")]
 
     with contextlib.ExitStack() as stack:
-        gateway = stack.enter_context(fleet.gateway(tmp_path, GATEWAYS[0], DECISION_WAIT="1s"))
+        gateway = stack.enter_context(
+            fleet.gateway(tmp_path, GATEWAYS[0], DECISION_WAIT="1s", TRACES_IN_MEMORY="12")
+        )
         node = stack.enter_context(fleet.node(tmp_path, "127.0.0.11", GATEWAYS[:1]))
 
-        send(node, kept + dull)
-        decided = "otelcol_processor_tail_sampling_global_count_traces_sampled"
-        traces = {one["traceId"] for one in kept + dull}
-        assert eventually(lambda: gateway.total(decided, fleet.OWN_METRICS) == len(traces))
+        traces = set()
+        for spans in kept + dull, backlog:
+            send(node, spans)
+            traces |= {one["traceId"] for one in spans}
+            assert eventually(lambda: gateway.total(DECIDED, fleet.OWN_METRICS) == len(traces))
         send(node, late)
         assert eventually(lambda: on_disk(tmp_path / f"queue-{gateway.host}", kept + late))
         assert fleet.queued(gateway)  # it takes the queue's lock, so the last write is whole
