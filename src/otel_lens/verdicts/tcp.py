@@ -134,7 +134,7 @@ _X_DISPLAYS = range(6000, 6010)
 
 
 def _failures(connects: list[Tally]) -> Iterator[Tally]:
-    """Leaves out what a healthy client does as it tries a name's addresses in turn, or looks for a display."""
+    """Leaves out what a healthy client does as it tries addresses in turn, or looks for a display."""
     if not (failed := [tally for tally in connects if ERROR_TYPE in tally.attributes]):
         return
     accepted = {
