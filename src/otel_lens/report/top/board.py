@@ -13,8 +13,8 @@ from otel_lens.report.top.columns import PANELS, Column, Panel
 from otel_lens.semconv.common import DROP_REASON, DROPPED, PROBE
 
 KEPT_S = 60
-#: Figures are taken over this long, so that they can be read before they change.
-RECENT_S = 5
+#: Figures are taken over this long, as verdicts are. A nearly idle process's CPU time comes no oftener.
+RECENT_S = 10
 KEPT_ROWS = 1000
 KEPT_PASSING = 200
 OTHERS = message("(others)")
