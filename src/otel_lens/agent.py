@@ -107,10 +107,10 @@ class Agent:
             self.close()
 
     def close(self) -> None:
-        self.sensor.close()
         self._exporter.close(_FLUSH_S)
         if self._accounts:
             self._accounts.close()
+        self.sensor.close()  # last: before Linux 6.6, each uprobe takes a tenth of a second to detach
 
     def _tune(self, settings: Settings) -> None:
         changed = [key for key, value in settings.items() if value != self._settings[key]]
