@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import urllib.request
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -138,6 +138,8 @@ def main(count):
                 line += f" {plain:16,.0f} ({packed:4,.0f})"
             print(line)
         traced = [request for request in seen["traced"] if request.signal == "traces"]
+        names = Counter(span.name for request in traced for span in spans_of(request.message))
+        print("At traced:", ", ".join(f"{count} {name}" for name, count in names.most_common()))
         cost = gateway_bytes_a_span(Path(folder), traced)
         print("A gateway holds an undecided span in {:,.0f} bytes, at {:.1f} spans a trace".format(*cost))
 

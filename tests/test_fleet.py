@@ -231,7 +231,7 @@ def test_a_gateway_keeps_what_matters_and_late_verdicts_and_loses_neither_when_k
         traces = set()
         for spans in kept + dull, backlog:
             send(node, spans)
-            traces |= {one["traceId"] for one in spans}
+            traces.update(one["traceId"] for one in spans)
             assert eventually(lambda: gateway.total(DECIDED, fleet.OWN_METRICS) == len(traces))
         send(node, late)
         assert eventually(lambda: on_disk(tmp_path / f"queue-{gateway.host}", kept + late))
