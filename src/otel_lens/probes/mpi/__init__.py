@@ -21,6 +21,9 @@ _SONAMES = ("libmpi.so.40", "libmpi.so.12", "libmpich.so.12", "libmpi_abi.so.1")
 
 
 class _Libraries(libraries.Libraries):
+    #: A node's next job is counted from MPI_Init, and old kernels take long to detach so many uprobes.
+    linger_s = 600.0
+
     def _look(self, pid: int) -> bool:
         """The kernel knows a library by its first page, and cannot fetch that if the job has lost it."""
         with contextlib.suppress(ReadError):
