@@ -61,7 +61,7 @@ spec:
               # On Linux 5.10, add SYS_RESOURCE, which lifts the memlock limit.
               add: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH]
             seccompProfile:
-              type: RuntimeDefault
+              type: RuntimeDefault # containerd's allows bpf() with these capabilities; another's may not
             # The default profiles forbid reading the processes of other containers and of the host.
             appArmorProfile:
               type: Unconfined

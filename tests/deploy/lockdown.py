@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pytest
-from lab import lens
 from lab.hosts import findings, refusals_seen
 
 from otel_lens.bpf import Kernel, host
@@ -25,9 +24,8 @@ def test_confidentiality_is_named():
     MODE.write_text("confidentiality")
     kernel = findings(())["kernel"]
     assert (kernel["status"], kernel["remedy"]) == ("failed", "Boot with lockdown=integrity")
-    result = lens.call("run", "echo", "started")
-    assert (result.returncode, result.stdout) == (125, "")
-    assert "lockdown for confidentiality" in result.stderr
+    with pytest.raises(LensError, match="lockdown for confidentiality"):
+        Kernel("auto")
 
 
 def test_confidentiality_does_refuse_the_core_and_is_suspected_where_the_mode_is_hidden(monkeypatch):

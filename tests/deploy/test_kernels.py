@@ -82,16 +82,19 @@ def test_perf_event_paranoid_and_low_memlock_with_the_documented_capabilities(us
     """On 5.10 the agent must raise its soft limit. On later kernels the limit must not matter."""
     paranoid(level)
     limit = memlock(65536, "unlimited" if GUEST == "5.10" else 65536)
-    found = findings((*limit, *users.agent()), "--probes=tcp,cuda")
+    probes = "default" if level == 2 else "tcp,cuda"
+    found = findings((*limit, *users.agent()), "--probes", probes)
+    print(*found.values(), sep="\n")
+    assert {name for name, one in found.items() if one["status"] == "failed"} <= {"probe cuda"}
     tcp, cuda = found["probe tcp"], found["probe cuda"]
     if level == 2:
-        assert tcp["status"] == "ok", found
+        assert tcp["status"] == "ok"
     else:  # its one kprobe is optional
-        assert tcp["status"] == "limited" and "perf_event_paranoid is 4" in tcp["detail"], found
+        assert tcp["status"] == "limited" and "perf_event_paranoid is 4" in tcp["detail"]
     if GUEST == "6.12":
-        assert cuda["status"] == "ok", found
+        assert cuda["status"] == "ok"
     else:
-        assert cuda["status"] == "failed" and "CAP_SYS_ADMIN" in cuda["remedy"], found
+        assert cuda["status"] == "failed" and "CAP_SYS_ADMIN" in cuda["remedy"]
     assert PARANOID.read_text() == f"{level}\n"
 
 
@@ -100,7 +103,7 @@ def test_the_drop_in_buys_kprobes_and_uprobes_at_any_level(users, paranoid):
     paranoid(4)
     added = directive("AmbientCapabilities", UNIT.with_name("sys-admin.conf"))
     found = findings(users.agent(CAPABILITIES.union(added)), "--probes=tcp,cuda")
-    assert found["probe tcp"]["status"] == found["probe cuda"]["status"] == "ok", found
+    assert found["probe tcp"]["status"] == found["probe cuda"]["status"] == "ok"
 
 
 @pytest.mark.guest("5.10")

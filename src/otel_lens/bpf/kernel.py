@@ -175,7 +175,10 @@ def _load_with_libbpf(
     probe: ProbeObject, programs: Collection[Program], maps: Mapping[str, Map]
 ) -> dict[Program, int]:
     """Loads a second copy: loading rewrites an object's BTF, which another thread may be reading."""
-    with contextlib.closing(ProbeObject(probe.name)) as copy:
+    # libbpf looks among the modules for a type that the kernel lacks. That takes CAP_SYS_ADMIN, and 1.1
+    # fails the whole load without it.
+    btf = None if "CAP_SYS_ADMIN" in host.capabilities() else host.BTF
+    with contextlib.closing(ProbeObject(probe.name, btf)) as copy:
         return copy.load(programs, maps)
 
 

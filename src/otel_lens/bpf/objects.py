@@ -1,6 +1,8 @@
 """A compiled probe: its maps, programs and types, and the loading of it with libbpf."""
 
+import ctypes
 import os
+import struct
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,9 +33,13 @@ class Program:
 
 
 class ProbeObject:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, btf: Path | None = None) -> None:
+        """With `btf`, kernel types are looked for in that file alone."""
         self.name = name
-        self._handle = library().bpf_object__open_file(bytes(FOLDER / f"{name}.bpf.o"), None)
+        path = ctypes.create_string_buffer(bytes(btf) if btf else b"")
+        # bpf_object_open_opts: its size, five fields that we leave empty, and btf_custom_path.
+        options = struct.pack("Q40xQ", 56, ctypes.addressof(path) if btf else 0)
+        self._handle = library().bpf_object__open_file(bytes(FOLDER / f"{name}.bpf.o"), options)
         if not self._handle:
             raise LensError(
                 f"The compiled probe {name}.bpf.o is missing or damaged", "Install otel-lens again"
