@@ -7,12 +7,13 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from lab import backends, cpu, cuda, guests, shop
+from lab import backends, cpu, cuda, guests, kubernetes, shop
 
 for kernel in guests.KERNELS:
     print(guests.image(kernel), flush=True)
 for program in backends.PROGRAMS:
     print(backends.binary(program), flush=True)
+print(kubernetes.programs(), flush=True)
 print(shop.environment(), flush=True)
 print(cpu.built(), flush=True)
 print(cuda.built(), flush=True)
