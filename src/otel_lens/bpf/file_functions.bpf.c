@@ -1,0 +1,42 @@
+/* The `file` probe's function hooks. probes/file/functions.py says which functions each is attached to. */
+#include "file_syscall.h"
+
+KERNEL_TYPES_BEGIN
+struct nameidata { struct path___file path; };
+KERNEL_TYPES_END
+
+#define FILE_HOOK(name) LENS_PROGRAM("kprobe/" #name, name)
+
+FILE_HOOK(file_reads) { return begin_on_file(FUNCTION_ARG(0), FILE_READ); }
+FILE_HOOK(file_writes) { return begin_on_file(FUNCTION_ARG(0), FILE_WRITE); }
+FILE_HOOK(file_returns) { return end_syscall(FUNCTION_RESULT); }
+
+/* These functions' arguments vary by release, and the system call's do not. */
+FILE_HOOK(file_calls)
+{
+	u64 *registers = lens_user_registers();
+
+	if (KREAD(CURRENT, flags) & (PF_KTHREAD | PF_IO_WORKER))
+		return 0;
+	return begin_syscall(registers, lens_syscall_number(registers));
+}
+
+/* A lookup ends. One that found a name's folder has handed its mount on, to mnt_want_write(). */
+FILE_HOOK(file_walked)
+{
+	struct file_thread *thread = current_thread();
+
+	if (thread && thread->state == IN_CALL && thread->call.operation >= FILE_OPEN)
+		thread->reached = (u64)KREAD((struct nameidata *)FUNCTION_ARG(0), path.mnt);
+	return 0;
+}
+
+/* The first is the workload's mount; a stacked filesystem goes on to those beneath. */
+FILE_HOOK(file_changes)
+{
+	struct file_thread *thread = current_thread();
+
+	if (thread && thread->state == IN_CALL && !thread->reached)
+		thread->reached = FUNCTION_ARG(0);
+	return 0;
+}

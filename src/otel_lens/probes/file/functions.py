@@ -1,0 +1,110 @@
+"""Attaches the `file` probe to kernel functions.
+
+A return probe made through perf serves only about as many calls at once as there are CPUs, and a few threads
+that wait on pipes use those up. Only tracefs can ask for more, so return probes are defined there.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import platform
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+from otel_lens.bpf import Kernel, attach
+from otel_lens.bpf.kernel import explained
+from otel_lens.bpf.libbpf import last_error, libc
+from otel_lens.model import LensError
+
+CALLS_AT_ONCE = 2048
+_TRACEFS = (Path("/sys/kernel/tracing"), Path("/sys/kernel/debug/tracing"))
+_GROUP = "otel_lens"
+_SYSCALL, _PERF_EVENT_OPEN = {"x86_64": ("__x64_sys_", 298), "aarch64": ("__arm64_sys_", 241)}[
+    platform.machine()
+]
+_TRACEPOINT, _CLOSE_ON_EXEC, _SET_BPF = 2, 8, 0x40042408
+
+#: Each function, by its names in different releases, and the program for its entry. None calls another.
+_TIMED = {
+    ("vfs_read",): "file_reads",
+    ("vfs_readv",): "file_reads",
+    ("vfs_write",): "file_writes",
+    ("vfs_writev",): "file_writes",
+    ("do_sendfile",): "file_calls",
+    ("do_splice",): "file_calls",
+    ("do_sys_openat2",): "file_calls",
+    ("do_mkdirat", "filename_mkdirat"): "file_calls",
+    ("do_unlinkat", "filename_unlinkat"): "file_calls",
+    ("do_rmdir", "filename_rmdir"): "file_calls",
+    ("do_io_getevents",): "file_calls",
+    # Stacked filesystems call the VFS functions beneath these again, and compilers inline them.
+    **{(_SYSCALL + name,): "file_calls" for name in ("fsync", "fdatasync", "copy_file_range", "io_submit")},
+}
+_UNTIMED = {"terminate_walk": "file_walked", "mnt_want_write": "file_changes"}
+
+
+def attached(kernel: Kernel) -> contextlib.ExitStack:
+    """Attaches every hook or, with an error, none. Closing the result detaches them."""
+    if not attach.has_kprobes():
+        raise LensError("This kernel has no kprobes", "Use one with CONFIG_KPROBE_EVENTS")
+    tracefs = next((folder for folder in _TRACEFS if os.access(folder / "kprobe_events", os.W_OK)), None)
+    if not tracefs:
+        raise LensError("The file probe cannot write to tracefs", f"Mount it at {_TRACEFS[0]}")
+    probe = kernel.open("file_functions")
+    with contextlib.ExitStack() as held, explained("the file probe's function hooks"):
+        programs = {program.name: fd for program, fd in probe.load(probe.programs, kernel.maps).items()}
+        for fd in programs.values():
+            held.callback(os.close, fd)
+        held.callback(_undefine, tracefs)
+        entries = dict(_UNTIMED)
+        with _definitions(tracefs) as definitions:
+            for names, program in _TIMED.items():
+                function = _define(definitions, names)
+                held.callback(os.close, _attach_return(programs["file_returns"], tracefs, function))
+                entries[function] = program
+        for function, program in entries.items():
+            held.callback(os.close, attach.kprobe(programs[program], function, at_return=False))
+        return held.pop_all()
+
+
+@contextlib.contextmanager
+def _definitions(tracefs: Path) -> Iterator[int]:
+    """Agents share the definitions, and the kernel keeps those in use. The lock covers the time between."""
+    fd = os.open(tracefs / "kprobe_events", os.O_WRONLY | os.O_APPEND)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _define(definitions: int, names: tuple[str, ...]) -> str:
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(FileExistsError):
+                os.write(definitions, f"r{CALLS_AT_ONCE}:{_GROUP}/{name} {name}\n".encode())
+            return name
+    raise LensError(f"This kernel has no function `{names[0]}` to hook", "Use a distribution's kernel")
+
+
+def _undefine(tracefs: Path) -> None:
+    with _definitions(tracefs) as definitions:
+        for event in list(tracefs.glob(f"events/{_GROUP}/*/id")):
+            with contextlib.suppress(OSError):
+                os.write(definitions, f"-:{_GROUP}/{event.parent.name}\n".encode())
+
+
+def _attach_return(program_fd: int, tracefs: Path, function: str) -> int:
+    number = int((tracefs / "events" / _GROUP / function / "id").read_text())
+    attributes = struct.pack("IIQ48x", _TRACEPOINT, 64, number)  # perf_event_attr: type, size and config
+    event = int(libc.syscall(_PERF_EVENT_OPEN, attributes, -1, 0, -1, ctypes.c_ulong(_CLOSE_ON_EXEC)))
+    if event < 0:
+        raise last_error()
+    try:
+        fcntl.ioctl(event, _SET_BPF, program_fd)
+    except OSError:
+        os.close(event)
+        raise
+    return event

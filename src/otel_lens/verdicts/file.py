@@ -1,0 +1,249 @@
+"""Rules on files. Each mount point is judged apart."""
+
+import posixpath
+from collections import Counter
+from collections.abc import Callable
+
+from otel_lens.model import Owner, Tally, Value
+from otel_lens.semconv.common import ERROR_TYPE
+from otel_lens.semconv.file import (
+    CALL,
+    CUT,
+    FILE_FAIL,
+    FILESYSTEM,
+    FSYNC_SLOW,
+    MOUNT_POINT,
+    OPERATION,
+    PATH,
+    SMALL_IO,
+)
+from otel_lens.verdicts.measures import (
+    any_slow,
+    by_process,
+    count,
+    culprits,
+    each_workload,
+    grouped,
+    heaviest,
+    slower_than,
+    tail,
+    total,
+)
+from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.window import Window
+
+_OPENS = ("open", "create")
+#: The kernel's own interfaces, which are read in tiny pieces and refuse opens as a matter of course.
+_NOT_STORAGE = ("proc", "sysfs", "cgroup", "cgroup2", "debugfs", "tracefs", "securityfs", "devpts")
+#: Answers to a question rather than faults: is it there, is the name free, is there a terminal.
+_ANSWERS = (None, "ENOENT", "EEXIST", "ENXIO", "EINTR")
+
+_TINY_BYTES = 4096
+_TINY_FILE_BYTES = 64 * 1024
+_MANY_A_SECOND = 100
+
+
+def _mount(tally: Tally) -> str:
+    return str(tally.attributes[MOUNT_POINT])
+
+
+def _path(tally: Tally) -> str:
+    return str(tally.attributes.get(PATH, CUT))
+
+
+def _folder(tally: Tally) -> str:
+    return posixpath.join(posixpath.dirname(_path(tally)), "*")
+
+
+def _calls(window: Window, *operations: str) -> list[Tally]:
+    return [
+        tally
+        for tally in window.tallies(CALL)
+        if tally.attributes[OPERATION] in operations and tally.attributes.get(FILESYSTEM) not in _NOT_STORAGE
+    ]
+
+
+def _each_mount(calls: list[Tally], judge: Callable[[list[Tally]], Finding | None]) -> list[Finding]:
+    return [finding for own in grouped(calls, _mount).values() for finding in each_workload(own, judge)]
+
+
+def _blame(calls: list[Tally]) -> tuple[tuple[str, ...], dict[str, Value]]:
+    """A flood's first paths are a sample of the rest, which have none."""
+    kept = [tally for tally in calls if _path(tally) != CUT]
+    named = culprits(kept, _path, _folder)
+    return named.names, {
+        "culprit_share": named.share * count(kept) / count(calls),
+        "path": _path(heaviest(kept, _path)[0]) if kept else _mount(calls[0]),
+        "mount": _mount(calls[0]),
+    }
+
+
+_SLOW = {
+    "slow": Wording(
+        "Calls of fsync by {affected} on {mount}, {culprit_share:mostly}for {culprit:many different files}, "
+        "are slow: the slowest {slowest:percent} of {calls:,} took {latency:time} or more.",
+        "Run `findmnt -T {mount:shell}` where the workload runs to find the disk or server behind it, and "
+        "see what else writes there. Sync less often, or move these files to faster storage.",
+    ),
+}
+
+
+@rule(
+    FSYNC_SLOW,
+    probe="file",
+    reads=(CALL,),
+    measure="The p99 of a workload's fsyncs on one mount",
+    caution="100ms",
+    warning="1s",
+    wording=_SLOW,
+)
+def fsync_slow(window: Window, limits: Limits) -> list[Finding]:
+    def judge(syncs: list[Tally]) -> Finding | None:
+        slowest = tail(total(syncs), limits)
+        if not slowest or not (level := limits.level(slowest.ns)):
+            return None
+        slow = slower_than(syncs, limits.caution) or syncs
+        names, evidence = _blame(slow)
+        evidence |= {**slowest.evidence, "calls": count(syncs)}
+        return Finding(level, "slow", names, evidence, slow, subject=_mount(syncs[0]))
+
+    syncs = _calls(window, "fsync")
+    return _each_mount(syncs, judge) if any_slow(syncs, limits.caution) else []
+
+
+_FAILED = (
+    "In {window:time}, {failures:#open} by {affected} on {mount}, {culprit_share:mostly}of "
+    "{culprit:many different files}, failed: {error_share:portion} "
+)
+_FAILS = {
+    "denied": Wording(
+        _FAILED + "for lack of permission ({error}).",
+        "Run `namei -l -- {path:shell}` where the workload runs, and compare the owners and modes with its "
+        "user. If they allow it, look for a denial by SELinux or AppArmor, or for root squashing on NFS.",
+    ),
+    "read_only": Wording(
+        _FAILED + "as the filesystem is read-only ({error}).",
+        "Write somewhere else, or mount it for writing. If it was writable before, look in `dmesg` for the "
+        "error that made the kernel remount it.",
+    ),
+    "full": Wording(
+        _FAILED + "as the filesystem or a quota is full ({error}).",
+        "Run `df -h {mount:shell}` and `df -i {mount:shell}` where the workload runs, and check its quota.",
+    ),
+    "descriptors": Wording(
+        _FAILED + "as too many files are open ({error}).",
+        "Count the entries in /proc/PID/fd. If they keep growing, the program leaks them; if not, raise "
+        "`ulimit -n`.",
+    ),
+    "other": Wording(
+        _FAILED + "with {error}.",
+        "Run `namei -l -- {path:shell}` where the workload runs, and read the application's log and `dmesg`.",
+    ),
+}
+_FAIL_CASES = {
+    **dict.fromkeys(("EACCES", "EPERM"), "denied"),
+    **dict.fromkeys(("ENOSPC", "EDQUOT"), "full"),
+    **dict.fromkeys(("EMFILE", "ENFILE"), "descriptors"),
+    "EROFS": "read_only",
+}
+
+
+@rule(
+    FILE_FAIL,
+    probe="file",
+    reads=(CALL,),
+    measure="Failed opens on one mount within 10 s",
+    caution=5,
+    warning=50,
+    wording=_FAILS,
+    whole_life=False,
+)
+def file_fail(window: Window, limits: Limits) -> list[Finding]:
+    def judge(failed: list[Tally]) -> Finding | None:
+        if not (level := limits.level(failures := count(failed))):
+            return None
+        commonest = heaviest(failed, lambda tally: tally.attributes[ERROR_TYPE])
+        error = str(commonest[0].attributes[ERROR_TYPE])
+        names, evidence = _blame(failed)
+        evidence |= {"failures": failures, "error": error, "error_share": count(commonest) / failures}
+        case = _FAIL_CASES.get(error, "other")
+        return Finding(level, case, names, evidence, failed, subject=_mount(failed[0]), at_once=True)
+
+    opens = _calls(window, *_OPENS)
+    return _each_mount([tally for tally in opens if tally.attributes.get(ERROR_TYPE) not in _ANSWERS], judge)
+
+
+_SPENDS = "On {mount}, {culprit:many processes} spent {time_per_second:time} of each second in {rate:,} "
+_SMALL = {
+    "read": Wording(
+        _SPENDS + "reads of {mean_size:size} on average.",
+        "Read 64 KiB or more at a time, and 1 MiB or more on a network filesystem. In most languages a "
+        "buffered reader does that.",
+    ),
+    "write": Wording(
+        _SPENDS + "writes of {mean_size:size} on average.",
+        "Buffer the output and flush it less often, so that each write is 64 KiB or more, and 1 MiB or more "
+        "on a network filesystem.",
+    ),
+    "open": Wording(
+        _SPENDS + "opens, with {mean_size:size} read or written for each.",
+        "Keep files open, or pack small files into a few large ones, such as tar shards, HDF5 or SquashFS.",
+    ),
+}
+
+
+def _kind(tally: Tally) -> str:
+    operation = str(tally.attributes[OPERATION])
+    return "open" if operation in _OPENS else operation
+
+
+def _busy_ns(tally: Tally) -> int:
+    return tally.totals.busy_ns
+
+
+def _tiny(calls: list[Tally], seconds: float) -> list[Tally]:
+    """Of one process's calls, those of the kinds that are many and tiny."""
+    moved = sum(tally.totals.size for tally in calls)
+    tiny = []
+    for kind, own in grouped(calls, _kind).items():
+        size, limit = (moved, _TINY_FILE_BYTES) if kind == "open" else (total(own).size, _TINY_BYTES)
+        if count(own) >= _MANY_A_SECOND * seconds and size < limit * count(own):
+            tiny += own
+    return tiny
+
+
+@rule(
+    SMALL_IO,
+    probe="file",
+    reads=(CALL,),
+    measure="Seconds a second that one process spends in tiny reads, writes or opens on one mount",
+    caution=0.25,
+    wording=_SMALL,
+)
+def small_io(window: Window, limits: Limits) -> list[Finding]:
+    def share(calls: list[Tally]) -> float:
+        return sum(map(_busy_ns, calls)) / 1e9 / window.seconds
+
+    def judge(calls: list[Tally]) -> Finding | None:
+        processes: dict[Owner, list[Tally]] = grouped(calls, lambda tally: tally.owner)
+        busy = (_tiny(own, window.seconds) for own in processes.values() if limits.level(share(own)))
+        wasteful = [own for own in busy if own and limits.level(share(own))]
+        if not wasteful or not (level := limits.level(max(map(share, wasteful)))):
+            return None
+        tiny = [tally for own in wasteful for tally in own]
+        kinds: Counter[str] = Counter()
+        for tally in tiny:
+            kinds[_kind(tally)] += _busy_ns(tally)
+        case = kinds.most_common(1)[0][0]
+        worst = [tally for tally in tiny if _kind(tally) == case]
+        moved = [tally for own in wasteful for tally in processes[own[0].owner]] if case == "open" else worst
+        evidence: dict[str, Value] = {
+            "mount": _mount(tiny[0]),
+            "time_per_second": share(worst),
+            "rate": round(count(worst) / window.seconds),
+            "mean_size": round(total(moved).size / count(worst)),
+        }
+        names = culprits(worst, by_process, weight=_busy_ns).names
+        return Finding(level, case, names, evidence, worst, subject=_mount(tiny[0]))
+
+    return _each_mount(_calls(window, "read", "write", *_OPENS), judge)
