@@ -146,7 +146,8 @@ def test_a_process_named_as_markup_or_escapes_stays_text(cgroup, tmp_path, local
     with terminal.opened(150, 40, QUIET) as shell:
         start(shell, cgroup, "--probes", "cpu,process", before=f"LC_ALL={locale}")
         shell.wait_for(UP)
-        subprocess.run(cgroups.inside(cgroup, [program, "-c", "kill -SEGV $$"]), cwd=tmp_path)
+        script = "sleep 0.05; kill -SEGV $$"  # its CPU time counts from when it next gets a CPU
+        subprocess.run(cgroups.inside(cgroup, [program, "-c", script]), cwd=tmp_path)
         text = shell.wait_for(f"crash  {shown}", row(shown, "[_.:=+*#-]" if locale == "C" else f"[{BARS}]"))
         assert text.isascii() == (locale == "C")
         assert "owned" not in shell.state("pane_title") and shell.state("alternate_on") == "1"

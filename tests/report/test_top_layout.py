@@ -13,7 +13,7 @@ from otel_lens.model.records import Point
 from otel_lens.report.top.board import KEPT_PASSING, KEPT_ROWS, Board
 from otel_lens.report.top.columns import WORKLOADS
 from otel_lens.report.top.layout import Layout, Watching
-from otel_lens.semconv import block, common, cpu, tcp
+from otel_lens.semconv import agent, block, common, cpu, tcp
 
 
 def tell(board, second, metric, value, name="shop", attributes=samples.READ, lasted=1):
@@ -90,6 +90,15 @@ def test_probes_that_are_off_and_drops_are_in_the_heading_and_explained_below():
     assert text.splitlines()[1] == "Probes off: dns   Dropped: 1,200"
     assert "! The dns probe is off. There are no uprobes. Use another kernel." in text
     assert "! Dropped by tcp: 1,200 (ring_full)" in text
+
+
+def test_a_limited_probe_is_named_until_its_limit_goes():
+    board = Board()
+    status = {common.PROBE: "gpu", agent.STATE: "limited", agent.REASON: "NVML is not installed"}
+    tell(board, 1, agent.PROBE_STATUS, 1, attributes=status)
+    assert "The gpu probe is limited. NVML is not installed" in shown(board, 1)
+    tell(board, 2, agent.PROBE_STATUS, 0, attributes=status)
+    assert "limited" not in shown(board, 2)
 
 
 @pytest.mark.parametrize("lang", ["en", "ja"])

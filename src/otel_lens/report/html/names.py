@@ -18,7 +18,7 @@ TITLES = {
     "lens.cuda.memcpy.io": message("Data copied by CUDA"),
     "lens.nccl.time": message("Time in NCCL calls"),
     "lens.mpi.time": message("Time in MPI calls"),
-    "lens.span.time": message("Where application spans spend time"),
+    "lens.span.time": message("Time in application spans"),
     "lens.cpu.time": message("CPU in use"),
     "lens.cpu.wait.duration": message("Waiting for a CPU"),
     "lens.cpu.throttled.time": message("Held back by a CPU quota"),

@@ -68,6 +68,8 @@ class Trace:
     spans: int = 0
     verdicts: int = 0
     lanes: dict[Hashable, Lane] = field(default_factory=dict)
+    #: Spans not yet in a lane. Most traces are small and quick, and are let go before they need any.
+    loose: list[Interval] = field(default_factory=list)
     #: Its longest time budget, and the worst verdict on one.
     budget: Interval | None = None
     verdict: Verdict | None = None
@@ -87,15 +89,23 @@ class Trace:
             not self.budget or end - start > self.budget.end_ns - self.budget.start_ns
         ):
             self.budget = span
-        key = span.name, span.owner.workload.name, *details(span)
-        if not (lane := self.lanes.get(key)):
-            if len(self.lanes) >= 2 * SHOWN_LANES:
-                self.lanes = self._heaviest()
-            lane = self.lanes[key] = Lane(span)
-        lane.add(start, end, span.attributes)
+        self.loose.append(span)
+        if len(self.loose) >= _BARS:
+            self._fill_lanes()
+
+    def _fill_lanes(self) -> None:
+        for span in self.loose:
+            key = span.name, span.owner.workload.name, *details(span)
+            if not (lane := self.lanes.get(key)):
+                if len(self.lanes) >= 2 * SHOWN_LANES:
+                    self.lanes = self._heaviest()
+                lane = self.lanes[key] = Lane(span)
+            lane.add(span.start_ns, max(span.end_ns, span.start_ns), span.attributes)
+        self.loose.clear()
 
     def rows(self) -> list[tuple[int, Lane]]:
         """The heaviest lanes with their depths, each followed by its children, in the order of time."""
+        self._fill_lanes()
         lanes = sorted(self._heaviest().values(), key=lambda lane: (min(lane.bars)[0], -lane.busy_ns))
         ids, children = {lane.first.span_id for lane in lanes}, defaultdict(list)
         for lane in lanes:
@@ -156,7 +166,7 @@ class Traces:
         _, trace = self._waiting.popitem(last=False)
         self._waiting_spans -= min(trace.spans, _WEIGHT)
         budgeted = trace.budget is not None
-        if trace.lanes and trace.duration_ns > self._beaten_ns[budgeted]:
+        if trace.spans > trace.verdicts and trace.duration_ns > self._beaten_ns[budgeted]:
             self._kept[trace.id] = trace
             rivals = [one for one in self._kept.values() if (one.budget is not None) == budgeted]
             rivals.sort(key=lambda one: -one.duration_ns)

@@ -10,6 +10,7 @@ from otel_lens.model.records import Point, Record
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.report.findings import Finding, Findings
 from otel_lens.report.top.columns import PANELS, Column, Panel
+from otel_lens.semconv.agent import PROBE_STATUS
 from otel_lens.semconv.common import DROP_REASON, DROPPED, PROBE
 
 KEPT_S = 60
@@ -80,6 +81,8 @@ class Board:
         self.rows: dict[Panel, dict[str, Row]] = {panel: {} for panel in PANELS}
         #: Since the start, by probe and reason.
         self.dropped: Counter[tuple[str, str]] = Counter()
+        #: Why each probe that sees only part of its signal does so.
+        self.limited: dict[str, str] = {}
         self._columns: defaultdict[str, list[tuple[Panel, Column]]] = defaultdict(list)
         for panel in PANELS:
             for column in panel.columns:
@@ -131,6 +134,12 @@ class Board:
         if point.metric is DROPPED and not isinstance(point.value, Totals):
             where = str(point.attributes.get(PROBE, "")), str(point.attributes.get(DROP_REASON, ""))
             self.dropped[where] += int(point.value)
+        elif point.metric is PROBE_STATUS:
+            probe, state, reason = (str(point.attributes.get(key, "")) for key in PROBE_STATUS.by)
+            if state == "limited" and point.value:
+                self.limited[probe] = reason
+            elif self.limited.get(probe) == reason:
+                del self.limited[probe]
         for panel, column in self._columns.get(point.metric.name, ()):
             if column.takes(point):
                 rows, name = self.rows[panel], panel.name(point)

@@ -140,4 +140,9 @@ class Layout:
         lines = [
             line for text in troubles for line in hanging([Piece("! ", "caution")], text, "plain", width)
         ]
-        return [[], *lines, *hanging([], about, "faint", width), *hanging([], probes, "faint", width)]
+        limits = (
+            f"{_('The {probe} probe is limited.', probe=name)} {why}"
+            for name, why in self._board.limited.items()
+        )
+        lines += [line for text in (about, *limits, probes) for line in hanging([], text, "faint", width)]
+        return [[], *lines]

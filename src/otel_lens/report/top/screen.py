@@ -131,8 +131,10 @@ class Screen:
             ]
         if len(frame.body) > room:
             below = len(frame.body) - self._scrolled - room
-            keys += [Piece("  ↑↓ ", "accent"), Piece(_("scroll"), "faint")]
-            keys += [Piece("  " + _("{count:#line} below", count=below), "bold")] * bool(below)
+            more = (
+                Piece(_("{count:#line} below", count=below), "bold") if below else Piece(_("scroll"), "faint")
+            )
+            keys += [Piece("  ↑↓ ", "accent"), more]
         window.erase()
         for y, line in (*enumerate([*frame.heading, *body][: height - 1]), (height - 1, keys)):
             _put(window, y, line, width, styles)
