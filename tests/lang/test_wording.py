@@ -12,8 +12,10 @@ from verdicts.test_time_budget_rules import slow
 from verdicts.test_vm_rules import end
 
 from otel_lens import config
+from otel_lens.export import Exporter
+from otel_lens.export.recording import read
 from otel_lens.lang import translator
-from otel_lens.model import Batch, Drop
+from otel_lens.model import Batch, Drop, Verdict
 from otel_lens.model.block import DiskLoad
 from otel_lens.model.records import Point
 from otel_lens.report import Report
@@ -86,6 +88,25 @@ def test_a_vms_stalls_are_translated():
     assert "ストール：CPU 待ち 2 秒、メモリ回収 900 ms）" in japanese(down).summary
     earlier = replace(down, evidence={**down.evidence, "stalls": ("2 s waiting for a CPU",)})
     assert reworded(earlier, "ja").summary == japanese(down).summary
+
+
+def test_a_recording_keeps_all_that_wording_needs(tmp_path):
+    watch = Watch()
+    told = watch.tick(requests(30, 300), DiskLoad("sda", 30, 0, 9000 * MS, 9000 * MS), times=8)
+    scattered = (
+        connects(1, "EPERM", process(f"app{n}"), to=f"10.0.0.{n % 2}", port=n + 1) for n in range(30)
+    )
+    told += watch.tick(slow(disk=500), *end(), *scattered) + watch.tick(times=80)
+    assert {"disk_fault", "shutdown", "forbidden", "closed"} <= {one.case for one in told}
+    exporter = Exporter(
+        AGENT.workload, output=tmp_path / "recording.jsonl", network=False, metric_interval_s=1
+    )
+    exporter.export(Batch(NOW, SECOND, []), told)
+    exporter.close(60)
+    again = [reworded(one, "ja") for one in read(tmp_path / "recording.jsonl") if isinstance(one, Verdict)]
+    assert sorted((one.summary, one.next_step) for one in again) == sorted(
+        (one.summary, one.next_step) for one in map(japanese, told)
+    )
 
 
 def test_an_earlier_releases_time_budget_keeps_its_stored_step():
