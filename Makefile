@@ -16,7 +16,7 @@ apt-install = if command -v dpkg >/dev/null && ! dpkg -s $(1) >/dev/null 2>&1; t
 
 C_SOURCES := $(shell find src -name '*.[ch]')
 
-.PHONY: demo test lint docs tools gpu-pack gpu-check
+.PHONY: demo test lint bench scoreboard soak docs tools gpu-pack gpu-check
 
 demo: .venv/.product
 	@$(call apt-install,$(DEMO_PACKAGES))
@@ -30,6 +30,18 @@ lint: tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+# These three want a quiet machine.
+bench: tools
+	@$(call apt-install,bpftrace libbpf-tools)
+	$(BIN)/python benchmarks/bench.py
+
+scoreboard: tools
+	$(BIN)/python tests/scoreboard
+
+SOAK_MINUTES ?= 60
+soak: tools
+	$(BIN)/python tests/safety/soak.py $(SOAK_MINUTES)
 
 # The check on a real GPU. Only packing needs a network; GPU_PYTHON is the version that will run the check.
 GPU_PYTHON ?= 3.12

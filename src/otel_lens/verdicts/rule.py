@@ -48,7 +48,7 @@ class Limits(NamedTuple):
 
 
 class Wording(NamedTuple):
-    """Templates over `culprit` and the evidence. `wording.py` lists the formats."""
+    """Templates over `culprit` and the evidence. `otel_lens.lang` lists the formats."""
 
     summary: str
     next_step: str

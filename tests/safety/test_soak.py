@@ -1,0 +1,35 @@
+"""The short form of `make soak`."""
+
+import time
+
+import pytest
+from lab import holdings
+from safety.soak import soaking
+
+
+def until(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(2)
+
+
+@pytest.mark.guest("6.1")
+def test_all_that_churn_made_the_agent_hold_is_given_back(tmp_path):
+    def copies():
+        return [file for file in holdings.files(soak.agent.pid) if ".so." in file and "/libc." not in file]
+
+    with soaking(tmp_path) as soak:
+        soak.churn()  # which starts the probes that wait for a driver or a publisher
+        assert copies()
+        until(lambda: not copies())
+        before = soak.held()
+        for _ in range(3):
+            soak.churn()
+        # The guest's own threads come and go, and so do connections to the backend.
+        most = {
+            "links": before["links"],
+            "descriptors": before["descriptors"] + 2,
+            "entries": before["entries"] + 20,
+        }
+        until(lambda: all(soak.held()[name] <= most[name] for name in most))
