@@ -57,7 +57,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              # For GPU calls before Linux 6.6, add SYS_ADMIN and remove allowPrivilegeEscalation.
+              # If the log asks for it (before Linux 6.6), add SYS_ADMIN and remove allowPrivilegeEscalation.
               # On Linux 5.10, add SYS_RESOURCE, which lifts the memlock limit.
               add: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH]
             seccompProfile:

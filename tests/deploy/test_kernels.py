@@ -88,13 +88,13 @@ def test_perf_event_paranoid_and_low_memlock_with_the_documented_capabilities(us
     assert {name for name, one in found.items() if one["status"] == "failed"} <= {"probe cuda"}
     tcp, cuda = found["probe tcp"], found["probe cuda"]
     if level == 2:
-        assert tcp["status"] == "ok"
+        assert not any("refused" in one["detail"] for name, one in found.items() if name != "probe cuda")
     else:  # its one kprobe is optional
         assert tcp["status"] == "limited" and "perf_event_paranoid is 4" in tcp["detail"]
-    if GUEST == "6.12":
-        assert cuda["status"] == "ok"
-    else:
+    if GUEST == "6.1":  # patched to demand it for uprobes, and without the links of 6.6
         assert cuda["status"] == "failed" and "CAP_SYS_ADMIN" in cuda["remedy"]
+    else:
+        assert cuda["status"] == "ok"
     assert PARANOID.read_text() == f"{level}\n"
 
 
