@@ -84,6 +84,23 @@ def test_a_rotation_that_fails_loses_nothing(start, path, caplog):
     assert ["Cannot rotate" in message for message in caplog.messages] == [True]
 
 
+def test_a_restart_keeps_the_recording_that_it_finds(start, path):
+    path.touch()
+    for ticks in (1, 2, 3):
+        parts = record(start, path, ticks=ticks, keep=99)
+    assert [bytes_and_ticks(part) for part in parts] == [(n * EACH, n) for n in (1, 2, 3)]
+    start(output=path, network=False, rotate_size=SIZE, keep=99).close(60)  # a start that fails
+    assert sorted(path.parent.iterdir()) == sorted(parts) and bytes_and_ticks(path) == (3 * EACH, 3)
+
+
+def test_a_restart_that_cannot_rotate_adds_to_the_recording(start, path, caplog):
+    record(start, path, ticks=2)
+    path.write_bytes(path.read_bytes().rstrip())
+    path.with_name(f"{path.name}.1").mkdir()
+    record(start, path, ticks=3, keep=1)
+    assert bytes_and_ticks(path) == (5 * EACH, 5) and "Cannot rotate" in caplog.text
+
+
 def test_links_are_not_followed_or_moved_and_the_new_part_is_locked(start, path, tmp_path):
     link, bystander = tmp_path / "link", tmp_path / "bystander"
     link.symlink_to(path)

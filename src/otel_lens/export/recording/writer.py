@@ -32,12 +32,13 @@ def append(fd: int, lines: bytes, length: int) -> None:
 
 
 class Writer:
-    """Opens the file at once, but leaves what it holds until there is a line to replace it with."""
+    """Opens the file at once, but leaves what it holds until there is a line to write. Then that becomes
+    an older part if `rotating`, and is replaced if not."""
 
-    def __init__(self, path: Path, keep: int = 0) -> None:
+    def __init__(self, path: Path, keep: int = 0, *, rotating: bool = False) -> None:
         self._path = Path(os.path.realpath(path))  # A link is not what rotation should rename.
         self._name = printable(str(path))
-        self._keep = keep
+        self._keep, self._rotating = keep, rotating
         self._created = not os.path.lexists(path)
         self._length: int | None = None
         self._warned = False
@@ -62,10 +63,9 @@ class Writer:
             if self._length is None:
                 self._length = 0
                 if self.regular:
-                    os.ftruncate(self._fd, 0)
-                    # It may be someone else's file, open to us.
-                    with contextlib.suppress(PermissionError), invoker.acting():
-                        os.fchmod(self._fd, 0o600)
+                    self._take_over()
+                if self._length:  # It could not be rotated, and a crash may have cut off its last line.
+                    body = b"\n" + body
             elif isinstance(body, Opening):
                 self._rotate()
             append(self._fd, body, self._length)
@@ -84,6 +84,16 @@ class Writer:
                     self._path.unlink()
         with contextlib.suppress(OSError):
             os.close(self._fd)
+
+    def _take_over(self) -> None:
+        if self._rotating and (length := os.fstat(self._fd).st_size):
+            self._length = length
+            self._rotate()
+        else:
+            os.ftruncate(self._fd, 0)
+        # It may be someone else's file, open to us.
+        with contextlib.suppress(PermissionError), invoker.acting():
+            os.fchmod(self._fd, 0o600)
 
     def _rotate(self) -> None:
         """FILE becomes FILE.1, which becomes FILE.2. If that fails, the file goes on growing."""
