@@ -1,5 +1,6 @@
 """Sorts each batch by job, and settles a job's account when it ends."""
 
+import time
 from collections import defaultdict
 
 from otel_lens.export import environment, otlp_json
@@ -16,7 +17,8 @@ from otel_lens.probes.shared.jobs import Roster
 
 #: Between the points of a recording that is full.
 _SPARSE_NS = 3600 * 10**9
-_FLUSH_S = 2.0
+#: From the last batch, so that it passes while the exporter is waited for.
+_FLUSH_S = 3.5
 
 
 class _Account:
@@ -71,9 +73,11 @@ class Accounts:
         self._packer = Packer(otlp_json, self._shared, DELTA, roster.user_of)
         self._folder = JobsFolder(path) if (path := settings["slurm.recordings"]) else None
         self._open: dict[Job, _Account] = {}
+        self._observed_at = time.monotonic()
 
     def observe(self, batch: Batch, verdicts: list[Verdict], *, last: bool = False) -> bool:
         """Adds to the batch the summary of each job that ends, or with `last` of all. True if any did."""
+        self._observed_at = time.monotonic()
         for job in self._roster.running():
             if job not in self._open:
                 self._open[job] = self._begin(job)
@@ -99,7 +103,7 @@ class Accounts:
 
     def close(self) -> None:
         if self._folder:
-            self._folder.close(_FLUSH_S)
+            self._folder.close(max(self._observed_at + _FLUSH_S - time.monotonic(), 0))
 
     def _begin(self, job: Job) -> _Account:
         recording = None
