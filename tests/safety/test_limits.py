@@ -1,0 +1,115 @@
+"""The ring overflows, or a map fills: totals stay right or the loss is counted, and the verdict says so."""
+
+import contextlib
+from dataclasses import replace
+
+import pytest
+from export.samples import AGENT
+from lab.watching import Watcher, python
+
+from otel_lens.bpf.objects import ProbeObject
+from otel_lens.model import Owner
+from otel_lens.semconv.common import COUNT, ERROR_TYPE, OVERFLOW
+from otel_lens.semconv.tcp import CONNECT
+from otel_lens.verdicts import Judge
+
+pytestmark = pytest.mark.usefixtures("netns")
+
+REFUSED = {ERROR_TYPE: "ECONNREFUSED"}
+#: Each program begins with enough refusals for a verdict.
+FIRST = 7
+HEAD = f"""
+import os, select, socket
+def refused(port=1):
+    socket.socket().connect_ex(("127.0.0.1", port))
+for _ in range({FIRST}):
+    refused()
+"""
+#: All live until the last has connected.
+CHILDREN = """
+gate, opener = os.pipe()
+done, tell = os.pipe()
+for _ in range(23):
+    if not os.fork():
+        os.close(opener), refused(), os.write(tell, b"x"), os.read(gate, 1), os._exit(0)
+    os.read(done, 1)
+os.close(opener)
+for _ in range(23):
+    os.wait()
+"""
+
+
+@pytest.fixture
+def shrunk(monkeypatch):
+    """Runs a program while one map has only so many entries. Gives what was seen, with its `verdict`."""
+
+    def run(name, entries, code):
+        usual = ProbeObject.map_spec
+
+        def map_spec(probe, wanted):
+            return replace(usual(probe, wanted), **{"entries": entries} if wanted == name else {})
+
+        monkeypatch.setattr(ProbeObject, "map_spec", map_spec)
+        with contextlib.closing(Watcher({"probes": "tcp"})) as watch:
+            seen = watch(python(HEAD + code))
+        judge = Judge(watch.settings, Owner(AGENT), whole_life=True)
+        seen.verdict = next(v for v in judge.observe(seen) + judge.finish() if v.kind == "net_connect_fail")
+        assert seen.verdict.lossy == ("events were lost" in seen.verdict.summary)
+        return seen
+
+    return run
+
+
+def lost(seen, reason):
+    return sum(drop.count for drop in seen.drops if drop.reason == reason)
+
+
+@pytest.mark.portable("6.1")
+def test_the_ring_overflows(shrunk):
+    seen = shrunk("notices", 4096, CHILDREN)
+    assert seen.total(CONNECT, REFUSED).count == FIRST + 23
+    nameless = seen.total(CONNECT, REFUSED, owner=lambda owner: not owner.pid).count
+    assert lost(seen, "ring_full") >= nameless > 0
+    assert seen.verdict.lossy
+
+
+@pytest.mark.portable("6.1")
+def test_the_map_of_events_under_way_fills(shrunk):
+    code = """
+server = socket.create_server(("127.0.0.1", 7000), backlog=0)
+admitted = socket.create_connection(("127.0.0.1", 7000))
+select.select([server], [], [])
+waiting = [socket.socket() for _ in range(4)]
+for one in waiting:
+    one.setblocking(False), one.connect_ex(("127.0.0.1", 7000))
+for _ in range(23):
+    refused()
+for one in waiting:
+    one.close()
+refused()
+"""
+    seen = shrunk("connects", 4, code)
+    assert (seen.total(CONNECT, REFUSED).count, lost(seen, "pending_full")) == (FIRST + 1, 23)
+    assert seen.verdict.lossy
+
+
+def test_the_map_of_processes_fills(shrunk):
+    seen = shrunk("processes", 8, CHILDREN)
+    assert lost(seen, "processes_full") >= FIRST + 23 - seen.total(CONNECT, REFUSED).count > 0
+    assert seen.verdict.lossy
+
+
+@pytest.mark.portable("6.1")
+def test_the_map_of_totals_fills(shrunk):
+    seen = shrunk("totals", 4, "for port in range(2, 25): refused(port)")
+    assert seen.total(CONNECT).count == FIRST + 23
+    assert seen.total(CONNECT, {OVERFLOW: True}).count == lost(seen, "series_full") == 20
+    assert seen.verdict.lossy
+
+
+def test_the_map_of_spans_fills_which_changes_no_total(shrunk):
+    seen = shrunk("spans", 4, "for port in range(2, 25): refused(port)")
+    assert seen.total(CONNECT, REFUSED).count == FIRST + 23
+    in_spans = sum(span.attributes[COUNT] for span in seen.spans("tcp connect"))
+    assert (in_spans, lost(seen, "spans_full")) == (4, FIRST + 23 - 4)
+    assert not seen.verdict.lossy
