@@ -9,7 +9,7 @@ from export import samples
 from export.samples import NOW, SECOND
 
 from otel_lens.lang import translator
-from otel_lens.model import Interval, SpanRef
+from otel_lens.model import Interval, Owner, SpanRef, Workload
 from otel_lens.model.records import Point
 from otel_lens.report.html import Page, names
 from otel_lens.report.html.charts import Charts
@@ -52,6 +52,13 @@ def test_a_steady_rate_is_flat_however_slots_and_points_line_up(seconds, every):
     assert chart.ticks[-1].label == "4 MiB"
     assert set(tops(chart.lines[0])) == {100}
     assert min(seconds, MOST_SLOTS / 2) <= len(tops(chart.lines[0])) <= MOST_SLOTS + 1
+
+
+def test_a_page_of_several_hosts_and_days_says_where_and_when_each_verdict_was():
+    elsewhere = Workload("other", "shop", {"host.name": "<node-2>"})
+    verdict = samples.verdict(owner=Owner(elsewhere))
+    html = gathered(Page, [verdict, point(block.IO, MIB, 200_000)]).html()
+    assert "shop, on &lt;node-2&gt;, 2027-01-" in html
 
 
 def test_a_burst_stays_in_its_place_whatever_the_order():

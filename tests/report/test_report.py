@@ -4,7 +4,7 @@ import re
 import pytest
 from export.samples import AGENT, NOW, OWNER, READ, REFUSED, SECOND, interval, tally, verdict, workload
 
-from otel_lens.model import Owner
+from otel_lens.model import Owner, Workload
 from otel_lens.model.records import Point
 from otel_lens.report import Report, findings, tables
 from otel_lens.semconv import block, common, tcp
@@ -48,6 +48,23 @@ def test_silence_does_not_pass_for_health():
     assert "nothing was seen" in printed(interval("run true"), point(common.INCIDENTS_OPEN, {}, 0))
     assert printed(interval()) == "otel-lens: no problems found.\n"
     assert printed(point(block.IO, READ, 1)).startswith("otel-lens: no problems found.\n")
+
+
+def test_a_verdict_names_its_host_only_where_there_are_several():
+    elsewhere = Workload("other", "checkout", {"host.name": "node-2"})
+    assert "on node" not in printed(verdict(), point(block.IO, READ, 1))
+    assert "pid 4242), on node, " in printed(verdict(), point(block.IO, READ, 1, elsewhere))
+    assert "checkout, on node-2, " in printed(verdict(), verdict(owner=Owner(elsewhere)))
+
+
+def test_a_verdict_has_its_date_only_in_a_long_recording():
+    def dates(hours):
+        opened = verdict(incident_id="1", incident_state="opened", time_ns=NOW - hours * 3600 * SECOND)
+        closed = verdict(level="ok", incident_id="1", incident_state="closed")
+        return re.findall(r"2027-01-\d\d(?= \d\d:)", printed(opened, closed))
+
+    assert dates(11) == []
+    assert len(set(dates(48))) == 2
 
 
 def test_verdicts_come_first_and_the_worst_leads():

@@ -53,6 +53,14 @@ def test_a_burst_of_failures_stays_for_a_minute_and_then_the_row_goes():
     assert "No activity" in shown(board, 63)
 
 
+def test_an_incident_that_has_been_open_for_days_has_its_date():
+    board = Board()
+    board.add(incident(1), 1)
+    assert "2027-01-" not in shown(board, 1)
+    tell(board, 200_000, cpu.TIME, 1)
+    assert "2027-01-" in shown(board, 200_000)
+
+
 def test_an_incident_is_first_until_it_closes_and_is_then_a_note_for_a_minute():
     board = Board()
     board.add(incident(1), 1)

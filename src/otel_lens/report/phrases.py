@@ -1,11 +1,11 @@
 """The words around verdicts that every view of them shares."""
 
-import time
 from collections import Counter
 
 from otel_lens.lang import Translator, message
 from otel_lens.model import Level
 from otel_lens.model.text import printable
+from otel_lens.report.extent import Extent
 from otel_lens.report.findings import Finding
 
 _LEVELS = {"warning": message("WARNING"), "caution": message("CAUTION"), "ok": message("OK")}
@@ -14,10 +14,6 @@ _COUNTS: dict[Level, str] = {"warning": message("{count:#warning}"), "caution": 
 
 def level(name: Level, _: Translator) -> str:
     return _(_LEVELS[name])
-
-
-def clock(time_ns: int) -> str:
-    return time.strftime("%H:%M:%S", time.localtime(time_ns // 10**9))
 
 
 def headline(findings: list[Finding], saw_activity: bool, _: Translator) -> list[tuple[str, Level | None]]:
@@ -34,12 +30,14 @@ def headline(findings: list[Finding], saw_activity: bool, _: Translator) -> list
     return [(_("nothing was seen. The probes recorded no activity, so there is nothing to judge."), None)]
 
 
-def notes(finding: Finding, _: Translator) -> str:
-    """Whose it is, when, how often and why."""
+def notes(finding: Finding, extent: Extent, _: Translator) -> str:
+    """Whose it is, where, when, how often and why."""
     verdict = finding.worst
-    parts = [printable(verdict.owner.label), clock(finding.began_ns)]
+    parts = [printable(verdict.owner.label), extent.clock(finding.began_ns)]
+    if host := extent.host(verdict.owner.workload):
+        parts.insert(1, _("on {host}", host=host))
     if finding.closed_ns is not None:
-        parts.append(_("closed at {clock}", clock=clock(finding.closed_ns)))
+        parts.append(_("closed at {clock}", clock=extent.clock(finding.closed_ns)))
     if finding.times > 1:
         parts.append(_("{count:,} times", count=finding.times))
     if verdict.caused_by:

@@ -14,6 +14,7 @@ from otel_lens.lang import Translator
 from otel_lens.model import Level
 from otel_lens.model.text import printable
 from otel_lens.report import phrases
+from otel_lens.report.extent import Extent
 from otel_lens.report.findings import Finding, Findings
 from otel_lens.report.tables import Table
 from otel_lens.report.wrapping import breaks
@@ -40,12 +41,14 @@ def page(file: TextIO) -> Iterator[Console]:
     file.flush()
 
 
-def show(file: TextIO, findings: Findings, tables: list[Table], saw_activity: bool, _: Translator) -> None:
+def show(
+    file: TextIO, findings: Findings, extent: Extent, tables: list[Table], saw_activity: bool, _: Translator
+) -> None:
     ordered = findings.in_order()
     with page(file) as console:
         _print_headline(console, phrases.headline(ordered, saw_activity, _))
         for finding in ordered[:SHOWN_FINDINGS]:
-            _print_finding(console, finding, _)
+            _print_finding(console, finding, extent, _)
         if more := len(ordered[SHOWN_FINDINGS:]) + findings.passed_over:
             console.print("\n" + _("And {count:,} more.", count=more), style="dim")
         console.width = max(console.width, _NARROWEST_TABLE)
@@ -59,11 +62,12 @@ def _print_headline(console: Console, parts: list[tuple[str, Level | None]]) -> 
     print_hanging(console, Text("otel-lens: ", "bold"), text)
 
 
-def _print_finding(console: Console, finding: Finding, _: Translator) -> None:
+def _print_finding(console: Console, finding: Finding, extent: Extent, _: Translator) -> None:
     verdict = finding.worst
     console.print()
     level = Text(set_cell_size(phrases.level(verdict.level, _), 9), f"bold {_COLOURS[verdict.level]}")
-    heading = Text.assemble((printable(verdict.kind), "bold"), "  ", (phrases.notes(finding, _), "dim"))
+    notes = phrases.notes(finding, extent, _)
+    heading = Text.assemble((printable(verdict.kind), "bold"), "  ", (notes, "dim"))
     print_hanging(console, level, heading)
     print_hanging(console, Text("  "), Text(printable(verdict.summary)))
     if verdict.next_step:

@@ -11,6 +11,7 @@ from otel_lens.model import Interval, Verdict
 from otel_lens.model.records import Point, Record
 from otel_lens.model.text import printable, seconds
 from otel_lens.report import Report, phrases
+from otel_lens.report.extent import MOST_HOSTS
 from otel_lens.report.html import names
 from otel_lens.report.html.budgets import PARTS, Budgets
 from otel_lens.report.html.charts import Charts
@@ -19,7 +20,6 @@ from otel_lens.report.html.timeline import SECOND_NS, Timeline
 from otel_lens.report.html.traces import Traces
 from otel_lens.report.html.waterfall import waterfall
 from otel_lens.semconv import agent
-from otel_lens.semconv.resource import HOST_NAME
 from otel_lens.semconv.time_budget import SPAN_TIME, TIME_BUDGET
 
 SHOWN_FINDINGS = 200
@@ -27,7 +27,7 @@ SHOWN_ROWS = 25
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _OWN_METRICS = {metric.name for metric in agent.OWN_METRICS}
-_MOST_HOSTS, _MOST_BLIND_SPOTS = 5, 32
+_MOST_BLIND_SPOTS = 32
 
 
 class Page(Report):
@@ -37,7 +37,6 @@ class Page(Report):
         super().__init__(lang)
         self._ = translator(lang)
         self._timeline, self._budgets, self._traces = Timeline(), Budgets(), Traces()
-        self._hosts: set[str] = set()
         #: Each probe that was off or limited: its name, state and reason.
         self._blind_spots: set[tuple[str, str, str]] = set()
 
@@ -52,8 +51,6 @@ class Page(Report):
             self._add_point(record)
 
     def _add_point(self, point: Point) -> None:
-        if len(self._hosts) <= _MOST_HOSTS and (host := point.workload.resource.get(HOST_NAME)):
-            self._hosts.add(host)
         if point.metric.name not in _OWN_METRICS:
             self._timeline.add(point)
             if point.metric is SPAN_TIME:
@@ -76,15 +73,15 @@ class Page(Report):
             lstrip_blocks=True,
         )
         style = (_TEMPLATES / "page.css").read_text("utf-8")
-        environment.globals.update(_=_, phrases=phrases, parts=PARTS, lasting=seconds)
+        environment.globals.update(_=_, phrases=phrases, extent=self.extent, parts=PARTS, lasting=seconds)
         findings, charts = self.findings.in_order(), Charts(timeline, _)
         drawn = list(charts)
-        hosts = sorted(self._hosts)
+        hosts = sorted(self.extent.hosts)
         return environment.get_template("page.html").render(
             version=__version__,
             style=style,
             style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
-            hosts=", ".join(hosts[:_MOST_HOSTS] + ["…"] * (len(hosts) > _MOST_HOSTS)),
+            hosts=", ".join(hosts[:MOST_HOSTS] + ["…"] * (len(hosts) > MOST_HOSTS)),
             period=self._period(),
             headline=phrases.headline(findings, self.saw_activity, _),
             findings=findings[:SHOWN_FINDINGS],

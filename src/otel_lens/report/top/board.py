@@ -8,6 +8,7 @@ from otel_lens.lang import message
 from otel_lens.model import Totals, Verdict
 from otel_lens.model.records import Point, Record
 from otel_lens.model.verdict import SEVERITY
+from otel_lens.report.extent import Extent
 from otel_lens.report.findings import Finding, Findings
 from otel_lens.report.top.columns import PANELS, Column, Panel
 from otel_lens.semconv.agent import PROBE_STATUS
@@ -83,6 +84,7 @@ class Board:
         self.dropped: Counter[tuple[str, str]] = Counter()
         #: Why each probe that sees only part of its signal does so.
         self.limited: dict[str, str] = {}
+        self.extent = Extent()
         self._columns: defaultdict[str, list[tuple[Panel, Column]]] = defaultdict(list)
         for panel in PANELS:
             for column in panel.columns:
@@ -95,9 +97,11 @@ class Board:
 
     def add(self, record: Record, now: int) -> None:
         if isinstance(record, Verdict):
+            self.extent.add(record.owner.workload, record.time_ns)
             self._add_verdict(record, now)
         elif isinstance(record, Point):
             if record.time_ns != self._collection[0]:  # Each collection has a second of its own.
+                self.extent.add(record.workload, record.time_ns)
                 self._collection = record.time_ns, max(now, self._collection[1] + 1)
             self._add_point(record, self._collection[1])
 

@@ -89,7 +89,7 @@ class Layout:
 
     def _verdict(self, finding: Finding, width: int) -> list[Line]:
         _, verdict, lead = self._, finding.worst, self._lead(finding.worst)
-        notes = phrases.notes(finding, _)
+        notes = phrases.notes(finding, self._board.extent, _)
         if width_of(lead) + cell_len(notes) <= width:
             lines = [[], [*lead, Piece(notes, "faint")]]
         else:
