@@ -141,11 +141,20 @@ def needs_restart(key: str) -> bool:
 
 def _parse(key: str, value: object, place: str, known: Mapping[str, Setting]) -> Any:
     if key not in known:
-        raise LensError(f"{place} is no setting", _suggestion(key[:80], known))
+        if key in SETTINGS:
+            raise LensError(
+                f"{place} is the same for every workload, device and peer",
+                "Move it above the first [[overrides]], which takes only `verdicts.` keys",
+            )
+        raise LensError(f"{place} is no setting", _suggestion(key[:80], (*known, "overrides")))
+    try:
+        shown = str(value)[:80]
+    except ValueError:  # Python will not write a number of thousands of digits
+        raise LensError(f"{place} is too long a number", "Give a smaller one") from None
     try:
         return known[key].parse(value)
     except ValueError as wanted:
-        raise LensError(f"{place} cannot be {str(value)[:80]!r}", f"It takes {wanted}") from None
+        raise LensError(f"{place} cannot be {shown!r}", f"It takes {wanted}") from None
 
 
 def _overrides(tables: object, file: str) -> tuple[Override, ...]:
