@@ -6,7 +6,7 @@ from otel_lens.semconv.drop import LOCAL_ADDRESS, LOCAL_PORT
 
 def socket_name(attributes: Attributes) -> str:
     """The socket whose queue was full, or nothing if the drop was elsewhere."""
-    if LOCAL_PORT not in attributes:
+    if LOCAL_PORT not in attributes or LOCAL_ADDRESS not in attributes:
         return ""
     host, port = str(attributes[LOCAL_ADDRESS]), attributes[LOCAL_PORT]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -26,18 +26,19 @@ class Memory(Probe):
         since = self.shared.kernel.maps["faults_since"]
         since.put(0, since.Value(boot_ns()))
         super().start()
-        self._causes = self.object.layouts.named("memory_cause")
+        causes = self.object.layouts.named("memory_cause")
+        names = {cause: cause.name.removeprefix("CAUSE_").lower() for cause in causes}
+        self._major_fault = memory.STALL_SPAN, {memory.CAUSE: names.pop(causes.CAUSE_MAJOR_FAULT)}
+        self._reclaims = names
 
     def signals(self) -> tuple[Signal, ...]:
         return (
             Signal(memory.RECLAIM, "SIGNAL_RECLAIM", "memory_stall", self._describe),
-            Signal(memory.MAJOR_FAULT, "SIGNAL_MAJOR_FAULT", "memory_stall", self._describe),
+            Signal(memory.MAJOR_FAULT, "SIGNAL_MAJOR_FAULT", "memory_stall", lambda _: self._major_fault),
         )
 
     def _describe(self, stall: Any) -> tuple[str, Attributes]:
-        return memory.STALL_SPAN, {
-            memory.CAUSE: self._causes(stall.cause).name.removeprefix("CAUSE_").lower()
-        }
+        return memory.STALL_SPAN, {memory.CAUSE: self._reclaims[stall.cause]}
 
 
 PROBE = Memory

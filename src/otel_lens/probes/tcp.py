@@ -79,7 +79,8 @@ class Tcp(Probe):
         attributes: dict[str, Value] = {
             drop.REASON: self._reasons(dropped.reason).name.removeprefix("REASON_")
         }
-        if dropped.port:
+        # A socket that is being disconnected has lost its port.
+        if dropped.port or attributes[drop.REASON] in (drop.LISTEN_OVERFLOW, "SOCKET_RCVBUFF"):
             attributes |= {drop.LOCAL_ADDRESS: _address(dropped.address), drop.LOCAL_PORT: dropped.port}
         return attributes
 
