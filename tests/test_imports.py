@@ -59,6 +59,7 @@ def test_the_command_line_starts_with_nothing_heavy():
         "opentelemetry",
         "ctypes",
         "otel_lens.probes",
+        "otel_lens.semconv",
         "otel_lens.verdicts",
     }
     assert loaded & heavy == set()

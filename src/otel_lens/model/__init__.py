@@ -1,10 +1,24 @@
 """The plain records that pass between the folders. Times are nanoseconds; instants are Unix time."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from otel_lens.model.errors import LensError
-from otel_lens.model.observations import Attributes, Batch, Drop, Interval, Reading, Tally, Value
-from otel_lens.model.owner import Owner, SpanRef, Workload
-from otel_lens.model.totals import Totals
-from otel_lens.model.verdict import IncidentState, Level, Verdict
+
+if TYPE_CHECKING:
+    from otel_lens.model.observations import Attributes, Batch, Drop, Interval, Reading, Tally, Value
+    from otel_lens.model.owner import Owner, SpanRef, Workload
+    from otel_lens.model.totals import Totals
+    from otel_lens.model.verdict import IncidentState, Level, Verdict
+else:
+
+    def __getattr__(name: str) -> object:
+        """Records are imported when wanted, since they bring in the catalogue and `--help` needs none."""
+        for part in ("owner", "verdict", "totals", "observations") if name in __all__ else ():
+            if hasattr(module := importlib.import_module(f"{__name__}.{part}"), name):
+                return getattr(module, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "Attributes",
