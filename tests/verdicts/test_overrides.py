@@ -1,7 +1,7 @@
 """Rules tuned or silenced for one workload, device or peer."""
 
 import pytest
-from verdicts.batches import AGENT, APP, NEIGHBOUR, Watch, connects, requests
+from verdicts.batches import AGENT, APP, NEIGHBOUR, Watch, connects, process, requests
 
 from otel_lens import config
 from otel_lens.model import Owner, Workload
@@ -58,7 +58,7 @@ def test_an_ipv6_peer(settings, peer):
 
 def test_the_last_override_decides_and_may_turn_a_rule_on(settings):
     pod = Owner(Workload("id", "web", {"container.id": "3f1c9a"}), 9, "web")
-    seen = [connects(2, "ECONNREFUSED", owner) for owner in (APP, NEIGHBOUR, pod)]
+    seen = [connects(5, "ECONNREFUSED", owner) for owner in (APP, NEIGHBOUR, pod)]
     tuned = settings(
         'workload = ["app", "backup", "3f1c*"]\nverdicts.net_connect_fail.enabled = true',
         'workload = "backup"\nverdicts.net_connect_fail.enabled = false',
@@ -66,6 +66,16 @@ def test_the_last_override_decides_and_may_turn_a_rule_on(settings):
         general="verdicts.net_connect_fail.enabled = false",
     )
     assert {one[0] for one in told(tuned, *seen)} == {"app", "web"}
+
+
+def test_a_fault_that_many_workloads_share_goes_by_their_override(settings):
+    batch = [process(f"batch-{n}", 10 + n) for n in range(30)]
+    slow = [requests(1, 15, owner) for owner in batch]
+    assert told(settings(), *slow) == {("otel-lens", "caution", "sda")}
+    assert told(settings('workload = "batch-*"\nverdicts.disk_slow.enabled = false'), *slow) == set()
+    refused = [connects(1, "ECONNREFUSED", owner) for owner in batch]
+    tuned = settings('workload = "batch-*"\nverdicts.net_connect_fail.caution = 20')
+    assert ("otel-lens", "warning", "10.0.0.7:6379") in told(tuned, *refused)
 
 
 def test_a_gpu_is_a_device(settings):

@@ -3,33 +3,30 @@
 import math
 import signal
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from otel_lens.cli.common import Command, hold, in_background, log, settings_from, watching_options
-from otel_lens.cli.completion import folders
+from otel_lens.cli.common import (
+    Command,
+    hold,
+    in_background,
+    log,
+    settings_from,
+    target_options,
+    watching_options,
+)
 from otel_lens.model import LensError
-from otel_lens.model.records import Record
-from otel_lens.model.verdict import Verdict
+
+if TYPE_CHECKING:
+    from otel_lens.model.records import Record
 
 _ENDINGS = (signal.SIGTERM, signal.SIGINT)
 _LONGEST_S = 10**9
 
 
 @click.command(cls=Command)
-@click.option(
-    "--pid", "pids", type=int, multiple=True, metavar="N", help="Watch this process and its descendants."
-)
-@click.option(
-    "--cgroup",
-    "cgroups",
-    type=Path,
-    multiple=True,
-    metavar="DIR",
-    shell_complete=folders,
-    help="Watch this cgroup's tree.",
-)
+@target_options
 @click.option("--duration", type=float, default=math.inf, metavar="SECONDS", help="Stop after this long.")
 @watching_options
 def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **options: Any) -> None:
@@ -41,7 +38,12 @@ def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **o
     hold((*_ENDINGS, signal.SIGHUP))
     from otel_lens.agent import Agent
     from otel_lens.export import endpoint_is_set
+    from otel_lens.model import Verdict
     from otel_lens.probes.shared.scope import Targets
+
+    def log_verdict(record: "Record") -> None:
+        if isinstance(record, Verdict) and record.incident_state and record.level != "ok":
+            log.info("%s %s (%s): %s", record.kind, record.incident_state, record.level, record.summary)
 
     if not duration > 0:
         raise LensError(f"--duration cannot be {duration:g}", "Give a number of seconds above 0")
@@ -53,7 +55,7 @@ def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **o
 
         endpoint = Endpoint(*settings["health.listen"])
     watcher = Agent(
-        settings, targets, network=endpoint_is_set() or not settings["output"], listener=_log_verdict
+        settings, targets, network=endpoint_is_set() or not settings["output"], listener=log_verdict
     )
     if endpoint:
         endpoint.vitals = watcher.vitals
@@ -74,8 +76,3 @@ def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **o
     log.info("ready: %s", ", ".join(probe.name for probe in watcher.sensor.probes))
     watcher.watch()
     watcher.finish()
-
-
-def _log_verdict(record: Record) -> None:
-    if isinstance(record, Verdict) and record.incident_state and record.level != "ok":
-        log.info("%s %s (%s): %s", record.kind, record.incident_state, record.level, record.summary)

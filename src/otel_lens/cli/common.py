@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from otel_lens.cli.completion import alternatives, files, probes
+from otel_lens.cli.completion import alternatives, files, folders, probes
 from otel_lens.model import LensError
 from otel_lens.model.settings import Settings
 from otel_lens.model.text import printable
@@ -71,6 +71,22 @@ def loading_options(command: Function) -> Function:
     ):
         command = option(command)
     return command
+
+
+def target_options(command: Function) -> Function:
+    pids = click.option(
+        "--pid", "pids", type=int, multiple=True, metavar="N", help="Watch this process and its descendants."
+    )
+    cgroups = click.option(
+        "--cgroup",
+        "cgroups",
+        type=Path,
+        multiple=True,
+        metavar="DIR",
+        shell_complete=folders,
+        help="Watch this cgroup's tree.",
+    )
+    return pids(cgroups(command))
 
 
 def lang_option(command: Function) -> Function:

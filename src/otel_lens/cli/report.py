@@ -1,13 +1,14 @@
 """`otel-lens report`"""
 
 import contextlib
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
-from otel_lens.cli.common import Command, lang_option, settings_from
+from otel_lens.cli.common import Command, as_root_option, config_option, lang_option, settings_from
 from otel_lens.cli.completion import files
 from otel_lens.cli.page import Reporter, html_option
 
@@ -16,6 +17,8 @@ from otel_lens.cli.page import Reporter, html_option
 @click.argument("recordings", type=Path, nargs=-1, required=True, metavar="FILE...", shell_complete=files)
 @lang_option
 @html_option
+@as_root_option
+@config_option
 def report(recordings: tuple[Path, ...], html: Path | None, **options: Any) -> None:
     """Print the report of a recording, or of several together. Needs no privileges."""
     from otel_lens.export.recording import read_showing_progress
@@ -23,6 +26,7 @@ def report(recordings: tuple[Path, ...], html: Path | None, **options: Any) -> N
     from otel_lens.verdicts import reworded
 
     lang = settings_from(options)["lang"]
+    recordings = tuple({os.path.realpath(path): path for path in recordings}.values())  # each counts once
     with contextlib.closing(Reporter(lang, html, recordings)) as reporter:
         for record in read_showing_progress(recordings):
             reporter.report.add(reworded(record, lang) if isinstance(record, Verdict) else record)

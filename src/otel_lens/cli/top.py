@@ -7,25 +7,21 @@ from typing import Any
 
 import click
 
-from otel_lens.cli.common import Command, hold, in_background, lang_option, loading_options, settings_from
-from otel_lens.cli.completion import folders
+from otel_lens.cli.common import (
+    Command,
+    hold,
+    in_background,
+    lang_option,
+    loading_options,
+    settings_from,
+    target_options,
+)
 
 _ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 @click.command(cls=Command)
-@click.option(
-    "--pid", "pids", type=int, multiple=True, metavar="N", help="Watch this process and its descendants."
-)
-@click.option(
-    "--cgroup",
-    "cgroups",
-    type=Path,
-    multiple=True,
-    metavar="DIR",
-    shell_complete=folders,
-    help="Watch this cgroup's tree.",
-)
+@target_options
 @loading_options
 @lang_option
 def top(pids: tuple[int, ...], cgroups: tuple[Path, ...], **options: Any) -> None:

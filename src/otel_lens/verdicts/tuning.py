@@ -11,6 +11,7 @@ from otel_lens.semconv import dns, resource
 from otel_lens.semconv.tcp import PEER_ADDRESS
 from otel_lens.verdicts import peers
 from otel_lens.verdicts.incidents import Found
+from otel_lens.verdicts.measures import heaviest
 from otel_lens.verdicts.rule import Finding, Limits, Rule
 from otel_lens.verdicts.window import Window
 
@@ -55,8 +56,16 @@ class Tuning:
             alone = len(self._choices) == 1
             for finding in self._rule.find(window if alone else self._view(window, choice), choice.limits):
                 owner = owner_of(finding)
-                if alone or self._choose(owner.workload, *_places(finding)) is choice:
+                if alone or self._deciding(finding, owner.workload) is choice:
                     yield Found(finding, owner)
+
+    def _deciding(self, finding: Finding, workload: Workload) -> _Choice:
+        """A fault that many workloads share is the agent's own, but goes by the limits of most of them."""
+        places = _places(finding)
+        if finding.tallies and not finding.owner:
+            most = heaviest(finding.tallies, lambda tally: id(self._choose(tally.owner.workload, *places)))
+            workload = most[0].owner.workload
+        return self._choose(workload, *places)
 
     def _view(self, window: Window, choice: _Choice) -> Window:
         """A finding sums many peers, so each must be counted under its own limits alone. The rest stays
