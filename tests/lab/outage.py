@@ -8,11 +8,10 @@ from types import SimpleNamespace
 
 from google.protobuf import any_pb2
 from google.rpc import error_details_pb2, status_pb2
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
-
 from lab import lens
 from lab.receiver import Answer
 from lab.watching import python
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 #: Reads how many connects to make. They go to 50 ports in turn.
 CLIENT = """
@@ -74,7 +73,8 @@ def agent(protocol, port, *options, env=None, wrap=lambda command: command):
 
         def heard(text):
             while text not in running.log:
-                assert (line := process.stderr.readline()), running.log
+                line = process.stderr.readline()
+                assert line, running.log
                 running.log += line
 
         def stop():
