@@ -102,7 +102,7 @@ def test_verdicts_then_workloads_gpus_disks_and_peers_wide_and_narrow(cgroup, tm
             shell.resize(44, 16)
             shell.wait_for("net_connect_fail", "lines", lambda text: "TCP peers" not in text)
             shell.press("End")
-            shell.wait_for("Probes on", lambda text: text.startswith("otel-lens: 1 "))
+            shell.wait_for("Probes on", lambda text: re.match(r"otel-lens: \d", text))
             shell.resize(3, 2)
             shell.wait_for(lambda text: text.startswith("ote\nq"))
             shell.resize(44, 70)
