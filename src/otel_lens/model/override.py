@@ -13,6 +13,8 @@ from otel_lens.model.settings import Settings
 _MOST_NAMES = 100
 _LIKE_A_NETWORK = re.compile(r"[\da-f.:]*[.:][\da-f]*/\d+")
 
+_Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
 
 @dataclass(frozen=True)
 class Pattern:
@@ -21,7 +23,21 @@ class Pattern:
     written: tuple[str, ...]
 
     def matches(self, names: Iterable[str]) -> bool:
-        return any(_matches(one, name) for name in names for one in self.written)
+        for name in names:
+            address = _address(name) if self._networks else None
+            if self._text.match(name) or (address and any(address in one for one in self._networks)):
+                return True
+        return False
+
+    @functools.cached_property
+    def _networks(self) -> list[_Network]:
+        return list(filter(None, map(_network, self.written)))
+
+    @functools.cached_property
+    def _text(self) -> re.Pattern[str]:
+        return re.compile(
+            "|".join(fnmatch.translate(re.sub(r"[?\[]", r"[\g<0>]", one)) for one in self.written)
+        )
 
 
 @dataclass(frozen=True)
@@ -37,17 +53,22 @@ def pattern(value: object) -> Pattern:
     names: list[Any] = value if isinstance(value, list) else [value]
     if not 0 < len(names) <= _MOST_NAMES or not all(isinstance(name, str) and name for name in names):
         raise ValueError(f"a name in quotes, or a list of up to {_MOST_NAMES}")
-    for name in filter(_LIKE_A_NETWORK.fullmatch, names):
-        try:
-            ipaddress.ip_network(name, strict=False)
-        except ValueError:
-            raise ValueError('networks written like "10.2.0.0/16"') from None
+    if not all(map(_network, filter(_LIKE_A_NETWORK.fullmatch, names))):
+        raise ValueError('networks written like "10.2.0.0/16"')
     return Pattern(tuple(names))
 
 
-@functools.lru_cache(maxsize=4096)
-def _matches(written: str, name: str) -> bool:
+def _network(written: str) -> _Network | None:
     try:
-        return ipaddress.ip_address(name) in ipaddress.ip_network(written, strict=False)
+        return ipaddress.ip_network(written, strict=False)
     except ValueError:
-        return fnmatch.fnmatchcase(name, re.sub(r"[?\[]", r"[\g<0>]", written))
+        return None
+
+
+@functools.lru_cache(maxsize=64)
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Each override asks about the same name in turn."""
+    try:
+        return ipaddress.ip_address(name)
+    except ValueError:
+        return None
