@@ -37,7 +37,7 @@ class Tables:
         self._state.level = kernel.core.layouts.named("lens_level")[
             f"LEVEL_{settings['spans.level'].upper()}"
         ]
-        self._state.epoch_began = boot_ns()
+        self.begin()
         self._reasons = kernel.core.layouts.named("lens_drop")
         self._signals: dict[int, _Known] = {}
         self._probe_names = {0: "agent"}
@@ -64,6 +64,10 @@ class Tables:
     def tune(self) -> None:
         for number, name in self._probe_names.items():
             self._state.slow_ns[number] = self._settings.get(f"{name}.slow", 2**63)
+
+    def begin(self) -> None:
+        """The first batch lasts from now: the time that probes took to load would lower its rates."""
+        self._state.epoch_began = boot_ns()
 
     def drain(self) -> Batch:
         state, now, offset = self._state, boot_ns(), boot_to_unix_ns()
