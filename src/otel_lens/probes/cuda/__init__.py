@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from otel_lens.model import Attributes, Batch, Owner, Tally, Totals, Value
@@ -114,8 +113,7 @@ class Cuda(GpuLibraryProbe):
         with contextlib.suppress(OSError):
             path = os.readlink(b"/proc/%d/exe" % pid).removesuffix(b" (deleted)")
             executable = decode(os.path.basename(path))
-            variables = Path(f"/proc/{pid}/environ").read_bytes()
-            service = decode((b"\0" + variables).partition(b"\0OTEL_SERVICE_NAME=")[2])
+            service = decode(os.fsencode(procfs.environment(pid).get("OTEL_SERVICE_NAME", "")))
             workload = identify(procfs.cgroups_of(pid), executable, service or None)
             self._silent[pid] = Owner(workload, pid, executable)
 
