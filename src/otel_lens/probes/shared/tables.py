@@ -89,20 +89,26 @@ class Tables:
         self._count_drops(batch)
         return batch
 
-    def _description(self, number: int, error: int, detail: bytes) -> tuple[str, Attributes]:
+    def _description(self, number: int, error: int, detail: bytes) -> tuple[str, Attributes] | None:
+        """None if the record has a number that its probe has no name for."""
         known = self._signals[number]
-        name, attributes = known.signal.describe(known.detail.from_buffer_copy(detail))
-        return name, {
-            **attributes,
-            common.ERROR_TYPE: known.signal.error_name(error),
-        } if error else attributes
+        try:
+            name, attributes = known.signal.describe(known.detail.from_buffer_copy(detail))
+            failure = {common.ERROR_TYPE: known.signal.error_name(error)} if error else {}
+        except (LookupError, ValueError):
+            return None
+        return name, {**attributes, **failure}
 
     def _take_totals(self, batch: Batch, epoch: int) -> None:
         for table in ("totals", "overflow"):
             for series, sums in self._kernel.maps[table].take(lambda series: series.epoch == epoch):
                 attributes: Attributes = {common.OVERFLOW: True}
                 if table == "totals":
-                    attributes = self._describe(series.signal, series.error, bytes(series.detail))[1]
+                    if description := self._describe(series.signal, series.error, bytes(series.detail)):
+                        attributes = description[1]
+                    else:
+                        probe = self._probe_names[self._signals[series.signal].probe]
+                        batch.drops.append(Drop(probe, "record_malformed", sums.count))
                 totals = Totals(
                     sums.count, sums.size, sums.busy_ns, sums.queue_ns, sums.longest_ns, sums.buckets[:]
                 )
@@ -124,7 +130,9 @@ class Tables:
                 parent = SpanRef(identifiers[:16], identifiers[16:])
             if not (parent or every_event or series.error or span.longest_ns > slow_ns[known.probe]):
                 continue  # the kernel does not check that a TRACEPARENT is well formed
-            name, described = self._describe(series.signal, series.error, bytes(series.detail))
+            if not (description := self._describe(series.signal, series.error, bytes(series.detail))):
+                continue  # its events are counted with the totals
+            name, described = description
             attributes = {**described, common.COUNT: span.count, common.BUSY_TIME: span.busy_ns / 1e9}
             if owner.pid:
                 attributes[common.TID] = origin.tid
