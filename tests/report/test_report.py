@@ -112,7 +112,7 @@ def test_a_flood_of_verdicts_hides_no_warning(monkeypatch):
     monkeypatch.setattr(findings, "KEPT_OF_A_LEVEL", 30)
     text = printed(*(verdict(incident_id=str(n)) for n in range(100)), verdict("late", "warning"))
     assert (entries(text)[0], len(entries(text))) == ("late", 20)
-    assert "And 81 more." in text
+    assert text.startswith("otel-lens: 1 warning, 100 cautions\n") and "And 81 more." in text
 
 
 def test_the_tables():

@@ -35,7 +35,7 @@ class Findings:
         self._kept: dict[Hashable, Finding] = {}
         self._kept_by_level: Counter[Level] = Counter()
         #: Verdicts that came after their level was full.
-        self.passed_over = 0
+        self.passed_over: Counter[Level] = Counter()
 
     def add(self, verdict: Verdict) -> None:
         culprit = (
@@ -45,7 +45,7 @@ class Findings:
         finding = self._kept.get(key)
         if not finding:
             if self._kept_by_level[verdict.level] >= KEPT_OF_A_LEVEL:
-                self.passed_over += verdict.incident_state != "closed"
+                self.passed_over[verdict.level] += verdict.incident_state != "closed"
                 return
             self._kept_by_level[verdict.level] += 1
             finding = self._kept[key] = Finding(verdict, verdict.time_ns)

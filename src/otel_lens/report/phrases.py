@@ -16,9 +16,11 @@ def level(name: Level, _: Translator) -> str:
     return _(_LEVELS[name])
 
 
-def headline(findings: list[Finding], saw_activity: bool, _: Translator) -> list[tuple[str, Level | None]]:
+def headline(
+    findings: list[Finding], passed_over: Counter[Level], saw_activity: bool, _: Translator
+) -> list[tuple[str, Level | None]]:
     """Its parts, each with the level that colours it."""
-    counts = Counter(finding.worst.level for finding in findings)
+    counts = Counter(finding.worst.level for finding in findings) + passed_over
     parts: list[tuple[str, Level | None]] = []
     for name, words in _COUNTS.items():
         if counts[name]:

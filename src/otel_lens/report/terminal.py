@@ -46,10 +46,10 @@ def show(
 ) -> None:
     ordered = findings.in_order()
     with page(file) as console:
-        _print_headline(console, phrases.headline(ordered, saw_activity, _))
+        _print_headline(console, phrases.headline(ordered, findings.passed_over, saw_activity, _))
         for finding in ordered[:SHOWN_FINDINGS]:
             _print_finding(console, finding, extent, _)
-        if more := len(ordered[SHOWN_FINDINGS:]) + findings.passed_over:
+        if more := len(ordered[SHOWN_FINDINGS:]) + findings.passed_over.total():
             console.print("\n" + _("And {count:,} more.", count=more), style="dim")
         console.width = max(console.width, _NARROWEST_TABLE)
         for table in tables:

@@ -1,5 +1,6 @@
 """The live view as lines: a heading, then open verdicts, tables, and what the agent cannot see."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -62,7 +63,8 @@ class Layout:
 
     def _heading(self, alarms: list[Finding], messages: bool, width: int) -> list[Line]:
         _, watching = self._, self._watching
-        parts = [Piece(text, level or "plain") for text, level in phrases.headline(alarms, True, _)]
+        headline = phrases.headline(alarms, Counter(), True, _)
+        parts = [Piece(text, level or "plain") for text, level in headline]
         first = [Piece("otel-lens: ", "bold"), *(parts if alarms else [Piece(_("no open problems"), "ok")])]
         if (spare := width - width_of(first) - cell_len(target := printable(watching.target))) >= 2:
             first.append(Piece(" " * spare + target, "faint"))
