@@ -1,6 +1,7 @@
 """Debian's kernels, booted over this machine's files with virtme-ng and QEMU.
 
-By hand: python tests/lab/guests.py 6.1 uname -r. `6.1/v1` mounts cgroup v1 instead of v2.
+By hand: python tests/lab/guests.py 6.1 uname -r. `6.1/v1` mounts cgroup v1 instead of v2, and
+`6.1/icount` counts instructions.
 """
 
 import compileall
@@ -88,12 +89,13 @@ def headers():
     return tree
 
 
-def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", live=False):
+def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", live=False, icount=False):
     """Runs a command in a fresh guest, as root, in the checkout, and returns its status and output as text.
 
     The guest sees this machine's files and may write anywhere, but its writes stay in its memory. It has
     two CPUs, loopback and no network device. `env` adds variables; `append` is more kernel command line;
     `cgroups` is "v2" or "v1", and only that one is mounted. `live` prints the output as it comes, untimed.
+    With `icount` it has one CPU, and its clocks advance a nanosecond for each instruction.
     The status is 255 if the guest died, and the kernel's last words are then printed.
     """
     vmlinuz = image(kernel)
@@ -120,9 +122,10 @@ def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", live=F
         script.write_text(shlex.join(map(str, init)))  # the kernel's command line is too short for it
         boot = [
             *(Path(sys.executable).with_name("virtme-run"), "--kimg", vmlinuz, "--mods=use"),
-            *("--disable-kvm", "--force-9p", "--cpus=2", "--memory=2G"),
+            *("--disable-kvm", "--force-9p", f"--cpus={1 if icount else 2}", "--memory=2G"),
             "--script-sh=true",  # sets up the ports for output and status
             *("--qemu-opts", "-cpu", "Nehalem", "-virtfs", SHARE, "-serial", f"file:{console}"),
+            *(("-icount", "shift=0") if icount else ()),
             *("-append", f"{KERNEL_OPTIONS} {append or ''} init=/bin/busybox -- sh {script}"),
         ]
         with subprocess.Popen(
@@ -149,7 +152,8 @@ def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", live=F
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3 or (named := sys.argv[1].removesuffix("/v1")) not in KERNELS:
-        sys.exit(f"usage: guests.py {'|'.join(KERNELS)}[/v1] COMMAND...")
-    version = "v2" if named == sys.argv[1] else "v1"
-    sys.exit(run(named, sys.argv[2:], timeout=None, cgroups=version, live=True).returncode)
+    named, _, variant = "".join(sys.argv[1:2]).partition("/")
+    variants = {"": {}, "v1": {"cgroups": "v1"}, "icount": {"icount": True}}
+    if len(sys.argv) < 3 or named not in KERNELS or variant not in variants:
+        sys.exit(f"usage: guests.py {'|'.join(KERNELS)}[/v1|/icount] COMMAND...")
+    sys.exit(run(named, sys.argv[2:], timeout=None, live=True, **variants[variant]).returncode)
