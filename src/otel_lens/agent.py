@@ -1,6 +1,7 @@
 """The loop: once a second, probes → verdicts → export."""
 
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
 _FLUSH_S = 4.0
+#: More objects than a busy tick makes and frees, so that only growth starts a search for cycles.
+_GC_THRESHOLDS = 20_000, 2, 2
 
 
 class Agent:
@@ -83,6 +86,8 @@ class Agent:
     def watch(self) -> None:
         # Uprobes take many descriptors. Only now, so that a launched command does not inherit the limit.
         resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+        gc.freeze()  # modules and classes last for ever, and are most of what a search would visit
+        gc.set_threshold(*_GC_THRESHOLDS)
         with select.epoll() as waiting:
             waiting.register(self._stopped, select.EPOLLIN)
             waiting.register(self.sensor, select.EPOLLIN | select.EPOLLET)

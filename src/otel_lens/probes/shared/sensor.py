@@ -43,6 +43,7 @@ class Sensor:
         kernel.state.allowance = self._budget.allowance(0)
         if hasattr(libc, "malloc_trim"):
             libc.malloc_trim(0)  # loading leaves megabytes of the kernel's BTF on the heap
+        self._tables.begin()
         self.scope.begin()
         discovery.begin(self.scope.running())
 
@@ -67,6 +68,7 @@ class Sensor:
         result = dict(variables)
         for probe in self.probes:
             result = probe.environment(result)
+        self._tables.begin()
         return result
 
     def read(self, *, last: bool = False, adopt: Callable[[Batch], None] | None = None) -> Batch:
