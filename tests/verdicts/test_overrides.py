@@ -6,6 +6,7 @@ from verdicts.batches import AGENT, APP, NEIGHBOUR, Watch, connects, process, re
 from otel_lens import config
 from otel_lens.model import Owner, Workload
 from otel_lens.model.gpu import GpuHealth
+from otel_lens.model.override import Pattern
 from otel_lens.verdicts import Judge
 
 
@@ -76,6 +77,14 @@ def test_a_fault_that_many_workloads_share_goes_by_their_override(settings):
     refused = [connects(1, "ECONNREFUSED", owner) for owner in batch]
     tuned = settings('workload = "batch-*"\nverdicts.net_connect_fail.caution = 20')
     assert ("otel-lens", "warning", "10.0.0.7:6379") in told(tuned, *refused)
+
+
+def test_a_peer_is_matched_once_however_long_it_is_watched(settings, monkeypatch):
+    asked, matches = [], Pattern.matches
+    monkeypatch.setattr(Pattern, "matches", lambda *given: asked.append(given) or matches(*given))
+    many = [f'peer = "10.{n}.0.0/16"\nverdicts.net_connect_fail.caution = {n}' for n in range(1, 31)]
+    assert told(settings(*many), *(connects(1, to=f"10.0.0.{n}") for n in range(20))) == set()
+    assert len(asked) == 30 * 20
 
 
 def test_a_gpu_is_a_device(settings):
