@@ -6,17 +6,12 @@ It watches one workload of its own, in its own network namespace, and exports ov
 """
 
 import argparse
-import contextlib
-import os
 import statistics
-import subprocess
-import sys
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
-from lab import disks, lens, netns
+import measure
+from lab import disks, netns
 from lab.receiver import Receiver
 from lab.watching import python
 
@@ -41,16 +36,6 @@ WORKLOAD = """
 """
 
 
-def cpu_seconds(pid):
-    tasks = (task for one in procfs.with_descendants([pid]) for task in Path(f"/proc/{one}/task").iterdir())
-    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
-
-
-def megabytes(pid, field):
-    rollups = (Path(f"/proc/{one}/smaps_rollup").read_text() for one in procfs.with_descendants([pid]))
-    return sum(int(text.partition(f"\n{field}:")[2].split()[0]) for text in rollups) * 1024 / 1e6
-
-
 def map_megabytes(pid):
     """Kernel memory, which no process's PSS includes."""
     notes = [note.read_text() for note in Path(f"/proc/{pid}/fdinfo").iterdir()]
@@ -58,47 +43,34 @@ def map_megabytes(pid):
     return sum(int(text.partition("memlock:")[2].split()[0]) for text in maps.values()) / 1e6
 
 
-@contextlib.contextmanager
-def agent(*options, env):
-    started = time.monotonic()
-    command = [lens.COMMAND, "agent", *options]
-    with subprocess.Popen(command, env={**os.environ, **env}, stderr=subprocess.PIPE, text=True) as daemon:
-        try:
-            assert any("ready" in line for line in daemon.stderr)
-            yield daemon.pid, time.monotonic() - started
-        finally:
-            daemon.terminate()
-
-
 def main(seconds, probes):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         netns.entered(),
         disks.loop() as disk,
         Receiver() as backend,
-        subprocess.Popen(python(WORKLOAD, disk.path), **pipes) as workload,
+        measure.worker(python(WORKLOAD, disk.path)) as workload,
     ):
         options, starts = (f"--pid={workload.pid}", f"--probes={probes}"), []
         for _ in range(9):
-            with agent(*options, env=backend.env) as (_, ready):
-                starts.append(ready)
+            began = time.monotonic()
+            with measure.agent(*options, env=backend.env):
+                starts.append(time.monotonic() - began)
         print(f"Ready in {statistics.median(starts):.2f} s (median of 9; at most {max(starts):.2f} s)")
 
         print("Level   Events a second  Share of a core  PSS, MB  RSS, MB  Kernel maps, MB")
         for level, rates in (("traced", (0, 500, 5000)), ("all", (500, 5000))):
-            with agent(*options, env={**backend.env, "OTEL_LENS_SPANS_LEVEL": level}) as (pid, _):
+            with measure.agent(*options, env=backend.env | {"OTEL_LENS_SPANS_LEVEL": level}) as agent:
                 time.sleep(2)
+                pids = procfs.with_descendants([agent.pid])
                 for rate in rates:
-                    before, start = cpu_seconds(pid), time.monotonic()
-                    print(rate, seconds, file=workload.stdin, flush=True)
-                    events = float(workload.stdout.readline())
-                    share = (cpu_seconds(pid) - before) / (time.monotonic() - start)
-                    memory = megabytes(pid, "Pss"), megabytes(pid, "Rss"), map_megabytes(pid)
-                    print(
-                        f"{level:7} {events:15,.0f} {share:16.3%} {{:8.1f}} {{:8.1f}} {{:16.1f}}".format(
-                            *memory
-                        )
+                    before, start = measure.cpu_ns(*pids), time.monotonic_ns()
+                    events = measure.ask(workload, rate, seconds)
+                    share = (measure.cpu_ns(*pids) - before) / (time.monotonic_ns() - start)
+                    pss, rss = (
+                        sum(measure.megabytes(pid, field) for pid in pids) for field in ("Pss", "Rss")
                     )
+                    maps = map_megabytes(agent.pid)
+                    print(f"{level:7} {events:15,.0f} {share:16.3%} {pss:8.1f} {rss:8.1f} {maps:16.1f}")
 
 
 if __name__ == "__main__":

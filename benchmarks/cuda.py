@@ -1,49 +1,47 @@
-"""What the cuda probe costs a launch, on NVIDIA's real driver, and what it costs the agent. Needs root.
+"""What the `cuda` probe adds to a launch on NVIDIA's real drivers, and to a loop of 7,000 launches a second.
 
-.venv/bin/python benchmarks/cuda.py [--seconds 20]
+Each process has a private copy of the driver, so those with a uprobe and those without can take turns.
+
+    sudo .venv/bin/python benchmarks/cuda.py
 """
 
-import argparse
 import contextlib
 import ctypes
+import functools
 import os
 import shutil
 import struct
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
-from lab import compile, cuda, gpus, lens
-from lab.watching import Watcher
+import measure
+import peers
+import switched
+from lab import cuda
+from lab.receiver import Receiver
+from measure import Row, Target, added, ask, microseconds, ratio
 
 from otel_lens.bpf import attach
 from otel_lens.bpf.maps import Map, MapSpec
-from otel_lens.workload import elf, procfs
+from otel_lens.workload import elf
 
-ROUNDS, CALLS = 7, 40_000
-PACED = """
-    import time
-    d = Driver()
-    kernels = [d.kernel(f"_Z6kernelILi{number}EEvPf") for number in range(70)]
-    d.standInBandwidth(1 << 50)
-    print(flush=True)
-    due = time.monotonic()
-    while True:
-        for kernel in kernels:
-            d.launch(100, kernel)
-        for _ in range(5):
-            d.cuMemcpyDtoDAsync_v2(0, 0, 4096, 0), d.sync()
-        due += 0.01
-        time.sleep(max(due - time.monotonic(), 0))
-"""
+ROUNDS, LAUNCHES, BURSTS, STEPS = 60, 1000, 9, 20
 
 
 @contextlib.contextmanager
-def bare_counting_uprobe(path):
+def launcher(version):
+    """A process that has loaded its own copy of the driver, whose path is in `driver`."""
+    with tempfile.TemporaryDirectory() as folder:
+        driver = Path(shutil.copy(cuda.real(f"libcuda-{version}"), Path(folder, "libcuda.so.1")))
+        with measure.worker(measure.pinned(peers.program(), driver)) as process:
+            ask(process, "cpu launch 1")
+            process.driver = driver
+            yield process
+
+
+@contextlib.contextmanager
+def counting_uprobe(path, expected):
     """At the symbol: looks up a counter and adds one."""
     counter = Map(MapSpec("counter", 2, 1, ctypes.c_uint32, ctypes.c_uint64))
     instructions = [
@@ -57,68 +55,70 @@ def bare_counting_uprobe(path):
         (offset,) = elf.function_offsets(file, ["cuLaunchKernel"]).values()
     link = attach.uprobe(program, str(path), offset, at_return=False)
     yield
-    assert counter.get(0).value == ROUNDS * CALLS
+    assert counter.get(0).value == expected
     os.close(link)
 
 
-def launch_cost(name, folder):
-    driver = Path(shutil.copy(cuda.real(name), folder / "libcuda.so.1"))
-    env = {**os.environ, "LD_LIBRARY_PATH": str(folder)}
-    command = [compile.program("launches", "libcuda_launches.c", "-ldl"), str(ROUNDS), str(CALLS)]
+@contextlib.contextmanager
+def watching(process, expected, **env):
+    """An agent with the default probes, once it has found the driver. It must count the launches."""
 
-    def traced(**settings):
-        with contextlib.closing(Watcher({"probes": "cuda", "spans.level": "all", **settings})) as watch:
-            watch.probe("cuda").environment(env)
-            seen = watch(command, env=env)
-        assert seen.total("cuda.call").count == ROUNDS * CALLS
-        return float(seen.output) - untraced
+    def launches():
+        return sum(point.value for point in backend.points("lens.cuda.calls"))
 
-    untraced = float(subprocess.check_output(command, env=env))
-    with bare_counting_uprobe(driver):
-        bare = float(subprocess.check_output(command, env=env)) - untraced
-    counted, timed = traced(), traced(**{"cuda.time_launches": True})
-    driver.unlink()
-    print(
-        f"{name}: a bare uprobe at the symbol adds {bare:.0f} ns, otel-lens {counted:.0f} ns "
-        f"({counted / bare:.0%}; target 50%), and {timed:.0f} ns while it times launches"
-    )
+    with Receiver() as backend:
+        env |= backend.env | {"OTEL_METRIC_EXPORT_INTERVAL": "1000"}
+        with switched.agent("--pid", process.pid, env=env) as agent:
+            deadline = time.monotonic() + 60
+            while not launches():
+                assert time.monotonic() < deadline, "the agent saw no launch"
+                ask(process, "cpu launch 1")
+                time.sleep(0.1)
+            yield agent
+        assert launches() > expected
 
 
-def usage(pids):
-    """CPU seconds of all threads, and resident and proportional megabytes."""
-    tasks = [task for pid in pids for task in Path(f"/proc/{pid}/task").iterdir()]
-    rollups = "".join(Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
-    rows = [line.split() for line in rollups.splitlines()]
-    return (
-        sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9,
-        *(sum(int(row[1]) for row in rows if row[0] == key) * 1024 / 1e6 for key in ("Rss:", "Pss:")),
-    )
+def launch():
+    """Driver 575 begins with an instruction that the kernel emulates, so no uprobe can be cheaper there."""
+    for version, target in ((595, Target("at most", 0.35)), (575, None)):
+        with (
+            launcher(version) as plain,
+            launcher(version) as counted,
+            launcher(version) as watched,
+            launcher(version) as timed,
+            counting_uprobe(counted.driver, ROUNDS * LAUNCHES),
+            watching(watched, ROUNDS * LAUNCHES),
+            watching(timed, ROUNDS * LAUNCHES, OTEL_LENS_CUDA_TIME_LAUNCHES="true"),
+        ):
+            processes = plain, watched, counted, timed
+            bare, *others = measure.alternate(
+                ROUNDS, *(functools.partial(ask, process, "cpu launch", LAUNCHES) for process in processes)
+            )
+        ours, theirs, timing = (added(costs, bare) for costs in others)
+        beside = f"a counting uprobe at the symbol: {microseconds(theirs)}"
+        what = f"Added to a CUDA launch, driver {version}: {microseconds(ours)}"
+        yield Row(what, beside, ratio(ours, theirs), target, "CPU time")
+        what = f"The same with `cuda.time_launches`: {microseconds(timing)}"
+        yield Row(what, "the same", ratio(timing, theirs), None, "CPU time")
 
 
-def agent_cost(folder, seconds):
-    env = gpus.Gpus(folder).env
-    with subprocess.Popen(cuda.python(PACED), env=env, stdout=subprocess.PIPE) as workload:
-        try:
-            workload.stdout.readline()
-            with lens.agent(folder, "--pid", workload.pid, env=env) as recording:
-                time.sleep(4)
-                pids = procfs.with_descendants([recording.result.pid])
-                before, began = usage(pids)[0], time.monotonic()
-                time.sleep(seconds)
-                (cpu, resident, proportional), elapsed = usage(pids), time.monotonic() - began
-        finally:
-            workload.kill()
-    print(
-        f"At 7,000 launches and 1,000 copies or syncs a second ({recording.total('lens.cuda.calls'):,} calls "
-        f"seen), the agent's {len(pids)} processes use {(cpu - before) / elapsed:.2%} of a core (target 1%) "
-        f"and {proportional:.1f} MB with shared pages divided (target 46; {resident:.1f} MB resident, summed)"
-    )
+def loop():
+    def turn(process):
+        return min(ask(process, "wall step", STEPS) for _ in range(BURSTS))
+
+    def with_agent():
+        with agent.attached():
+            return turn(watched)
+
+    with (
+        launcher(595) as plain,
+        launcher(595) as watched,
+        watching(watched, ROUNDS * BURSTS * STEPS) as agent,
+    ):
+        bare, times = measure.alternate(ROUNDS, lambda: turn(plain), with_agent)
+    what = "Slowdown of a loop of 7,000 launches a second"
+    yield Row(what, "no agent", measure.slowdown(times, bare), Target("at most", 0.02), "wall time")
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--seconds", type=float, default=20)
-options = parser.parse_args()
-with tempfile.TemporaryDirectory() as scratch:
-    for version in ("libcuda-595", "libcuda-575"):
-        launch_cost(version, Path(scratch))
-    agent_cost(Path(scratch), options.seconds)
+if __name__ == "__main__":
+    measure.show(launch(), loop())

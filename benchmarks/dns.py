@@ -4,14 +4,10 @@ sudo .venv/bin/python benchmarks/dns.py
 """
 
 import contextlib
-import resource
 import statistics
 import subprocess
-import sys
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
+import measure
 from lab import dns, netns
 from lab.watching import Watcher
 
@@ -23,10 +19,10 @@ NAMES = (b"x" * 70 + b".test\n") * LOOKUPS
 def microseconds(running):
     costs = []
     for _ in range(5):
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        before = measure.children_cpu_s()
         with running() as process:
             process.communicate(NAMES)
-        costs.append((sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before) / LOOKUPS * 1e6)
+        costs.append((measure.children_cpu_s() - before) / LOOKUPS * 1e6)
     return statistics.median(costs)
 
 

@@ -18,9 +18,11 @@ sys.path.remove(str(Path(__file__).resolve().parent))  # Where `export` would be
 from export import samples
 
 
-def memory_mb(file, field):
-    lines = Path(f"/proc/self/{file}").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1000
+def memory_mb(field):
+    """Its own, since importing `measure` would add to what it reports."""
+    return (
+        int(Path("/proc/self/smaps_rollup").read_text().partition(f"\n{field}:")[2].split()[0]) * 1024 / 1e6
+    )
 
 
 def spans(count):
@@ -48,28 +50,15 @@ def best_cpu_s(work):
 
 
 def encode():
-    from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-    from opentelemetry.sdk.trace import TracerProvider
-
     from otel_lens.export import otlp_json, otlp_proto
     from otel_lens.export.encoding import CUMULATIVE, Packer
 
     given = spans(5000)
-    tracer = TracerProvider().get_tracer("otel-lens")
-
-    def with_the_sdk():
-        process = {"process.pid": 4242, "process.executable.name": "python3"}
-        made = [
-            tracer.start_span(s.name, attributes=s.attributes | process, start_time=s.start_ns) for s in given
-        ]
-        for span in made:
-            span.end(samples.NOW)
-        encode_spans(made).SerializeToString()
 
     def ours(encoding):
         return lambda: list(Packer(encoding, {}, CUMULATIVE).spans((span, None) for span in given))
 
-    for name, work in {"SDK": with_the_sdk, "protobuf": ours(otlp_proto), "JSON": ours(otlp_json)}.items():
+    for name, work in {"protobuf": ours(otlp_proto), "JSON": ours(otlp_json)}.items():
         print(f"encode a span, {name}: {best_cpu_s(work) / len(given) * 1e6:.1f} µs")
 
 
@@ -93,7 +82,7 @@ def idle(seconds):
     print(
         f"{os.environ['OTEL_EXPORTER_OTLP_PROTOCOL']}: ready in {ready_s:.2f} s, "
         f"{share_of_a_core(1):.2%} of a core at a span a second, {share_of_a_core(0):.2%} idle, "
-        f"PSS {memory_mb('smaps_rollup', 'Pss'):.1f} MB, RSS {memory_mb('smaps_rollup', 'Rss'):.1f} MB"
+        f"PSS {memory_mb('Pss'):.1f} MB, RSS {memory_mb('Rss'):.1f} MB"
     )
     exporter.close(5)
 

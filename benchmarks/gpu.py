@@ -1,25 +1,23 @@
-"""The CPU time and memory of the agent's processes, NVML's child included, beside a busy CUDA process.
+"""The CPU time and memory of the agent and of NVML's child, beside a busy CUDA process.
 
 It uses the tests' stand-in driver and NVML. `python benchmarks/gpu.py [GPUS]`, as root.
 """
 
-import os
-import re
-import subprocess
+import statistics
 import sys
 import tempfile
 import time
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
-from lab import cuda, lens
+import measure
+from lab import cuda
 from lab.gpus import Gpus
 from lab.receiver import Receiver
+from measure import Row, Target, cpu_ns, megabytes
 
 from otel_lens.workload import procfs
 
-SECONDS = 20
+#: The rules' window fills first. Each of ours holds one export of metrics.
+FILL_S, WINDOWS, WINDOW_S = 11, 4, 10
 #: So that its calls become spans.
 TRACED = {"TRACEPARENT": f"00-{'4b' * 16}-{'7c' * 8}-01"}
 TRAINER = """
@@ -43,38 +41,43 @@ TRAINER = """
 """
 
 
-def cpu_ns(pid):
-    return time.clock_gettime_ns(~pid << 3 | 2)  # the process's CPU clock, as clock_getcpuclockid makes it
+def window(pids):
+    """Each process's share of a core, RSS and PSS."""
+    began, before = time.monotonic_ns(), list(map(cpu_ns, pids))
+    time.sleep(WINDOW_S)
+    elapsed = time.monotonic_ns() - began
+    return [
+        ((cpu_ns(pid) - was) / elapsed, megabytes(pid, "Rss"), megabytes(pid, "Pss"))
+        for pid, was in zip(pids, before, strict=True)
+    ]
 
 
-def megabytes(pid, field):
-    return int(re.search(rf"^{field}: *(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.M)[1]) / 1024
-
-
-def main(count="1"):
-    with tempfile.TemporaryDirectory() as folder, Receiver() as receiver:
-        env = Gpus(folder, int(count)).env | receiver.env
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(cuda.python(TRAINER), env={**os.environ, **env, **TRACED}, **pipes) as trainer:
-            try:
-                trainer.stdout.readline()
-                with lens.agent(folder, "--pid", trainer.pid, env=env) as recording:
-                    time.sleep(12)  # for the rules' window to fill
-                    pids = procfs.with_descendants([recording.result.pid])
-                    before = list(map(cpu_ns, pids))
-                    time.sleep(SECONDS)
-                    rows = [
-                        ((cpu_ns(pid) - was) / SECONDS / 1e7, megabytes(pid, "Pss"), megabytes(pid, "Rss"))
-                        for pid, was in zip(pids, before, strict=True)
-                    ]
-            finally:
-                trainer.kill()
-    launches = recording.total("lens.cuda.calls", {"lens.cuda.operation": "launch"})
-    print(f"{count} GPU(s), default probes, {launches:,} launches in about {SECONDS + 12} s")
-    print(f"{'':8}{'% of a core':>12}{'PSS, MB':>10}{'RSS, MB':>10}")
-    for name, row in zip(("agent", "NVML", "sum"), (*rows, map(sum, zip(*rows, strict=True))), strict=True):
-        print("{:8}{:12.2f}{:10.1f}{:10.1f}".format(name, *row))
+def rows(count="1"):
+    with tempfile.TemporaryDirectory() as folder, Receiver() as backend:
+        env = Gpus(folder, int(count)).env | backend.env
+        with measure.worker(cuda.python(TRAINER), env | TRACED) as trainer:
+            trainer.stdout.readline()
+            with measure.agent("--pid", trainer.pid, env=env) as agent:
+                time.sleep(FILL_S)
+                (child,) = set(procfs.with_descendants([agent.pid])) - {agent.pid}
+                windows = [window([agent.pid, child]) for _ in range(WINDOWS)]
+        calls = sum(point.value for point in backend.points("lens.cuda.calls"))
+    assert calls > 8000 * WINDOWS * WINDOW_S, f"the agent saw only {calls:,} calls"
+    own, nvml = (list(zip(*samples, strict=True)) for samples in zip(*windows, strict=True))
+    for what, (shares, resident, proportional), beside, targets in (
+        (
+            "The agent at 7,000 launches and 1,000 syncs a second",
+            own,
+            ("eBPFLens reports 2%", "eBPFLens reports 46 MB"),
+            (Target("under", 0.005), Target("under", 40)),
+        ),
+        ("NVML's child, on a stand-in", nvml, ("", ""), (None, None)),
+    ):
+        share = measure.mean(shares, "{:.2%}")
+        yield Row(f"{what}: share of a core", beside[0], share, targets[0], "CPU time")
+        what = f"Its memory, or {statistics.mean(proportional):.0f} MB with shared pages divided"
+        yield Row(what, beside[1], measure.mean(resident, "{:.1f} MB"), targets[1], "RSS")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    measure.show(rows(*sys.argv[1:]))

@@ -5,15 +5,11 @@ sudo .venv/bin/python benchmarks/io_uring.py
 
 import contextlib
 import json
-import resource
 import statistics
 import subprocess
-import sys
 import tempfile
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
+import measure
 from lab import run_time
 from lab.watching import Watcher
 
@@ -31,10 +27,10 @@ def cpu_ns(launch, file):
         f"--io_size={REQUESTS * 4096}",
         "--gtod_reduce=1",
     ]
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    before = measure.children_cpu_s()
     output = launch(["fio", "--output-format=json", *job], stdout=subprocess.PIPE).communicate()[0]
     assert json.loads(output)["jobs"][0]["read"]["total_ios"] == REQUESTS
-    return (sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before) / REQUESTS * 1e9
+    return (measure.children_cpu_s() - before) / REQUESTS * 1e9
 
 
 added = {"watched process": [], "other process": []}

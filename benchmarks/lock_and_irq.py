@@ -7,12 +7,9 @@ These probes are loaded in guests alone, where emulation makes a share more tell
 
 import contextlib
 import os
-import resource
 import sys
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
+import measure
 from lab import run_time
 from lab.watching import Watcher, python
 
@@ -46,7 +43,7 @@ for probe, workload in WORKLOADS.items():
         contextlib.closing(Watcher({"probes": probe, "spans.level": "traced"})) as watch,
         run_time.measured(),
     ):
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        before = measure.children_cpu_s()
         watch(python(workload))
-        cpu = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+        cpu = measure.children_cpu_s() - before
         print(f"{probe:5} {run_time.nanoseconds() / 1e9 / cpu:.1%} of {cpu:.1f} s")

@@ -4,15 +4,10 @@ Run it as root: python benchmarks/memory.py. It needs gcc.
 """
 
 import statistics
-import subprocess
-import sys
 import tempfile
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
+import measure
 from lab import compile, disks, lens
-from lab.cpu import CPUS
 from lab.watching import python
 
 ROUNDS = 3
@@ -35,18 +30,12 @@ FAULTS = """
 
 
 def compare(folder, title, command):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    with subprocess.Popen(["taskset", "-c", str(CPUS[-1]), *command], **pipes) as program:
+    def with_agent():
+        with lens.agent(folder, "--probes", "memory", "--pid", program.pid):
+            return measure.ask(program)
 
-        def measure():
-            program.stdin.write(b"\n")
-            return float(program.stdout.readline())
-
-        bare, watched = [], []
-        for _ in range(ROUNDS):
-            bare.append(measure())
-            with lens.agent(folder, "--probes", "memory", "--pid", program.pid):
-                watched.append(measure())
+    with measure.worker(measure.pinned(*command)) as program:
+        bare, watched = measure.alternate(ROUNDS, lambda: measure.ask(program), with_agent)
     before, after = statistics.median(bare), statistics.median(watched)
     print(f"{title}: {before:.0f} ns; the probe adds {after - before:.0f} ns")
 

@@ -7,9 +7,12 @@ Each figure is the median difference of a pair, in CPU time. Exits 1 if a target
 import asyncio
 import os
 import statistics
-import subprocess
 import sys
 import time
+from functools import partial
+
+import measure
+from measure import ask
 
 PAIRS = 41
 TARGETS = {"attach": 2.0, "use_span": 2.0, "asyncio_switch": 1.0, "uvloop_switch": 1.0}
@@ -67,31 +70,22 @@ def worker():
         print(cases[line.strip()]() / 1000, flush=True)
 
 
-def ask(process, case):
-    print(case, file=process.stdin, flush=True)
-    return float(process.stdout.readline())
-
-
 def main():
     from otel_lens import context
     from otel_lens.workload import span_log
 
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     command = [sys.executable, __file__, "worker"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     missed = False
     with (
-        subprocess.Popen(command, **pipes) as plain,
-        subprocess.Popen(command, env=context.environment(os.environ), **pipes) as publishing,
+        measure.worker(command) as plain,
+        measure.worker(command, context.environment(os.environ)) as publishing,
     ):
         print(f"{'µs':16}{'without':>9}{'added':>8}{'quartiles':>16}{'target':>8}")
         for case in [*TARGETS, "whole_span"]:
-            pairs = []
-            for turn in range(PAIRS):
-                order = (plain, publishing) if turn % 2 else (publishing, plain)
-                pairs.append({process: ask(process, case) for process in order})
-            low, added, high = statistics.quantiles(pair[publishing] - pair[plain] for pair in pairs)
-            without = statistics.median(pair[plain] for pair in pairs)
+            bare, costs = measure.alternate(PAIRS, partial(ask, plain, case), partial(ask, publishing, case))
+            low, added, high = statistics.quantiles(measure.added(costs, bare))
+            without = statistics.median(bare)
             print(f"{case:16}{without:9.2f}{added:8.2f}{low:8.2f}{high:8.2f}{TARGETS.get(case, ''):>8}")
             missed |= case in TARGETS and added >= TARGETS[case]
 

@@ -1,30 +1,37 @@
 """How long `otel-lens --help` takes, beside a Python that does nothing."""
 
-import resource
+import compileall
 import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-RUNS = 21
-COMMANDS = {
-    "python -c pass": [sys.executable, "-c", "pass"],
-    "otel-lens --help": [Path(sys.executable).with_name("otel-lens"), "--help"],
-}
+import measure
+from lab import lens
+from measure import Row, Target
+
+import otel_lens
+
+PAIRS = 21
 
 
-def cpu_s():
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-
-def timed(command):
-    began, cpu = time.perf_counter(), cpu_s()
+def seconds(*command):
+    began = time.perf_counter()
     subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
-    return time.perf_counter() - began, cpu_s() - cpu
+    return time.perf_counter() - began
+
+
+def rows():
+    compileall.compile_dir(Path(otel_lens.__file__).parent, quiet=2)  # as pip does
+    ours, bare = measure.alternate(
+        PAIRS, lambda: seconds(lens.COMMAND, "--help"), lambda: seconds(sys.executable, "-c", "pass")
+    )
+    beside = f"`python -c pass`: {statistics.median(bare):.3f} s"
+    yield Row(
+        "`otel-lens --help`", beside, measure.median(ours, "{:.3f} s"), Target("under", 0.15), "wall time"
+    )
 
 
 if __name__ == "__main__":
-    for name, command in COMMANDS.items():
-        elapsed, cpu = map(statistics.median, zip(*(timed(command) for _ in range(RUNS)), strict=True))
-        print(f"{name:<17} {elapsed:.3f} s, {cpu:.3f} s of CPU time (medians of {RUNS})")
+    measure.show(rows())

@@ -1,0 +1,48 @@
+"""Measures otel-lens beside its peers and its targets, and prints the table in docs/cost.md.
+
+It needs root, and a quiet machine. A missed target is shown, and does not change the exit status.
+"""
+
+import argparse
+import sys
+import time
+
+import cuda
+import fio
+import gpu
+import instructions
+import measure
+import peers
+import scale
+import service
+import spans
+import start_up
+
+ROWS = {
+    "request": peers.request,
+    "switch": peers.switch,
+    "instructions": instructions.rows,
+    "launch": cuda.launch,
+    "loop": cuda.loop,
+    "fio": fio.rows,
+    "service": service.rows,
+    "agent": gpu.rows,
+    "spans": spans.rows,
+    "scale": scale.rows,
+    "help": start_up.rows,
+}
+
+
+def attempt(name):
+    began = time.monotonic()
+    yield from ROWS[name]()
+    print(f"{name}: {time.monotonic() - began:.0f} s", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)}; by default, all")
+    names = parser.parse_args().rows or ROWS
+    if unknown := set(names) - set(ROWS):
+        parser.error(f"there is no row {', '.join(unknown)}: choose from {', '.join(ROWS)}")
+    measure.show(*map(attempt, names))
