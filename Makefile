@@ -31,13 +31,15 @@ lint: tools
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-# These three want a quiet machine.
+# This and the next two want a quiet machine.
 bench: tools
 	@$(call apt-install,bpftrace libbpf-tools)
 	$(BIN)/python benchmarks/bench.py
 
+# ONLY names kinds or cases; ONLY=--guest runs those that need a guest.
 scoreboard: tools
-	$(BIN)/python tests/scoreboard
+	@$(call apt-install,nginx-light postgresql redis-server redis-tools wrk)
+	$(BIN)/python tests/scoreboard $(ONLY)
 
 SOAK_MINUTES ?= 60
 soak: tools
