@@ -57,6 +57,7 @@ class Window:
         #: Never under a second, so that no rate is extrapolated from a moment.
         self.seconds = max(1.0, sum(part.duration_ns for part in parts) / 1e9)
         self.sources = {source for part in parts for source in part.seen}
+        self._by_workload: dict[str | type, dict[Workload, list[Any]]] = {}
 
     def tallies(self, signal: str) -> list[Tally]:
         """One series may have several, from different batches. Overflow tallies are left out."""
@@ -64,6 +65,15 @@ class Window:
 
     def facts(self, kind: type[Fact]) -> list[Fact]:
         return [fact for part in self._parts for fact in part.seen.get(kind, ())]
+
+    def of(self, workload: Workload, source: str | type) -> list[Any]:
+        """One workload's tallies of a signal, or facts of a type. To ask for every workload's is linear."""
+        if source not in self._by_workload:
+            index = self._by_workload[source] = defaultdict(list)
+            for part in self._parts:
+                for item in part.seen.get(source, ()):
+                    index[item.owner.workload].append(item)
+        return self._by_workload[source].get(workload, [])
 
     def ticks(self) -> list["Window"]:
         """Each batch alone, to tell a burst from a steady load. A whole life is one tick."""
