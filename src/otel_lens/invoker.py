@@ -60,8 +60,16 @@ def acting() -> contextlib.AbstractContextManager[None]:
 
 def open_output(path: str | os.PathLike[str], flags: int) -> int:
     """`os.open` as the invoker, and an `opener` for `open`. A new file is for its owner's eyes alone."""
-    with acting():
-        return os.open(path, flags, 0o600)
+    try:
+        with acting():
+            return os.open(path, flags, 0o600)
+    except PermissionError as error:
+        if not (invoker := user()):
+            raise
+        raise LensError(
+            f"Cannot write {os.fspath(path)} as {invoker.name}, who ran sudo: {error.strerror}",
+            "Name a file that this user may write, or pass --as-root",
+        ) from None
 
 
 def environment(invoker: User, variables: Mapping[str, str]) -> dict[str, str]:

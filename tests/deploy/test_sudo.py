@@ -41,6 +41,14 @@ def test_as_root_keeps_both_roots(users):
     assert (users.folder / "recording").stat().st_uid == 0
 
 
+def test_report_writes_in_roots_folder_only_with_as_root(users):
+    (users.folder / "roots").mkdir()
+    assert sudo(users, *RUN, "--output=recording", "true").returncode == 0
+    assert "--as-root" in sudo(users, "report", "recording", "--html=roots/page").stderr
+    assert sudo(users, "report", "recording", "--html=roots/page", "--as-root").returncode == 0
+    assert (users.folder / "roots/page").stat().st_uid == 0
+
+
 def test_the_agents_recording_is_the_invokers(users):
     result = sudo(
         users, "agent", "--probes=tcp", f"--pid={os.getpid()}", "--duration=0.1", "--output=recording"
@@ -70,7 +78,7 @@ def test_root_writes_nothing_that_she_could_not(users, option, path):
     (users.home / "dangling").symlink_to(roots / "new")
     result = sudo(users, *RUN, option, path, "echo", "started")
     assert (result.returncode, result.stdout) == (125, "")
-    assert "Permission denied" in result.stderr
+    assert "as alice, who ran sudo: Permission denied" in result.stderr and "--as-root" in result.stderr
     assert {file.name: file.read_text() for file in roots.iterdir()} == {"file": "precious"}
 
 
