@@ -26,6 +26,11 @@ def test_systemd_rates_its_exposure_as_low():
     subprocess.run(["systemd-analyze", "security", "--offline=true", "--threshold=30", UNIT], check=True)
 
 
+def test_it_is_restarted_after_a_signal_that_systemd_calls_clean():
+    """As SIGHUP is, which ends an agent that has only just begun."""
+    assert directive("Restart") == ["always"]
+
+
 def test_sysusers_makes_the_units_user(tmp_path):
     (tmp_path / "etc").mkdir()
     subprocess.run(["systemd-sysusers", "--root", tmp_path, UNIT.with_name("sysusers.conf")], check=True)
