@@ -74,8 +74,8 @@ spec:
             limits:
               cpu: "1"
               memory: 512Mi
-          startupProbe:
-            httpGet: {host: 127.0.0.1, port: 13140, path: /healthz}
+          startupProbe: # /healthz passes while the probes load, so it would never end a start that hangs
+            httpGet: {host: 127.0.0.1, port: 13140, path: /readyz}
             periodSeconds: 2
             failureThreshold: 60
           livenessProbe:

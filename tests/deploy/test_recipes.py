@@ -1,8 +1,11 @@
 """The Kubernetes manifests, the image's recipe and the Slurm recipe."""
 
 import copy
+import os
+import re
 import subprocess
 import sys
+import urllib.error
 import urllib.request
 
 import pytest
@@ -11,11 +14,13 @@ from lab import kubernetes, lens, netns, tenant
 from lab.users import CAPABILITIES, CHECKOUT
 
 from otel_lens import config
+from otel_lens.health.endpoint import Endpoint
 
 DEPLOY = CHECKOUT / "deploy"
 NAMESPACE, CONFIG, DAEMONS = yaml.safe_load_all((DEPLOY / "kubernetes/daemonset.yaml").read_text())
 POD = yaml.safe_load((DEPLOY / "kubernetes/python-pod.yaml").read_text())
 (AGENT,) = DAEMONS["spec"]["template"]["spec"]["containers"]
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +50,6 @@ def test_the_daemonsets_privileges_settings_and_health_probes_work(users):
     prefix = ["setpriv", "--no-new-privs", "--bounding-set=-all" + "".join(f",+{n.lower()}" for n in added)]
     (settings := users.folder / "config.toml").write_text(CONFIG["data"]["config.toml"])
     variables = {one["name"]: one["value"] for one in AGENT["env"] if one["name"].startswith("OTEL_LENS")}
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with (
         tenant.running(users) as app,
         lens.agent(users.folder, "--config", settings, "--pid", app.pid, prefix=prefix, env=variables),
@@ -55,8 +59,15 @@ def test_the_daemonsets_privileges_settings_and_health_probes_work(users):
             lambda so_far: tenant.correlated(so_far, app.requests()) >= tenant.UNDER_ITS_SPANS,
         )
         for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
-            with direct.open("http://{host}:{port}{path}".format(**AGENT[probe]["httpGet"])) as answer:
+            with DIRECT.open("http://{host}:{port}{path}".format(**AGENT[probe]["httpGet"])) as answer:
                 assert answer.status == 200
+
+
+def test_the_startup_probe_fails_until_the_probes_are_loaded():
+    asked = AGENT["startupProbe"]["httpGet"]
+    with netns.entered(), pytest.raises(urllib.error.HTTPError, match="503"):
+        Endpoint(asked["host"], asked["port"])
+        DIRECT.open("http://{host}:{port}{path}".format(**asked))
 
 
 def test_the_image_is_given_all_that_the_build_reads(tmp_path):
@@ -81,3 +92,12 @@ def test_the_slurm_recipe_is_well_formed():
         assert str(folder) in (DEPLOY / "slurm" / name).read_text()
     result = subprocess.run([DEPLOY / "slurm/job-report", "no-such"], capture_output=True, text=True)
     assert result.returncode == 1 and "no recording of job no-such" in result.stderr
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_the_manuals_line_for_a_batch_script_keeps_the_jobs_status(status):
+    (line,) = re.findall(r"^trap .*", (CHECKOUT / "docs/deployment.md").read_text(), re.MULTILINE)
+    env = {"PATH": f"{DEPLOY / 'slurm'}:{os.defpath}", "SLURM_JOB_ID": "no-such"}
+    script = f"{line}\nsh -c 'exit {status}'"
+    result = subprocess.run(["bash", "-ec", script], env=env, capture_output=True, text=True)
+    assert result.returncode == status and "no recording of job no-such" in result.stderr
