@@ -108,7 +108,7 @@ def net_drop(window: Window, limits: Limits) -> list[Finding]:
             "reason": reason,
             "reason_share": count(commonest) / count(drops),
         }
-        if full_port := heaviest(commonest, place)[0].attributes.get(LOCAL_PORT):
+        if (full_port := heaviest(commonest, place)[0].attributes.get(LOCAL_PORT)) is not None:
             evidence["port"] = full_port
         named, causes = culprits(commonest, place).names, functools.partial(_causes, drops)
         return Finding(
