@@ -58,7 +58,7 @@ def io_page_pinning(window: Window, limits: Limits) -> Iterator[Finding]:
         owners = dict.fromkeys(thread.owner for thread, _ in own)
         plain = [
             tally
-            for tally in window.tallies(COMPLETION)
+            for tally in window.of(worst.owner.workload, COMPLETION)
             if tally.owner in owners and tally.attributes.get(BUFFERS) == "plain"
         ]
         culprit = tuple(owner.label for owner in owners)[:5]

@@ -71,7 +71,11 @@ class _Rank:
 
     def file_ns(self, window: Window) -> int:
         """Its MPI-IO, or all that the `file` probe saw but the I/O that it did for a collective."""
-        seen = sum(tally.totals.busy_ns for tally in window.tallies(file.CALL) if tally.owner == self.owner)
+        seen = sum(
+            tally.totals.busy_ns
+            for tally in window.of(self.owner.workload, file.CALL)
+            if tally.owner == self.owner
+        )
         return max(self.inside["file"].busy_ns, seen - self.inside["file_collective"].busy_ns)
 
 

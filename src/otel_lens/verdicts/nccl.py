@@ -50,7 +50,7 @@ def stragglers(window: Window, limits: Limits) -> Iterator[Finding]:
         owner = late[-1].entries[-1].owner
         calls = [
             tally
-            for tally in window.tallies(nccl.CALL)
+            for tally in window.of(owner.workload, nccl.CALL)
             if tally.owner == owner and tally.attributes[nccl.OPERATION] not in _NOT_COLLECTIVE
         ]
         leads = sorted(one.entries[-1].late_ns - one.entries[-2].late_ns for one in late)

@@ -1,10 +1,9 @@
 """The rule on native thread pools that hold more threads than their workload has CPUs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from statistics import median_high
+from functools import lru_cache, partial
 from typing import Any
 
 from otel_lens.lang import Translator, message
@@ -58,6 +57,7 @@ class Crowd:
     ready_per_cpu: float
 
 
+@lru_cache(maxsize=1)
 def crowds(window: Window) -> dict[Workload, Crowd]:
     pools_of = defaultdict(list)
     for pool in window.facts(ThreadPool):
@@ -65,12 +65,14 @@ def crowds(window: Window) -> dict[Workload, Crowd]:
     found = {}
     for workload, pools in pools_of.items():
         owners = {pool.owner for pool in pools}
-        waits = [tally for tally in window.tallies(WAIT) if tally.owner in owners]
-        uses = [use for use in window.facts(CpuUse) if use.owner in owners]
+        waits = [tally for tally in window.of(workload, WAIT) if tally.owner in owners]
+        uses = [use for use in window.of(workload, CpuUse) if use.owner in owners]
         wait_ns = sum(tally.totals.busy_ns for tally in waits)
         run_ns = sum(use.user_ns + use.system_ns for use in uses)
         allowed = len(frozenset().union(*(pool.affinity for pool in pools)))
-        quotas = {held.cgroup: held.quota for held in window.facts(CpuThrottled) if held.owner in owners}
+        quotas = {
+            held.cgroup: held.quota for held in window.of(workload, CpuThrottled) if held.owner in owners
+        }
         cpus = min(sum(quotas.values()) or allowed, allowed)
         ready = (wait_ns + run_ns) / 1e9 / window.seconds
         if wait_ns >= _LEAST_WAIT_NS:
@@ -87,7 +89,7 @@ def _system_time(window: Window, crowd: Crowd) -> dict[str, Value]:
     if system_ns and system_ns >= _HIGH_SYSTEM_SHARE * crowd.run_ns:
         owners = {pool.owner for pool in crowd.pools}
         calls: Counter[str] = Counter()
-        for call in window.facts(SystemCall):
+        for call in window.of(crowd.pools[0].owner.workload, SystemCall):
             calls[call.name] += call.system_ns if call.owner in owners else 0
         whole = max(system_ns, calls.total())
         evidence["system_calls"] = tuple(
@@ -96,6 +98,12 @@ def _system_time(window: Window, crowd: Crowd) -> dict[str, Value]:
             if ns >= _NOTABLE_CALL_SHARE * whole
         )
     return evidence
+
+
+def _median(counts: Iterable[int]) -> int:
+    """The higher of two in the middle. `statistics` would add 0.4 MB to the agent."""
+    ordered = sorted(counts)
+    return ordered[len(ordered) // 2]
 
 
 def _follows(workload: Workload, effect: Finding) -> bool:
@@ -114,19 +122,18 @@ def _follows(workload: Workload, effect: Finding) -> bool:
     explains=(CPU_WAIT, CPU_THROTTLED),
 )
 def thread_oversubscription(window: Window, limits: Limits) -> Iterator[Finding]:
+    ticks = window.ticks()
     for workload, crowd in crowds(window).items():
         if not (level := limits.level(crowd.ready_per_cpu)):
             continue
         # Workers may come and go, so count those that were there together.
-        together = (
-            sum(pool.owner.workload == workload for pool in tick.facts(ThreadPool)) for tick in window.ticks()
-        )
-        processes = median_high(filter(None, together))
+        together = (len(tick.of(workload, ThreadPool)) for tick in ticks)
+        processes = _median(filter(None, together))
         workers = max(int(crowd.cpus), 1)
         [((library, variable), _)] = Counter((p.library, p.variable) for p in crowd.pools).most_common(1)
         evidence: dict[str, Value] = {
             "processes": processes,
-            "threads": median_high(pool.threads for pool in crowd.pools),
+            "threads": _median(pool.threads for pool in crowd.pools),
             "cpus": int(crowd.cpus) if crowd.cpus % 1 == 0 else round(crowd.cpus, 3),
             "bound": "quota" if crowd.by_quota else "affinity",
             "ready_per_cpu": crowd.ready_per_cpu,
