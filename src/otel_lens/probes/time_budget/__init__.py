@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 #: By then the `context` probe has looked at the process, so the kernel can read its spans.
 _AFTER_CONTEXT_S = 0.03
+_PARTS = {key: part for part, key in names.TIME.items()}
 _NO_TIME = dict.fromkeys(names.TIME.values(), 0.0)
 
 
@@ -120,14 +121,15 @@ class TimeBudget(Probe):
         for pid, span_id, waits in self._foreign.release(ledgers):
             if span := ledgers[pid][-1].spans.get(span_id):
                 span.waited.add(waits)
-        epoch, owner_of = kernel.state.epoch, functools.cache(owners.__getitem__)
+        epoch = kernel.state.epoch
+        ledgers_of = functools.cache(lambda identifier: ledgers.get(owners[identifier].pid or 0, ()))
         for key, sums in kernel.maps["budget_sums"].take(lambda key: key.epoch != epoch):
-            owner, ids = owner_of(key.owner), bytes(key.span)
-            for ledger in ledgers.get(owner.pid or 0, ()):
+            own, ids = ledgers_of(key.owner), bytes(key.span)
+            for ledger in own:
                 if span := ledger.spans.get(ids[16:]):
                     span.waited.add(self._decoder.summed(key, sums))
-            if owner.pid not in ledgers and not self._foreign.add(
-                owner, SpanRef(ids[:16], ids[16:]), self._decoder.summed(key, sums)
+            if not own and not self._foreign.add(
+                owners[key.owner], SpanRef(ids[:16], ids[16:]), self._decoder.summed(key, sums)
             ):
                 self.shared.losses.add(self.name, "open_spans_full")
 
@@ -178,10 +180,9 @@ class TimeBudget(Probe):
 
 
 def _summary(seconds: dict[str, float], whole: float) -> str:
-    large = sorted(
-        (item for item in seconds.items() if 100 * item[1] >= whole > 0), key=lambda item: -item[1]
-    )
-    return ", ".join(f"{key.rpartition('.')[2]} {part / whole:.0%}" for key, part in large)
+    large = [key for key, part in seconds.items() if part and 100 * part >= whole]
+    large.sort(key=seconds.__getitem__, reverse=True)
+    return ", ".join([f"{_PARTS[key]} {round(seconds[key] / whole * 100)}%" for key in large])
 
 
 PROBE = TimeBudget

@@ -1,6 +1,5 @@
 """Picks the records of a span log that are worth parsing."""
 
-import heapq
 import struct
 from collections.abc import Container, Iterator
 
@@ -27,11 +26,12 @@ class Sieve:
         rows = list(_GLANCE.iter_unpack(records))
         self.saw_spans |= bool(rows)
         shortest, busy, kept = self._shortest_ns, self._busy_threads, set()
-        long = [end - start for _, _, _, start, end in rows if start and end - start > shortest]
+        ends = [row for row in rows if row[4]]
+        long = [end - start for _, _, _, start, end in ends if start and end - start > shortest]
         if len(long) > most:
-            shortest = heapq.nlargest(most + 1, long)[-1] - 1
+            shortest = sorted(long)[-most - 1] - 1
         self.refused = 0
-        short = {span for _, span, _, start, end in rows if end and end - start <= shortest}
+        short = {span for _, span, _, start, end in ends if end - start <= shortest}
         for number, (tag, span, parent, start, end) in enumerate(rows):
             kind = tag >> 24 & 15
             if kind == CURRENT:  # so the tag is the same for all of one thread's
