@@ -1,19 +1,19 @@
 """Puts each span under the one of ours that encloses it. `bpf/enclose.h` explains the marks."""
 
-import random
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from otel_lens.bpf import Kernel
 from otel_lens.model import Batch, Interval, Owner, SpanRef
 from otel_lens.probes.shared.clock import boot_ns
 from otel_lens.semconv.common import COUNT
+from otel_lens.semconv.nesting import INCOMPLETE
 
 #: As in `bpf/lens.h`: an event that takes longer never folds.
 _FOLDABLE_NS = 400_000_000
 #: A span this recent can wait a tick for its parent, and still leave within 2 s of its end.
 _RECENT_NS = 900_000_000
-_MOST_PROMISES = 4096
 
 
 class _Marked(NamedTuple):
@@ -28,11 +28,14 @@ class _Marked(NamedTuple):
     wanted: bool
 
 
-class _Promise(NamedTuple):
-    """What the span of an operation that is still running will be, as its children have been told."""
+@dataclass
+class _Promise:
+    """What the children of an operation that is still running have been told of its span."""
 
-    ref: SpanRef
-    parent: SpanRef | None
+    #: Gives that span its ids and its parent, or is sent itself if that span never comes.
+    stand_in: Interval
+    #: Whether the operation had stopped running at the last tick, so that its span is due in this one.
+    due: bool = False
 
 
 class Nesting:
@@ -51,7 +54,7 @@ class Nesting:
 
     def nest(self, batch: Batch, *, last: bool) -> None:
         """Call it once the batch's spans have their other parents."""
-        if not (self._marked or self._waiting):
+        if not (self._marked or self._waiting or self._promises):
             return
         kept = set(map(id, batch.intervals))
         fresh = [one for one in self._marked if id(one.interval) in kept]
@@ -65,8 +68,8 @@ class Nesting:
             if one.mark:
                 enclosing[one.interval.owner, one.tid, one.mark].append(one)
                 if promise := self._promises.pop((one.interval.owner, one.tid, one.start_ns), None):
-                    one.interval.own_trace_id, one.interval.span_id = promise.ref
-                    one.interval.parent = promise.parent
+                    one.interval.own_trace_id, one.interval.span_id = promise.stand_in.ref
+                    one.interval.parent = promise.stand_in.parent
                     settled.add(id(one.interval))
         now = boot_ns()
         children = [(one, False) for one in waited] + [(one, not last) for one in fresh if one.inside]
@@ -81,6 +84,7 @@ class Nesting:
         if self._waiting:
             held = {id(one.interval) for one in self._waiting}
             batch.intervals = [interval for interval in batch.intervals if id(interval) not in held]
+        self._keep_promises(batch, last)
 
     def _parent(self, child: _Marked, candidates: list[_Marked], now: int, promising: bool) -> SpanRef | None:
         def overlap(one: _Marked) -> int:
@@ -99,13 +103,28 @@ class Nesting:
                 and running.start <= child.end_ns
                 and now - running.start > certain_ns
             ):
-                return self._promise(child, running.start).ref
+                return self._promise(child, running.start)
         return None
 
-    def _promise(self, child: _Marked, start_ns: int) -> _Promise:
-        interval = child.interval
-        made = _Promise(SpanRef(interval.ref.trace_id, random.randbytes(8)), interval.parent)
-        promise = self._promises.setdefault((interval.owner, child.tid, start_ns), made)
-        if len(self._promises) > _MOST_PROMISES:  # the thread died, or the budget dropped the span
-            del self._promises[next(iter(self._promises))]
-        return promise
+    def _promise(self, child: _Marked, start_ns: int) -> SpanRef:
+        inner = child.interval
+        key = inner.owner, child.tid, start_ns
+        if key not in self._promises:
+            began_ns = inner.start_ns - child.start_ns + start_ns
+            made = Interval(INCOMPLETE, inner.owner, began_ns, began_ns, {}, inner.parent)
+            made.own_trace_id = inner.ref.trace_id
+            self._promises[key] = _Promise(made)
+        stand_in = self._promises[key].stand_in
+        stand_in.end_ns = max(stand_in.end_ns, inner.end_ns)
+        return stand_in.ref
+
+    def _keep_promises(self, batch: Batch, last: bool) -> None:
+        for key, promise in list(self._promises.items()):
+            _, tid, start_ns = key
+            if last or promise.due:
+                batch.intervals.append(self._promises.pop(key).stand_in)
+            else:
+                layers = self._open.get(tid)
+                promise.due = not (
+                    layers and any(one.mark and one.start == start_ns for one in layers.layers)
+                )

@@ -1,0 +1,9 @@
+"""The name of the span that stands in for a parent."""
+
+from otel_lens.semconv.catalog import span
+
+INCOMPLETE = span(
+    "incomplete operation",
+    "Holds the spans inside a file operation or MPI-IO call that has none itself: it was killed or "
+    "interrupted, outlasted the agent, or was over the budget. It ends with the last of them.",
+)
