@@ -1,10 +1,10 @@
 """A judgement: one sentence, its evidence and the next step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from otel_lens.model.observations import Attributes
-from otel_lens.model.owner import Owner, SpanRef
+from otel_lens.model.owner import Owner, SpanRef, Workload
 
 Level = Literal["ok", "caution", "warning"]
 IncidentState = Literal["opened", "raised", "closed"]
@@ -33,3 +33,5 @@ class Verdict:
     #: The span that it judges.
     parent: SpanRef | None = None
     examples: tuple[SpanRef, ...] = ()
+    #: Whose events it rests on, unless it judges its owner alone. It is not exported.
+    workloads: frozenset[Workload] = field(default=frozenset(), compare=False)
