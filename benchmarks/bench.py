@@ -6,6 +6,7 @@ It needs root, and a quiet machine. A missed target is shown, and does not chang
 import argparse
 import sys
 import time
+import traceback
 
 import cuda
 import fio
@@ -33,10 +34,16 @@ ROWS = {
 }
 
 
-def attempt(name):
-    began = time.monotonic()
-    yield from ROWS[name]()
-    print(f"{name}: {time.monotonic() - began:.0f} s", file=sys.stderr)
+def attempt(names, seconds, failed):
+    """A row that cannot be measured does not cost the others."""
+    for name in names:
+        began = time.monotonic()
+        try:
+            yield from ROWS[name]()
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+        seconds[name] = time.monotonic() - began
 
 
 if __name__ == "__main__":
@@ -45,4 +52,8 @@ if __name__ == "__main__":
     names = parser.parse_args().rows or ROWS
     if unknown := set(names) - set(ROWS):
         parser.error(f"there is no row {', '.join(unknown)}: choose from {', '.join(ROWS)}")
-    measure.show(*map(attempt, names))
+    seconds, failed = {}, []
+    measure.show(attempt(names, seconds, failed))
+    print("\nSeconds:", ", ".join(f"{name} {took:.0f}" for name, took in seconds.items()), file=sys.stderr)
+    if failed:
+        sys.exit(f"These could not be measured: {', '.join(failed)}")
