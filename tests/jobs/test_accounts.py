@@ -19,12 +19,14 @@ from otel_lens.model.cpu import CpuHeld, CpuUse
 from otel_lens.model.jobs import Job
 from otel_lens.model.process import Exit, OutOfMemory, Sender
 from otel_lens.model.records import Point
+from otel_lens.semconv import file
+from otel_lens.semconv.common import ERROR_TYPE
 from otel_lens.semconv.cpu import HOLDER, WAIT
 from otel_lens.workload.identity import identify, names_of
 
 
-def task(job, pid, step=0, executable="train"):
-    return Owner(identify({"": f"/slurm/uid_1/job_{job}/step_{step}"}, executable, None), pid, executable)
+def task(job, pid, step=0, executable="train", service=None):
+    return Owner(identify({"": f"/slurm/uid_1/job_{job}/step_{step}"}, executable, service), pid, executable)
 
 
 MINE, STRANGER = task(1, 100), task(666, 666, executable="secret")
@@ -128,7 +130,7 @@ def test_a_neighbour_is_blamed_but_not_named(start, jobs, folder, case, lang):
 
 
 def test_the_jobs_own_processes_are_named():
-    privacy, sibling = Privacy(), task(1, 101, step=1)
+    privacy, sibling = Privacy(lambda _: True), task(1, 101, step=1)
     privacy.know(sibling)
     (verdict,) = steady(*waiting(MINE, sibling))
     assert privacy.verdict(verdict, "en") == verdict and "pid 101" in verdict.summary
@@ -138,7 +140,7 @@ def test_a_time_budget_does_not_repeat_a_neighbours_name():
     evidence = {"affected": (MINE.label,), "cause": "disk", "share": 0.9, "time": 1.0, "duration": 1.1}
     evidence |= {"fault": "disk_slow", "fault_case": "shared_queue", "fault_issuers": ("secret",)}
     verdict = Verdict("time_budget", "caution", MINE, NOW, "", "secret", "disk_fault", ("sda",), evidence)
-    shown = Privacy().verdict(verdict, "en")
+    shown = Privacy(lambda _: True).verdict(verdict, "en")
     assert "secret" not in repr(shown) and HIDDEN in shown.next_step and "sda" in shown.summary
 
 
@@ -150,6 +152,38 @@ def test_a_verdict_on_several_workloads_is_only_counted(start, jobs, folder):
     accounts.observe(batch(), [verdict])
     assert finish(accounts)[0].attributes["lens.job.verdicts"] == ("caution net_connect_fail",)
     assert "10.0.0.7" not in next(folder.iterdir()).read_text()
+
+
+@pytest.mark.parametrize(("other", "shown"), [(666, False), (1, True)], ids=["another job", "another step"])
+def test_jobs_of_one_name_do_not_see_each_others_paths(start, jobs, folder, other, shown):
+    def denied(count, owner, path):
+        attributes = {
+            file.MOUNT_POINT: "/home",
+            file.OPERATION: "open",
+            file.PATH: path,
+            ERROR_TYPE: "EACCES",
+        }
+        return Tally(file.CALL, owner, attributes, totals(count, 1))
+
+    mine, theirs = task(1, 100, service="train"), task(other, 666, step=1, service="train")
+    (verdict,) = Watch().tick(denied(3, mine, "/home/mine"), denied(2, theirs, "/home/secret"))
+    assert "/home/secret" in verdict.summary
+    accounts = start()
+    jobs.begin(1)
+    accounts.observe(batch(), [verdict])
+    assert finish(accounts)[0].attributes["lens.verdict.level"] == "caution"
+    assert ("/home/secret" in next(folder.iterdir()).read_text()) == shown
+
+
+def test_a_time_budget_does_not_repeat_a_verdict_on_several_jobs():
+    evidence = {"affected": (MINE.label,), "cause": "network", "share": 0.9, "time": 1.0, "duration": 1.1}
+    evidence |= {"fault": "dns_slow", "fault_case": "slow", "fault_name": "secret.example"}
+    budget = Verdict("time_budget", "caution", MINE, NOW, "", "", "network_fault", (), evidence)
+    fault = Verdict("dns_slow", "caution", MINE, NOW, "", "", "slow", (), {})
+    fault.workloads = frozenset((MINE.workload, STRANGER.workload))
+    privacy = Privacy(lambda workload: workload == MINE.workload)
+    assert "secret.example" in privacy.verdict(budget, "en").next_step
+    assert [privacy.verdict(one, "en") for one in (fault, budget)] == [None, None]
 
 
 def test_totals_survive_quiet_hours_and_many_steps(start, jobs, folder):

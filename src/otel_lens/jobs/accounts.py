@@ -22,10 +22,10 @@ _FLUSH_S = 3.5
 
 
 class _Account:
-    def __init__(self, job: Job, recording: JobRecording | None, interval_ns: int) -> None:
+    def __init__(self, job: Job, privacy: Privacy, recording: JobRecording | None, interval_ns: int) -> None:
         self.summary = Summary()
         self._job, self._recording, self._interval_ns = job, recording, interval_ns
-        self._privacy = Privacy()
+        self._privacy = privacy
         #: What has not been collected, so a quiet job holds none, and for how long.
         self._metrics: Metrics | None = None
         self._uncollected_ns = 0
@@ -110,7 +110,8 @@ class Accounts:
         if self._folder:
             recording = JobRecording(job, self._folder, self._packer, self._settings["slurm.recording_size"])
             recording.begin({**self._shared, **job.workload.resource})
-        return _Account(job, recording, self._settings["slurm.recording_interval"])
+        privacy = Privacy(lambda workload: self._roster.job_of(workload) is job)
+        return _Account(job, privacy, recording, self._settings["slurm.recording_interval"])
 
     def _share_out(self, batch: Batch, verdicts: list[Verdict]) -> None:
         job_of = self._roster.job_of

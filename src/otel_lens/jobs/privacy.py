@@ -2,9 +2,10 @@
 
 import re
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import replace
 
-from otel_lens.model import Interval, Owner, Value, Verdict
+from otel_lens.model import Interval, Owner, Value, Verdict, Workload
 from otel_lens.semconv.cpu import HOLDER
 from otel_lens.verdicts.wording import CLOSED, word
 
@@ -20,7 +21,11 @@ _MOST_KNOWN = 1024
 
 
 class Privacy:
-    def __init__(self) -> None:
+    def __init__(self, in_job: Callable[[Workload], bool]) -> None:
+        #: Names cannot tell that: two jobs may give themselves the same.
+        self._in_job = in_job
+        #: The kinds whose latest verdict rested on others' events too. A time budget repeats its next step.
+        self._shared: set[Value | None] = set()
         #: The job's latest pids and names. One that is forgotten is hidden as well.
         self._own: OrderedDict[int | str | None, None] = OrderedDict()
 
@@ -40,6 +45,11 @@ class Privacy:
     def verdict(self, verdict: Verdict, lang: str) -> Verdict | None:
         """None if it rests on others' events too, whose peers and files it may then name."""
         self.know(verdict.owner)
+        self._shared.discard(verdict.kind)
+        if not all(map(self._in_job, verdict.workloads)):
+            self._shared.add(verdict.kind)
+        if self._shared & {verdict.kind, verdict.evidence.get("fault")}:
+            return None
         affected = verdict.evidence.get("affected")
         if not (affected and isinstance(affected, tuple) and all(map(self._is_own, affected))):
             return None
