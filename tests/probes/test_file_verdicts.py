@@ -77,6 +77,20 @@ def test_a_search_for_absent_files_is_healthy(watch, folder):
     assert not judged(watch, watch(python(OPENS, folder / "absent{}")), "file_fail")
 
 
+def test_opens_that_ask_a_question_are_healthy(watch):
+    code = """
+        import ctypes, os, sys
+        os.chdir(sys.argv[1])
+        open("file", "w").close()
+        os.symlink("file", "link")
+        asks = {b"file": os.O_PATH | os.O_DIRECTORY, b"link": os.O_NOFOLLOW, b".": os.O_TMPFILE | os.O_RDWR}
+        for name, flags in [*asks.items()] * 7:
+            assert ctypes.CDLL(None).open(name, flags, 0o600) == -1
+    """
+    with filesystems.fuse() as folder:
+        assert not judged(watch, watch(python(code, folder)), "file_fail")
+
+
 LOOP = """
     import os, sys, time
     path, kind, size = sys.argv[1], sys.argv[2], int(sys.argv[3])

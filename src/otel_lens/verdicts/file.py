@@ -35,8 +35,9 @@ from otel_lens.verdicts.window import Window
 _OPENS = ("open", "create")
 #: The kernel's own interfaces, which are read in tiny pieces and refuse opens as a matter of course.
 _NOT_STORAGE = ("proc", "sysfs", "cgroup", "cgroup2", "debugfs", "tracefs", "securityfs", "devpts")
-#: Answers to a question rather than faults: is it there, is the name free, is there a terminal.
-_ANSWERS = (None, "ENOENT", "EEXIST", "ENXIO", "EINTR")
+#: Answers to a question rather than faults: is it there, is it a folder or a link, is the name free, is
+#: there a terminal, can this filesystem make a file without a name.
+_ANSWERS = (None, "ENOENT", "ENOTDIR", "ELOOP", "EEXIST", "ENXIO", "EOPNOTSUPP", "EINTR")
 
 _TINY_BYTES = 4096
 _TINY_FILE_BYTES = 64 * 1024

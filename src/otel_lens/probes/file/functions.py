@@ -27,7 +27,7 @@ _SYSCALL, _PERF_EVENT_OPEN = {"x86_64": ("__x64_sys_", 298), "aarch64": ("__arm6
 _TRACEPOINT, _CLOSE_ON_EXEC, _SET_BPF = 2, 8, 0x40042408
 
 #: Each function, by its names in different releases, and the program for its entry. None calls another.
-_TIMED = {
+_TIMED: dict[tuple[str, ...], str] = {
     ("vfs_read",): "file_reads",
     ("vfs_readv",): "file_reads",
     ("vfs_write",): "file_writes",
