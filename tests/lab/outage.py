@@ -13,13 +13,13 @@ from lab.receiver import Answer
 from lab.watching import python
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-#: Reads how many connects to make. They go to 50 ports in turn.
+#: Reads how many connects to make. They go to 190 ports in turn.
 CLIENT = """
     import socket, sys
     for line in sys.stdin:
         for number in range(int(line)):
             with socket.socket() as client:
-                client.connect_ex(("127.0.0.1", 1 + number % 50))
+                client.connect_ex(("127.0.0.1", 1 + number % 190))
         print(flush=True)
 """
 SETTINGS = {
