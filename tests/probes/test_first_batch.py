@@ -1,0 +1,13 @@
+import contextlib
+
+from lab.watching import Watcher
+
+from otel_lens.probes.shared.clock import boot_ns
+from otel_lens.probes.tcp import Tcp
+
+
+def test_the_first_batch_leaves_out_the_loading_of_probes(monkeypatch):
+    loaded, start = [], Tcp.start
+    monkeypatch.setattr(Tcp, "start", lambda probe: (start(probe), loaded.append(boot_ns())))
+    with contextlib.closing(Watcher({"probes": "tcp"})) as watch:
+        assert 0 < watch.read().duration_ns <= boot_ns() - loaded[0]
