@@ -116,3 +116,31 @@ def test_a_pool_does_not_explain_a_neighbour():
     pool = ThreadPool(APP, "OpenMP", "OMP_NUM_THREADS", 4, frozenset((0, 1)))
     found = alarms(*second(190, 20, ran_ms=200), pool)
     assert found.keys() == {"thread_oversubscription", "cpu_wait"} and not found["cpu_wait"].caused_by
+
+
+def placed(name, cgroup, executable=None, **more):
+    resource = {"process.linux.cgroup": cgroup, **more}
+    return Owner(Workload(repr((name, resource)), name, resource), 7, executable or name)
+
+
+def step(job, number):
+    names = {"lens.slurm.job.id": job, "lens.slurm.step.id": number}
+    return placed(f"slurm-job-{job}", f"/slurm/job_{job}", "solver", **names)
+
+
+@pytest.mark.parametrize(
+    ("waiter", "holder", "watched", "case"),
+    [
+        (placed("as", "/build"), placed("cc1", "/build"), True, "own"),
+        (placed("as", "/build"), placed("cc1", "/build"), False, "neighbour"),
+        (placed("as", "/build"), placed("cc1", "/other"), True, "neighbour"),
+        (placed("as", "/"), placed("cc1", "/"), True, "neighbour"),
+        (placed("shop", "/build", "python3"), placed("cc1", "/build"), True, "neighbour"),
+        (step("7", "0"), step("7", "1"), True, "own"),
+        (step("7", "0"), step("8", "0"), True, "neighbour"),
+    ],
+)
+def test_a_job_may_span_sessions_and_steps(waiter, holder, watched, case):
+    use = [CpuUse(holder, 600 * MS, 0)] if watched else []
+    (verdict,) = steady(*second(150, 4, owner=waiter, holders=[holder]), *use)
+    assert verdict.case == case

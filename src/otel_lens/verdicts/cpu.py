@@ -8,7 +8,7 @@ from otel_lens.model import Owner, Tally, Totals, Workload
 from otel_lens.model.cpu import CpuHeld, CpuThrottled, CpuUse
 from otel_lens.model.vm import is_qemu
 from otel_lens.semconv.cpu import CPU_THROTTLED, CPU_WAIT, WAIT
-from otel_lens.semconv.resource import VM_NAME
+from otel_lens.semconv.resource import CGROUP, SLURM_JOB_ID, SLURM_SLUID, VM_NAME
 from otel_lens.verdicts.measures import by_process, by_workload, culprits, grouped, tail, total
 from otel_lens.verdicts.oversubscription import CROWDED, crowds
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
@@ -47,6 +47,15 @@ def is_vm(owner: Owner) -> bool:
     return is_qemu(owner) or VM_NAME in owner.workload.resource
 
 
+def _job(owner: Owner) -> str | None:
+    """What it shares with the rest of its job, whatever their sessions: a build may start one for each
+    action, and PostgreSQL does for each client. A service with a name of its own is no part of another."""
+    workload = owner.workload
+    cgroup = workload.resource.get(CGROUP, "/")
+    in_slurm = SLURM_JOB_ID in workload.resource or SLURM_SLUID in workload.resource
+    return cgroup if in_slurm or (workload.name == owner.executable and cgroup != "/") else None
+
+
 @dataclass
 class _Queued:
     """One workload's time, ready to run."""
@@ -75,12 +84,17 @@ def _queued(window: Window, wanted: Callable[[Owner], bool], least_ns: float) ->
     for workload, own in grouped((t for t in waits if wanted(t.owner)), lambda t: t.owner.workload).items():
         if (wait_ns := sum(tally.totals.busy_ns for tally in own)) >= least_ns:
             found[workload] = _Queued(own, wait_ns)
-    for use in window.facts(CpuUse) if found else ():
+    uses = window.facts(CpuUse) if found else []
+    watched = {use.owner.workload for use in uses}
+    for use in uses:
         if (queued := found.get(use.owner.workload)) and wanted(use.owner):
             queued.run_ns += use.user_ns + use.system_ns
     for held in window.facts(CpuHeld) if found else ():
         if (queued := found.get(held.owner.workload)) and wanted(held.owner):
-            queued.held.append(held)
+            own = held.own or (
+                held.holder.workload in watched and _job(held.holder) == _job(held.owner) is not None
+            )
+            queued.held.append(held if own == held.own else replace(held, own=own))
     return found
 
 
