@@ -5,8 +5,8 @@ from otel_lens.model import Tally
 from otel_lens.semconv.memory import CAUSE, MAJOR_FAULT, RECLAIM
 
 
-def reclaims(ms, owner=APP, cause="cgroup_reclaim"):
-    return Tally(RECLAIM, owner, {CAUSE: cause}, totals(100, ms / 100))
+def reclaims(ms, owner=APP, cause="cgroup_reclaim", times=1):
+    return Tally(RECLAIM, owner, {CAUSE: cause}, totals(times, ms / times))
 
 
 def faults(ms, owner=APP):
@@ -61,3 +61,25 @@ def test_reclaim_explains_its_own_workloads_faults_and_slow_disk():
         ("disk_slow", APP, "mem_stall"),
         ("fault_stall", NEIGHBOUR, None),
     }
+
+
+def test_streaming_files_through_a_limit_is_normal_even_after_a_cold_start():
+    watch, quick = Watch(), reclaims(200, times=2000)
+    (verdict,) = watch.tick(quick, faults(10), times=2) + watch.tick(quick, times=15)
+    assert (verdict.level, verdict.case) == ("ok", "streaming")
+
+
+@pytest.mark.parametrize(
+    "seen",
+    [(reclaims(200, times=2000), faults(10)), (reclaims(200, cause="host_reclaim", times=2000),)],
+    ids=["pages come back", "the host is short"],
+)
+def test_quick_reclaim_can_still_be_a_stall(seen):
+    assert [(verdict.kind, verdict.level) for verdict in steady(*seen)] == [("mem_stall", "warning")]
+
+
+def test_the_seconds_in_which_a_rate_fills_the_window_count_towards_its_hold():
+    steady_rate, burst = Watch(), Watch()
+    assert not steady_rate.tick(times=10) + steady_rate.tick(faults(210), times=4)
+    assert [verdict.kind for verdict in steady_rate.tick(faults(210))] == ["fault_stall"]
+    assert not burst.tick(times=10) + burst.tick(faults(1100)) + burst.tick(faults(1), times=2)

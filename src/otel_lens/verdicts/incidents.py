@@ -73,6 +73,12 @@ class Incidents:
         ]
         return next((topic for topic in topics if topic in self.followed), topics[0])
 
+    def awaits(self, topic: Topic, finding: Finding) -> bool:
+        """Whether it is an alarm that would be news, but for its hold."""
+        said = self.followed[topic].level if topic in self.followed else None
+        room = topic in self.followed or len(self.followed) < MOST_INCIDENTS
+        return room and not finding.at_once and SEVERITY[finding.level] > SEVERITY[said or "ok"]
+
     def advance(self, found: Mapping[Topic, Found], now_ns: int, unix_ns: int) -> Iterator[News]:
         """`now_ns` is the sum of the batches' durations, which cannot step. `unix_ns` only makes ids."""
         present = set()

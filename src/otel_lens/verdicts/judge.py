@@ -116,6 +116,7 @@ class Judge:
         incidents, verdicts = self._incidents[rule.kind], []
         if not findings[rule.kind] and not incidents.followed:
             return []
+        self._hasten(rule, findings[rule.kind], window)
         for incident, state, finding in incidents.advance(findings[rule.kind], self._now_ns, self._unix_ns):
             if finding:
                 verdict = self._tell(rule, Found(finding, incident.owner), window, findings)
@@ -126,6 +127,27 @@ class Judge:
                 verdict.incident_id, verdict.incident_state = incident.id, state
             verdicts.append(verdict)
         return verdicts
+
+    def _hasten(self, rule: Rule, findings: dict[Topic, Found], window: Window) -> None:
+        """A rate takes seconds to fill the window. Those count towards its hold, if each alone shows it."""
+        incidents = self._incidents[rule.kind]
+        held = {topic for topic, found in findings.items() if incidents.awaits(topic, found.finding)}
+        seconds = 0.0
+        for tick in reversed(window.ticks()) if held else ():
+            shown = not tick.sources.isdisjoint(rule.reads)
+            alone = self._tunings[rule.kind].find(tick, self._owner) if shown else ()
+            held = {
+                topic
+                for found in alone
+                if (topic := incidents.topic(*found)) in held and found.severity >= findings[topic].severity
+            }
+            if not held or seconds >= rule.hold_s:
+                for topic in held:
+                    findings[topic] = Found(
+                        replace(findings[topic].finding, at_once=True), findings[topic].owner
+                    )
+                return
+            seconds += tick.duration_s
 
     def _owner(self, finding: Finding) -> Owner:
         """The one process, else the workload with most of the events, else the agent."""
@@ -151,6 +173,8 @@ class Judge:
         verdict.lossy, verdict.caused_by = lossy, finding.caused_by or _cause(rule, found, findings)
         verdict.parent, verdict.time_ns = finding.parent, finding.time_ns or verdict.time_ns
         verdict.examples = examples.choose(window.intervals(), finding.tallies)
+        if not finding.owner:
+            verdict.workloads = frozenset(tally.owner.workload for tally in finding.tallies)
         if self._life and not rule.each and len(self._said) < _MOST_REMEMBERED:
             key = rule.kind, owner.workload, finding.subject
             self._said[key] = max(SEVERITY[finding.level], self._said.get(key, 0))

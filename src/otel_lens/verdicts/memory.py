@@ -1,6 +1,7 @@
 """Rules on time lost to memory."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from otel_lens.model import Level, Tally, Value
 from otel_lens.semconv.block import DISK_SLOW
@@ -12,6 +13,10 @@ from otel_lens.verdicts.window import Window
 
 #: A shorter run is judged as if it were this long, so that loading a program from disk is no stall.
 _SHORTEST_S = 3
+#: Dropping clean cached pages is quicker than this. Longer reclaim writes to swap, or waits for writeback.
+_QUICK_NS = 5_000_000
+#: With fewer major faults a second than this, what it drops is not missed.
+_FEW_FAULTS = 2
 
 
 def _lost_ns(*tallies: Tally) -> int:
@@ -21,7 +26,7 @@ def _lost_ns(*tallies: Tally) -> int:
 def _stalled(window: Window, signal: str, limits: Limits) -> Iterator[tuple[Level, list[Tally]]]:
     """Each workload apart: what a hundred healthy ones lose together says nothing of any."""
     for own in grouped(window.tallies(signal), lambda tally: tally.owner.workload).values():
-        if level := limits.level(_lost_ns(*own) / max(window.seconds, _SHORTEST_S)):
+        if level := limits.level(_lost_ns(*own) / window.seconds * min(window.whole_s / _SHORTEST_S, 1)):
             yield level, own
 
 
@@ -38,6 +43,12 @@ _RECLAIM = {
         "Raise the limit (the memory limit in Kubernetes, `--memory` in Docker, `--mem` in Slurm, else "
         "`memory.max` and `memory.high` of {cgroup} or a parent), or use less. Cached files count too.",
     ),
+    "streaming": Wording(
+        _LOST + "dropping cached files at their cgroup's memory limit, as is normal when more data passes "
+        "through than fits.",
+        "Nothing to do if each file is read or written once. If the same files are read again and again, "
+        "raise the limit until they fit.",
+    ),
     "host_reclaim": Wording(
         _LOST + "freeing memory, because the host has too little left.",
         "See who holds it with `free -h` and `ps -eo rss,pid,comm --sort=-rss | head`. Move or limit them, "
@@ -49,6 +60,14 @@ _RECLAIM = {
         "`sysctl vm.zone_reclaim_mode=0`.",
     ),
 }
+
+
+def _streams(window: Window, reclaims: list[Tally]) -> bool:
+    """Its reclaim is quick, and it does not keep faulting pages back in, as it may once while it starts."""
+    workload = reclaims[0].owner.workload
+    ticks = [tick for tick in window.ticks() if tick.of(workload, RECLAIM)]
+    faulting = sum(count(tick.of(workload, MAJOR_FAULT)) >= _FEW_FAULTS * tick.seconds for tick in ticks)
+    return _lost_ns(*reclaims) < _QUICK_NS * count(reclaims) and 2 * faulting <= len(ticks)
 
 
 @rule(
@@ -66,7 +85,9 @@ def mem_stall(window: Window, limits: Limits) -> Iterator[Finding]:
         causes = grouped(own, lambda tally: str(tally.attributes[CAUSE]))
         cause = max(causes, key=lambda cause: _lost_ns(*causes[cause]))
         cgroup = own[0].owner.workload.resource.get(CGROUP, "/")
-        yield _finding(level, cause, own, window, stalls=count(own), cause=cause, cgroup=cgroup)
+        finding = _finding(level, cause, own, window, stalls=count(own), cause=cause, cgroup=cgroup)
+        normal = cause == "cgroup_reclaim" and _streams(window, own)
+        yield replace(finding, level="ok", case="streaming") if normal else finding
 
 
 _FAULTS = {

@@ -50,12 +50,15 @@ class Alarm(NamedTuple):
 
 
 class Window:
-    def __init__(self, parts: Sequence[Part], alarms: Sequence[Alarm] = ()) -> None:
+    def __init__(self, parts: Sequence[Part], alarms: Sequence[Alarm] = (), whole_s: float = 0) -> None:
         self._parts = parts
         #: The open incidents, for a rule that judges `each` batch.
         self.alarms = alarms
+        self.duration_s = sum(part.duration_ns for part in parts) / 1e9
         #: Never under a second, so that no rate is extrapolated from a moment.
-        self.seconds = max(1.0, sum(part.duration_ns for part in parts) / 1e9)
+        self.seconds = max(1.0, self.duration_s)
+        #: For a tick, the seconds of the window that it is from.
+        self.whole_s = whole_s or self.seconds
         self.sources = {source for part in parts for source in part.seen}
         self._by_workload: dict[str | type, dict[Workload, list[Any]]] = {}
 
@@ -77,7 +80,7 @@ class Window:
 
     def ticks(self) -> list["Window"]:
         """Each batch alone, to tell a burst from a steady load. A whole life is one tick."""
-        return [Window([part]) for part in self._parts]
+        return [Window([part], whole_s=self.seconds) for part in self._parts]
 
     def only(self, sources: Collection[str | type], wanted: Callable[[Tally], bool]) -> "Window":
         """The same, without the unwanted tallies of those signals."""
