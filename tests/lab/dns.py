@@ -19,7 +19,7 @@ _ANSWER = b"\xc0\x0c" + struct.pack("!HHIH4B", 1, 1, 0, 4, 127, 0, 0, 9)
 _SERVFAIL, _NXDOMAIN = 2, 3
 
 
-def _reply(query):
+def reply(query):
     """By a word in the name: `good` has an address, `slow` has one in a while, and `broken` fails."""
     question = query[12 : query.index(0, 12) + 5]
     time.sleep(SLOW_S * (b"slow" in question))
@@ -37,7 +37,7 @@ def resolver():
 
         def serve():
             while (asked := server.recvfrom(512))[0]:
-                server.sendto(_reply(asked[0]), asked[1])
+                server.sendto(reply(asked[0]), asked[1])
 
         thread = threading.Thread(target=serve)
         thread.start()

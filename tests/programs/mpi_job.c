@@ -111,6 +111,23 @@ static void steps(int count, const char *extra)
 	MPI_File_close(&file);
 }
 
+/* Without end, rank 1 computes so many percent longer than the others. Rank 0 prints each of its waits. */
+static void uneven(int percent)
+{
+	if (!rank)
+		dprintf(1, "ready\n");
+	for (;;) {
+		double end = seconds(CLOCK_THREAD_CPUTIME_ID) + 0.0004 * (100 + (rank == 1) * percent), began;
+
+		while (seconds(CLOCK_THREAD_CPUTIME_ID) < end)
+			;
+		began = seconds(CLOCK_REALTIME);
+		MPI_Allreduce(out, in, 1, MPI_INT, MPI_MAX, WORLD);
+		if (!rank)
+			dprintf(1, "%f %f 1\n", began, seconds(CLOCK_REALTIME) - began);
+	}
+}
+
 /* Each rank leaves its pid in a file, and waits for one called `go`. */
 static void gate(void)
 {
@@ -156,6 +173,8 @@ int main(int count, char **arguments)
 			gate();
 		else if (!strcmp(*word, "steps"))
 			steps(atoi(word[1]), word[2]), word += 2;
+		else if (!strcmp(*word, "uneven"))
+			uneven(atoi(*++word));
 		else if (!strcmp(*word, "cost"))
 			cost(atoi(*++word));
 	return MPI_Finalize();
