@@ -91,10 +91,8 @@ def _queued(window: Window, wanted: Callable[[Owner], bool], least_ns: float) ->
             queued.run_ns += use.user_ns + use.system_ns
     for held in window.facts(CpuHeld) if found else ():
         if (queued := found.get(held.owner.workload)) and wanted(held.owner):
-            own = held.own or (
-                held.holder.workload in watched and _job(held.holder) == _job(held.owner) is not None
-            )
-            queued.held.append(held if own == held.own else replace(held, own=own))
+            job = None if held.own or held.holder.workload not in watched else _job(held.holder)
+            queued.held.append(replace(held, own=True) if job and job == _job(held.owner) else held)
     return found
 
 
