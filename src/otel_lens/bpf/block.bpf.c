@@ -1,6 +1,7 @@
 /* Block requests. Whoever queues a bio owns it, through splits and merges, whoever dispatches it. */
 #define LENS_PROBE 1
 #include "enclose.h"
+#include "pending.h"
 
 #ifdef LENS_BCC
 #include <linux/blk-mq.h>
@@ -75,7 +76,7 @@ struct queued_bio {
 	u16 writeback;
 };
 
-LENS_MAP(bios, MAP_HASH, u64, struct queued_bio, 32768);
+LENS_PENDING(bios, struct queued_bio, 32768)
 LENS_MAP(flushers, MAP_HASH, u64, u8, 1024); /* the tasks that are writing back the page cache */
 
 LENS_INLINE enum block_operation operation_of(struct bio *bio)
@@ -103,16 +104,13 @@ LENS_FUNC u32 complete_bio(u64 address, u32 left, int status, int last)
 {
 	struct bio *bio = (void *)address;
 	u32 size = KREAD(bio, bi_iter.bi_size), taken = size < left && !last ? size : left;
-	struct queued_bio *queued = bpf_map_lookup_elem(MAP(bios), &address), *next = NULL;
+	struct queued_bio *queued = bios_find(address), *next = NULL;
 	struct lens_state *lens = lens_state();
 
 	if (!queued || !lens || (size && !taken)) /* SCSI completes no bytes before it retries or fails */
 		return taken;
-	if (taken < left) {
-		u64 following = (u64)KREAD(bio, bi_next);
-
-		next = bpf_map_lookup_elem(MAP(bios), &following);
-	}
+	if (taken < left)
+		next = bios_find((u64)KREAD(bio, bi_next));
 	if (next && same_issuer(queued, next)) {
 		next->merged_bytes = queued->merged_bytes + taken;
 		if (queued->queued < next->queued)
@@ -134,7 +132,7 @@ LENS_FUNC u32 complete_bio(u64 address, u32 left, int status, int last)
 	}
 	queued->merged_bytes = 0;
 	if (taken >= size)
-		bpf_map_delete_elem(MAP(bios), &address);
+		bios_forget(address);
 	return taken;
 }
 
@@ -160,10 +158,10 @@ LENS_HOOK(block_rq_complete, 3)
 LENS_HOOK(block_bio_complete, 2)
 {
 	u64 bio = ctx[1];
-	struct queued_bio *queued = bpf_map_lookup_elem(MAP(bios), &bio);
+	struct queued_bio *queued = bios_find(bio);
 
 	if (queued && !queued->issued)
-		bpf_map_delete_elem(MAP(bios), &bio);
+		bios_forget(bio);
 	return 0;
 }
 
@@ -171,7 +169,7 @@ LENS_FUNC u64 issue_bios(u64 address, u64 now)
 {
 	NO_UNROLL
 	for (int i = 0; i < 16 && address; i++) {
-		struct queued_bio *queued = bpf_map_lookup_elem(MAP(bios), &address);
+		struct queued_bio *queued = bios_find(address);
 		struct bio *bio = (void *)address;
 
 		if (queued)
@@ -194,26 +192,23 @@ LENS_INLINE int issue(struct request *request)
 LENS_INLINE int split(struct bio *front)
 {
 	u64 address = (u64)front, whole = (u64)KREAD(front, bi_private);
-	struct queued_bio *queued = bpf_map_lookup_elem(MAP(bios), &whole);
+	struct queued_bio *queued = bios_find(whole);
 	struct lens_state *lens = lens_state();
 
 	if (queued && lens)
-		LENS_KEEP(lens, bios, &address, queued);
+		bios_keep(lens, address, queued);
 	else
-		bpf_map_delete_elem(MAP(bios), &address);
+		bios_forget(address);
 	return 0;
 }
 
 /* A kernel thread that writes back, or works for a cgroup (a throttled bio, a loop device), is no owner. */
 LENS_INLINE bool find_issuer(struct lens_state *lens, struct bio *bio, struct queued_bio *queued)
 {
-	u64 address = bpf_get_current_task();
-	struct task_struct *task = (void *)address;
-
-	if (KREAD(task, flags) & PF_KTHREAD) {
+	if (CURRENT_FIELD(flags) & PF_KTHREAD) {
 		BLKG *group = (void *)KREAD(bio, bi_blkg);
 		struct cgroup_subsys_state *blkcg = (void *)KREAD(group, blkcg);
-		bool flushing = bpf_map_lookup_elem(MAP(flushers), &address);
+		bool flushing = bpf_map_lookup_elem(MAP(flushers), &(u64){bpf_get_current_task()});
 
 		if (flushing || KREAD(blkcg, parent)) {
 			queued->writeback = flushing;
@@ -233,9 +228,9 @@ LENS_INLINE int queue(struct bio *bio)
 		queued.writeback &= queued.operation == OPERATION_WRITE;
 		lens_read_enclosure(lens, &queued.origin);
 		queued.queued = bpf_ktime_get_boot_ns();
-		LENS_KEEP(lens, bios, &address, &queued);
+		bios_keep(lens, address, &queued);
 	} else {
-		bpf_map_delete_elem(MAP(bios), &address); /* a reused address inherits no owner */
+		bios_forget(address); /* a reused address inherits no owner */
 	}
 	return 0;
 }

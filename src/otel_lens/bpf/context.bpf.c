@@ -10,7 +10,7 @@ LENS_UPROBE(thread_ready)
 	struct lens_origin origin;
 
 	if (lens && lens_owner(lens, lens_pid(lens), &origin)) {
-		lens->publishing = true;
+		lens->publishing = lens->announcing = true;
 		LENS_KEEP(lens, announced_threads, &task, &variable);
 	}
 	return 0;

@@ -2,6 +2,7 @@
  * leaves its CPU, what its clocks have gained is the wait before this turn, and the turn. */
 #define LENS_PROBE 7
 #include "cpu_causes.h"
+#include "switch.h"
 
 #define MS 1000000ULL
 /* Samples are taken where a clock passes a multiple of a power of two, so their chance grows with time. */
@@ -46,6 +47,7 @@ LENS_FUNC int follow(u32 pid)
 	read_quota(&quota);
 	thread->throttled_ns = quota.throttled_ns;
 	thread->origin = origin;
+	thread->process_traced = origin.traced;
 	thread->pid = pid;
 	return 0;
 }
@@ -53,17 +55,21 @@ LENS_FUNC int follow(u32 pid)
 /* The current thread's entry, if it is watched. */
 LENS_INLINE struct thread *watched_thread(struct lens_state *lens)
 {
+	u32 owner_changes = lens->owner_changes, pid;
 	struct thread *thread = current_thread();
-	u32 pid = thread ? thread->pid : lens_pid(lens);
-	struct lens_process *process = bpf_map_lookup_elem(MAP(processes), &pid);
-	struct task_struct *task;
+	struct lens_process *process;
 
-	if (thread && (!process || (process->owner && process->owner == thread->origin.owner)))
+	if (thread && thread->owner_changes == owner_changes)
 		return thread;
-	if (!thread && (process ? process->outside || process->role > ROLE_WATCHED : lens->scope < SCOPE_CGROUPS))
+	if (CURRENT_FIELD(flags) & PF_KTHREAD)
 		return NULL;
-	task = CURRENT;
-	if (KREAD(task, flags) & PF_KTHREAD)
+	pid = thread ? thread->pid : lens_pid(lens);
+	process = bpf_map_lookup_elem(MAP(processes), &pid);
+	if (thread && (!process || (process->owner && process->owner == thread->origin.owner))) {
+		thread->owner_changes = owner_changes;
+		return thread;
+	}
+	if (!thread && (process ? process->outside || process->role > ROLE_WATCHED : lens->scope < SCOPE_CGROUPS))
 		return NULL;
 	follow(pid);
 	return current_thread();
@@ -93,7 +99,7 @@ LENS_INLINE void add_wait(struct lens_state *lens, struct cpu_control *control, 
 		thread->round = round;
 		ADD(usage->threads, 1);
 		if (task != KREAD(task, group_leader))
-			usage->thread_pointers[usage->threads % THREAD_SAMPLES] = THREAD_POINTER(task);
+			usage->thread_pointers[usage->threads % THREAD_SAMPLES] = THREAD_POINTER;
 	}
 	if (usage->sums.waited >= URGENT_WAIT_NS)
 		control->urgent = true;
@@ -109,30 +115,26 @@ LENS_INLINE void add_wait(struct lens_state *lens, struct cpu_control *control, 
 		record_span(end - ns, end, turn, throttled);
 }
 
-LENS_FUNC int note_parent(void)
+LENS_INLINE void note_parent(struct thread *thread)
 {
-	struct thread *thread = current_thread();
-	struct lens_process *process;
-	struct lens_origin found = {};
+	struct switched_span *span = switched_span(thread->pid);
 
-	if (!thread || !(process = bpf_map_lookup_elem(MAP(processes), &thread->pid)))
-		return 0;
-	found.traced = process->traced;
-	lens_read_parent(thread->pid, &found);
-	thread->origin.parent = found.parent;
-	thread->origin.traced = found.traced;
-	return 0;
+	if (!span)
+		return;
+	thread->origin.parent = span->parent;
+	thread->origin.traced = span->found ? span->parent.span_id != 0 : thread->process_traced;
 }
 
 LENS_INLINE void account(struct lens_state *lens, struct thread *thread, u64 began, bool preempted)
 {
 	struct cpu_control *control = ONLY(cpu_control);
 	struct clocks now, *last = &thread->clocks;
-	u32 state = read_clocks(&now), round;
+	u32 state = current_state(), round;
 	struct usage *usage;
 
 	if (!control)
 		return;
+	read_clocks(&now);
 	round = *(volatile u32 *)&control->round;
 	usage = find_or_add(lens, MAP(cpu_usage), &(struct usage_key){thread->origin.owner, round});
 	if (usage) {
@@ -158,7 +160,7 @@ LENS_INLINE void account(struct lens_state *lens, struct thread *thread, u64 beg
 			control->urgent = true;
 		bpf_map_delete_elem(MAP(cpu_threads), &(u64){bpf_get_current_task()});
 	} else if (lens->publishing && lens->level >= LEVEL_TRACED) {
-		note_parent();
+		note_parent(thread);
 	}
 }
 

@@ -3,7 +3,6 @@
 #include "lens.h"
 #include "cpu_task.h"
 
-#define MAP_PERCPU_ARRAY 6
 #define TURNS 16
 #define THREAD_SAMPLES 4
 
@@ -29,6 +28,8 @@ struct thread {
 	struct lens_origin origin; /* as it last left a CPU, and so during the wait that followed */
 	u64 unexplained_ns, throttled_ns;
 	u32 pid, round;
+	u32 owner_changes; /* as they were when its owner was last checked */
+	u32 process_traced;
 };
 
 struct usage_key { u64 owner, round; };

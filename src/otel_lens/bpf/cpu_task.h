@@ -14,37 +14,23 @@ struct task_group {
 };
 struct signal_struct___cpu { struct pid *pids[4]; };
 struct task_struct___cpu {
-	unsigned int __state;
 	struct { u64 sum_exec_runtime; } se;
 	struct task_group *sched_task_group;
 	struct { unsigned long pcount; u64 run_delay; } sched_info;
 	u64 utime, stime;
 };
-/* Until 2f064a59a11f ("sched: Change task_struct::state"). */
-struct task_struct___before { long state; };
 KERNEL_TYPES_END
+#define SCHEDULED(field) CURRENT_AS(task_struct___cpu, field)
 
 /* Nanoseconds since the thread began. The first two are exact; the others grow by timer ticks. */
 struct clocks {
 	u64 waited, ran, user, system;
 };
 
-/* Returns the task's state. Plain loads cost a tenth of a KREAD, where the kernel allows them. */
-LENS_INLINE u32 read_clocks(struct clocks *clocks)
+LENS_INLINE void read_clocks(struct clocks *clocks)
 {
-	struct task_struct___cpu *task;
-
-	if (KERNEL_HAS_HELPER(BPF_FUNC_task_pt_regs)) { /* which is younger than the one called here */
-		task = bpf_get_current_task_btf();
-		*clocks = (struct clocks){task->sched_info.run_delay, task->se.sum_exec_runtime, task->utime, task->stime};
-		if (KERNEL_HAS(task, __state))
-			return task->__state;
-	} else {
-		task = (void *)CURRENT;
-		*clocks = (struct clocks){KREAD(task, sched_info.run_delay), KREAD(task, se.sum_exec_runtime),
-					  KREAD(task, utime), KREAD(task, stime)};
-	}
-	return KERNEL_HAS(task, __state) ? KREAD(task, __state) : KREAD((struct task_struct___before *)task, state);
+	*clocks = (struct clocks){SCHEDULED(sched_info.run_delay), SCHEDULED(se.sum_exec_runtime), SCHEDULED(utime),
+				  SCHEDULED(stime)};
 }
 
 struct quota {

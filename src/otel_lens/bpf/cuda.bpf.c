@@ -78,9 +78,7 @@ KERNEL_TYPES_END
 /* It moves only at ticks and switches, so it is right over many calls and not for one. */
 LENS_INLINE u64 cpu_ns(void)
 {
-	struct task_struct___cuda *task = (void *)bpf_get_current_task();
-
-	return KREAD(task, se.sum_exec_runtime);
+	return CURRENT_AS(task_struct___cuda, se.sum_exec_runtime);
 }
 
 LENS_INLINE struct cuda_state *cuda(void)

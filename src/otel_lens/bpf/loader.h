@@ -16,7 +16,7 @@
 
 #define LENS_INLINE static inline __attribute__((always_inline, unused))
 
-enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PROGRAMS = 3, MAP_LRU_HASH = 9, MAP_RINGBUF = 27 };
+enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PROGRAMS = 3, MAP_PERCPU_ARRAY = 6, MAP_LRU_HASH = 9, MAP_RINGBUF = 27 };
 enum { MAP_REPLACE = 0, MAP_IF_NEW = 1 };
 
 #ifdef LENS_BCC
@@ -65,14 +65,16 @@ enum { false, true };
 char lens_licence[] SEC("license") = "GPL";
 
 #define HELPER(id, result, name, ...) static result (*const name)(__VA_ARGS__) __attribute__((unused)) = (void *)id
+/* Its result is the same throughout a run, so the compiler calls it once in each function. */
+#define STEADY_HELPER __attribute__((const)) HELPER
 HELPER(1, void *, bpf_map_lookup_elem, void *map, const void *key);
 HELPER(2, long, bpf_map_update_elem, void *map, const void *key, const void *value, u64 flags);
 HELPER(3, long, bpf_map_delete_elem, void *map, const void *key);
 HELPER(8, u32, bpf_get_smp_processor_id, void);
 HELPER(12, long, bpf_tail_call, void *context, void *programs, u32 index);
-HELPER(14, u64, bpf_get_current_pid_tgid, void);
+STEADY_HELPER(14, u64, bpf_get_current_pid_tgid, void);
 HELPER(15, u64, bpf_get_current_uid_gid, void);
-HELPER(35, u64, bpf_get_current_task, void);
+STEADY_HELPER(35, u64, bpf_get_current_task, void);
 HELPER(112, long, bpf_probe_read_user, void *to, u32 size, const void *from);
 HELPER(113, long, bpf_probe_read_kernel, void *to, u32 size, const void *from);
 HELPER(114, long, bpf_probe_read_user_str, void *to, u32 size, const void *from);
@@ -83,7 +85,7 @@ HELPER(131, void *, bpf_ringbuf_reserve, void *ring, u64 size, u64 flags);
 HELPER(132, void, bpf_ringbuf_submit, void *data, u64 flags);
 HELPER(133, void, bpf_ringbuf_discard, void *data, u64 flags);
 HELPER(134, u64, bpf_ringbuf_query, void *ring, u64 what);
-HELPER(158, void *, bpf_get_current_task_btf, void);
+STEADY_HELPER(158, void *, bpf_get_current_task_btf, void);
 HELPER(175, u64 *, bpf_task_pt_regs, void *task);
 
 /* The helpers that Linux 5.10 lacks. */

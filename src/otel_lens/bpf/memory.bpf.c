@@ -4,6 +4,7 @@
  * when it has risen, the sleep before it was that fault's. */
 #define LENS_PROBE 8
 #include "lens.h"
+#include "switch.h"
 #include "syscall.h"
 
 #define PF_EXITING 0x4
@@ -13,9 +14,6 @@
 KERNEL_TYPES_BEGIN
 struct sched_info___memory { u64 run_delay; };
 struct task_struct___memory { unsigned long min_flt, maj_flt; struct sched_info___memory sched_info; };
-/* Until 2f064a59a11f ("sched: Change task_struct::state"), and after it. */
-struct task_struct___long_state { long state; };
-struct task_struct___int_state { unsigned int __state; };
 KERNEL_TYPES_END
 
 enum memory_signal { SIGNAL_RECLAIM = LENS_SIGNAL(0), SIGNAL_MAJOR_FAULT = LENS_SIGNAL(1) };
@@ -99,9 +97,9 @@ LENS_INLINE struct fault_slot *slot_of(u64 task)
 	return bpf_map_lookup_elem(MAP(fault_slots), &index);
 }
 
-LENS_INLINE u64 major_faults(u64 task)
+LENS_INLINE u64 major_faults(void)
 {
-	return KREAD((struct task_struct___memory *)task, maj_flt);
+	return CURRENT_AS(task_struct___memory, maj_flt);
 }
 
 LENS_INLINE u64 time_queued(u64 address)
@@ -194,7 +192,7 @@ LENS_FUNC int leave_cpu(u64 faults, int blocked)
 	struct lens_origin origin;
 	struct faulter *faulter;
 
-	if (!slot || !lens || KREAD((struct task_struct *)task, flags) & (PF_KTHREAD | PF_EXITING))
+	if (!slot || !lens || CURRENT_FIELD(flags) & (PF_KTHREAD | PF_EXITING))
 		return 0;
 	if (lens_syscall_number(lens_user_registers()) < 0)
 		minor = KREAD((struct task_struct___memory *)task, min_flt);
@@ -225,7 +223,7 @@ LENS_FUNC int leave_cpu(u64 faults, int blocked)
 
 LENS_INLINE int on_switch(u64 *ctx, u64 state)
 {
-	u64 previous = ctx[1], next = ctx[2], faults = major_faults(previous);
+	u64 previous = ctx[1], next = ctx[2], faults = major_faults();
 	bool blocked = !(u8)ctx[0] && state & TASK_UNINTERRUPTIBLE;
 	struct fault_slot *slot = slot_of(next);
 
@@ -247,7 +245,7 @@ LENS_INLINE int on_switch(u64 *ctx, u64 state)
 
 LENS_HOOK(sched_process_exit, 1)
 {
-	u64 task = ctx[0], faults = major_faults(task);
+	u64 task = ctx[0], faults = major_faults();
 	struct fault_slot *slot = slot_of(task);
 	struct faulter *faulter;
 
@@ -262,12 +260,5 @@ LENS_HOOK(sched_process_exit, 1)
 	return 0;
 }
 
-LENS_HOOK(sched_switch, 3)
-{
-	struct task_struct___long_state *old = (void *)ctx[1];
-	struct task_struct___int_state *new = (void *)ctx[1];
-
-	return on_switch(ctx, KERNEL_HAS(new, __state) ? KREAD(new, __state) : KREAD(old, state));
-}
-
+LENS_HOOK(sched_switch, 3) { return on_switch(ctx, current_state()); }
 LENS_HOOK(sched_switch, 4) { return on_switch(ctx, ctx[3]); }

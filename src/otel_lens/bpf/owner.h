@@ -297,6 +297,7 @@ LENS_FUNC int lens_introduce(u32 pid)
 		return 0;
 	}
 	process->owner = arrival->owner;
+	ADD(lens->owner_changes, 1); /* two threads may introduce their process at once */
 	bpf_ringbuf_submit(arrival, lens_ring_flags());
 	return 0;
 }

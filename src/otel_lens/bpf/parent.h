@@ -8,7 +8,9 @@ struct lens_thread_context {
 	struct lens_parent span;
 	u8 valid;
 	u8 flags;
-} __attribute__((packed));
+	u8 rest[6]; /* not read */
+};
+#define THREAD_CONTEXT_BYTES __builtin_offsetof(struct lens_thread_context, rest)
 
 /* User memory is read onto the stack, never into a map or the ring. With hardened usercopy, Linux 5.19 to 6.3
  * take a lock to check those, which can deadlock in the scheduler's hooks. So keep origins on the stack too. */
@@ -34,56 +36,64 @@ LENS_INLINE u64 lens_thread_local(struct lens_tls *tls, u64 thread_pointer)
 	return block && block != -1ULL ? block + tls->offset : 0;
 }
 
-/* The record that such a variable points to, if it holds a span. */
-LENS_FUNC u64 lens_live_record(u64 variable)
+/* Reads the record that such a variable points to. Returns its address if it holds a span. */
+LENS_INLINE u64 lens_live_record(struct lens_state *lens, u64 variable, struct lens_thread_context *context)
 {
 	u64 record = variable ? lens_user_word(variable) : 0;
-	struct lens_thread_context context;
 
 	if (!record)
 		return 0;
-	if (bpf_probe_read_user(&context, sizeof(context), (void *)record)) {
-		struct lens_state *lens = lens_state();
-
-		if (lens)
-			lens_drop(lens, DROP_CONTEXT_UNMAPPED);
+	if (bpf_probe_read_user(context, THREAD_CONTEXT_BYTES, (void *)record)) {
+		lens_drop(lens, DROP_CONTEXT_UNMAPPED);
 		return 0;
 	}
-	if (context.valid != 1 || !context.span.span_id || !(context.span.trace_id[0] | context.span.trace_id[1]))
+	if (context->valid != 1 || !context->span.span_id || !(context->span.trace_id[0] | context->span.trace_id[1]))
 		return 0;
 	return record;
 }
 
-LENS_FUNC u64 lens_find_record(u32 pid)
+/* The same for the first of the current thread's variables that has a span. */
+LENS_INLINE u64 lens_find_record(u32 pid, struct lens_thread_context *context)
 {
 	struct lens_publisher *publisher = bpf_map_lookup_elem(MAP(publishers), &pid);
-	u64 address = bpf_get_current_task(), record = 0, *announced;
-	struct task_struct *task = (void *)address;
+	struct lens_state *lens = lens_state();
+	u64 record = 0, *announced;
 
+	if (!lens)
+		return 0;
 	if (publisher) {
-		u64 thread_pointer = THREAD_POINTER(task);
+		u64 thread_pointer = THREAD_POINTER;
 
-		if (KREAD(task, flags) & PF_IO_WORKER) /* it has the thread pointer of whoever made it */
+		if (CURRENT_FIELD(flags) & PF_IO_WORKER) /* it has the thread pointer of whoever made it */
 			return 0;
-		record = lens_live_record(lens_thread_local(&publisher->copies[0], thread_pointer))
-			     ?: lens_live_record(lens_thread_local(&publisher->copies[1], thread_pointer));
+		record = lens_live_record(lens, lens_thread_local(&publisher->copies[0], thread_pointer), context)
+			     ?: lens_live_record(lens, lens_thread_local(&publisher->copies[1], thread_pointer), context);
 	}
-	if (record)
+	if (record || !lens->announcing)
 		return record;
-	announced = bpf_map_lookup_elem(MAP(announced_threads), &address);
-	return announced ? lens_live_record(*announced) : 0;
+	announced = bpf_map_lookup_elem(MAP(announced_threads), &(u64){bpf_get_current_task()});
+	return announced ? lens_live_record(lens, *announced, context) : 0;
+}
+
+#define UNSAMPLED 1
+
+/* The address of the thread's span, or UNSAMPLED, or 0 outside any. */
+LENS_FUNC u64 lens_find_span(u32 pid)
+{
+	struct lens_thread_context context;
+	u64 record = lens_find_record(pid, &context);
+
+	return record && !(context.flags & 1) ? UNSAMPLED : record;
 }
 
 /* Sets the origin's parent if the thread is in a sampled span. In one that is not, nothing is traced. */
 LENS_INLINE void lens_read_parent(u32 pid, struct lens_origin *origin)
 {
-	struct lens_thread_context *context = (void *)lens_find_record(pid);
-	u8 flags;
+	u64 span = lens_find_span(pid);
 
-	if (!context)
+	if (!span)
 		return;
-	bpf_probe_read_user(&flags, sizeof(flags), &context->flags);
-	origin->traced = flags & 1;
+	origin->traced = span != UNSAMPLED;
 	if (origin->traced)
-		bpf_probe_read_user(&origin->parent, sizeof(origin->parent), context);
+		bpf_probe_read_user(&origin->parent, sizeof(origin->parent), (void *)span);
 }

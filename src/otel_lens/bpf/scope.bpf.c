@@ -15,131 +15,124 @@ LENS_EXPORT(struct, lens_departure);
 LENS_EXPORT(struct, lens_mapping);
 LENS_EXPORT(struct, lens_command_line);
 
-/* Ends a process's owner. Its next event, if it has one, introduces it afresh. */
-LENS_INLINE void retire(struct lens_state *lens, u32 pid, struct lens_process *process)
+struct known {
+	struct lens_state *lens;
+	struct lens_process *process;
+	u32 pid;
+};
+
+/* Whether a task's process has an entry. */
+LENS_INLINE bool find(struct task_struct *task, struct known *known)
 {
-	struct lens_departure departure = {NOTICE_DEPARTURE, pid, process->owner};
+	*known = (struct known){lens_state()};
+	if (!known->lens)
+		return false;
+	known->pid = lens_pid_of(known->lens, task);
+	known->process = bpf_map_lookup_elem(MAP(processes), &known->pid);
+	return known->process;
+}
+
+/* Ends a process's owner. Its next event, if it has one, introduces it afresh. */
+LENS_INLINE void retire(struct known *known)
+{
+	struct lens_process *process = known->process;
+	struct lens_departure departure = {NOTICE_DEPARTURE, known->pid, process->owner};
 
 	process->owner = 0;
 	process->outside = false;
+	ADD(known->lens->owner_changes, 1);
 	__builtin_memset(process->variables, 0, sizeof(process->variables));
 	if (departure.owner && bpf_ringbuf_output(MAP(notices), &departure, sizeof(departure), lens_ring_flags()))
-		lens_drop(lens, DROP_RING_FULL);
+		lens_drop(known->lens, DROP_RING_FULL);
 }
 
-LENS_INLINE void forget(struct lens_state *lens, u32 pid, struct lens_process *process)
+LENS_INLINE void forget(struct known *known)
 {
-	retire(lens, pid, process);
-	bpf_map_delete_elem(MAP(processes), &pid);
-	bpf_map_delete_elem(MAP(publishers), &pid);
+	retire(known);
+	bpf_map_delete_elem(MAP(processes), &known->pid);
+	LENS_DISCARD(publishers, &known->pid);
 }
 
-LENS_INLINE void forget_thread(struct lens_state *lens)
+LENS_INLINE void forget_thread(void)
 {
-	u64 task = bpf_get_current_task();
+	struct lens_state *lens = lens_state();
 
-	if (lens->publishing)
-		bpf_map_delete_elem(MAP(announced_threads), &task);
-	if (lens->enclosing) {
-		u32 tid = lens_tid(lens);
-
-		bpf_map_delete_elem(MAP(enclosures), &tid);
-	}
+	if (lens && lens->announcing)
+		bpf_map_delete_elem(MAP(announced_threads), &(u64){bpf_get_current_task()});
+	if (lens && lens->enclosing)
+		bpf_map_delete_elem(MAP(enclosures), &(u32){lens_tid(lens)});
 }
 
 LENS_HOOK(sched_process_free, 1)
 {
 	u64 task = ctx[0];
-	u32 *found = bpf_map_lookup_elem(MAP(leaving), &task), pid;
-	struct lens_state *lens = lens_state();
-	struct lens_process *process;
+	u32 *pid = bpf_map_lookup_elem(MAP(leaving), &task);
+	struct known known = {lens_state()};
 
-	if (!found || !lens)
+	if (!pid || !known.lens)
 		return 0;
-	pid = *found;
+	known.pid = *pid;
 	bpf_map_delete_elem(MAP(leaving), &task);
-	process = bpf_map_lookup_elem(MAP(processes), &pid);
-	if (process && process->last_task == task) /* else the pid is already another's */
-		forget(lens, pid, process);
+	known.process = bpf_map_lookup_elem(MAP(processes), &known.pid);
+	if (known.process && known.process->last_task == task) /* else the pid is already another's */
+		forget(&known);
 	return 0;
 }
 
 LENS_HOOK(sched_process_exit, 1)
 {
-	struct lens_state *lens = lens_state();
-	struct lens_process *process;
-	u32 pid;
+	struct known known;
 
-	if (!lens)
-		return 0;
-	forget_thread(lens);
-	pid = lens_pid(lens);
-	process = bpf_map_lookup_elem(MAP(processes), &pid);
-	if (process)
-		lens_note_exit(pid, process);
+	forget_thread();
+	if (find(CURRENT, &known))
+		lens_note_exit(known.pid, known.process);
 	return 0;
 }
 
 LENS_HOOK(sched_process_fork, 2)
 {
 	struct task_struct *task = (void *)ctx[1];
-	struct lens_state *lens = lens_state();
-	struct lens_process *process, child = {};
 	struct lens_publisher *publisher;
-	u32 parent_pid, pid;
+	struct lens_process entry = {};
+	struct known parent, child;
 
-	if (!lens || KREAD(task, group_leader) != task)
+	if (KREAD(task, group_leader) != task)
 		return 0;
-	pid = lens_pid_of(lens, task);
-	process = bpf_map_lookup_elem(MAP(processes), &pid);
-	if (process) /* the pid is reused */
-		forget(lens, pid, process);
-
-	parent_pid = lens_pid(lens);
-	publisher = bpf_map_lookup_elem(MAP(publishers), &parent_pid);
+	if (find(task, &child)) /* the pid is reused */
+		forget(&child);
+	if (!find(CURRENT, &parent))
+		return 0;
+	publisher = bpf_map_lookup_elem(MAP(publishers), &parent.pid);
 	if (publisher)
-		LENS_KEEP(lens, publishers, &pid, publisher);
-	process = bpf_map_lookup_elem(MAP(processes), &parent_pid);
-	if (!process || (process->role == ROLE_NONE && !publisher))
+		LENS_KEEP(parent.lens, publishers, &child.pid, publisher);
+	else if (parent.process->role == ROLE_NONE)
 		return 0;
-	child.role = process->role == ROLE_LAUNCHER ? ROLE_LAUNCHED : process->role;
-	if (bpf_map_update_elem(MAP(processes), &pid, &child, MAP_REPLACE))
-		lens_drop(lens, DROP_PROCESSES_FULL);
+	entry.role = parent.process->role == ROLE_LAUNCHER ? ROLE_LAUNCHED : parent.process->role;
+	if (bpf_map_update_elem(MAP(processes), &child.pid, &entry, MAP_REPLACE))
+		lens_drop(parent.lens, DROP_PROCESSES_FULL);
 	return 0;
 }
 
 LENS_HOOK(sched_process_exec, 3)
 {
-	struct lens_state *lens = lens_state();
-	struct lens_process *process;
-	u32 pid;
+	struct known known;
 
-	if (!lens)
+	forget_thread();
+	if (!find(CURRENT, &known))
 		return 0;
-	forget_thread(lens);
-	pid = lens_pid(lens);
-	process = bpf_map_lookup_elem(MAP(processes), &pid);
-	if (!process)
-		return 0;
-	retire(lens, pid, process);
-	bpf_map_delete_elem(MAP(publishers), &pid);
-	if (process->role == ROLE_LAUNCHED)
-		process->role = ROLE_WATCHED;
+	retire(&known);
+	LENS_DISCARD(publishers, &known.pid);
+	if (known.process->role == ROLE_LAUNCHED)
+		known.process->role = ROLE_WATCHED;
 	return 0;
 }
 
 LENS_HOOK(cgroup_attach_task, 4)
 {
-	struct lens_state *lens = lens_state();
-	struct lens_process *process;
-	u32 pid;
+	struct known known;
 
-	if (!lens)
-		return 0;
-	pid = lens_pid_of(lens, (void *)ctx[2]);
-	process = bpf_map_lookup_elem(MAP(processes), &pid);
-	if (process)
-		retire(lens, pid, process);
+	if (find((void *)ctx[2], &known))
+		retire(&known);
 	return 0;
 }
 

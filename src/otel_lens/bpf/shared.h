@@ -52,6 +52,8 @@ struct lens_state {
 	u32 allowance;	   /* spans for each share in this epoch */
 	u16 publishing;	   /* whether any process is known to publish its spans */
 	u16 enclosing;	   /* whether `enclosures` is in use */
+	u32 announcing;	   /* whether `announced_threads` is */
+	u32 owner_changes; /* while this stands still, every process has the owner that it had */
 	u64 epoch_began;
 	u64 slow_ns[LENS_PROBES];
 	struct lens_variable variables[LENS_VARIABLES];
@@ -212,6 +214,9 @@ LENS_INLINE void lens_drop(struct lens_state *lens, enum lens_drop reason)
 /* Keeps an event's start until its end, and counts it if there is no room. */
 #define LENS_KEEP(lens, map, key, value) \
 	(bpf_map_update_elem(MAP(map), key, value, MAP_REPLACE) ? lens_drop(lens, DROP_PENDING_FULL) : (void)0)
+
+/* For a key that is seldom there: a deletion takes a lock even then, and a lookup does not. */
+#define LENS_DISCARD(map, key) (bpf_map_lookup_elem(MAP(map), key) ? bpf_map_delete_elem(MAP(map), key) : 0)
 
 enum { RING_QUIETLY = 1, RING_AND_WAKE = 2 };
 

@@ -68,10 +68,21 @@ struct lens_cgroup_link {
 	void *in_cgroup[2], *in_set[2];
 };
 
-#ifdef LENS_ARCH_x86_64
-#define THREAD_POINTER(task) KREAD(task, thread.fsbase)
-#else
-#define THREAD_POINTER(task) KREAD(task, thread.uw.tp_value)
-#endif
-
 #define CURRENT ((struct task_struct *)bpf_get_current_task())
+
+/* A field of the current task, in this flavour of task_struct. From Linux 5.15 it is a plain load, which costs a
+ * tenth of a KREAD. The helper that we ask about is younger than the one that we call. */
+#ifdef LENS_BCC
+#define CURRENT_AS(flavour, field) KREAD((struct flavour *)CURRENT, field)
+#else
+#define CURRENT_AS(flavour, field)                                                                          \
+	(KERNEL_HAS_HELPER(BPF_FUNC_task_pt_regs) ? ((struct flavour *)bpf_get_current_task_btf())->field \
+						  : KREAD((struct flavour *)CURRENT, field))
+#endif
+#define CURRENT_FIELD(field) CURRENT_AS(task_struct, field)
+
+#ifdef LENS_ARCH_x86_64
+#define THREAD_POINTER CURRENT_FIELD(thread.fsbase)
+#else
+#define THREAD_POINTER CURRENT_FIELD(thread.uw.tp_value)
+#endif

@@ -1,6 +1,7 @@
 /* TCP connects, retransmits and drops. A socket belongs to the task that called connect() or listen(). */
 #define LENS_PROBE 2
 #include "lens.h"
+#include "pending.h"
 
 #ifdef LENS_BCC
 #include <linux/tcp.h>
@@ -69,8 +70,8 @@ struct listener {
 	u64 sockets; /* several can share a port */
 };
 
-LENS_MAP(connects, MAP_HASH, u64, struct connecting, 16384);  /* by socket */
-LENS_MAP(routing, MAP_HASH, u64, struct connecting, 1024);    /* by task, until its SYN is ready */
+LENS_PENDING(connects, struct connecting, 16384) /* by socket */
+LENS_PENDING(routing, struct connecting, 1024)	 /* by task, until its SYN is ready */
 LENS_MAP(connections, MAP_HASH, u64, struct connection, 65536); /* by socket */
 LENS_MAP(listeners, MAP_HASH, struct listener_key, struct listener, 4096);
 
@@ -158,7 +159,7 @@ LENS_INLINE void record_connect(struct lens_state *lens, struct connecting *conn
 
 LENS_FUNC int end_connect(u64 socket, int failed)
 {
-	struct connecting *connecting = bpf_map_lookup_elem(MAP(connects), &socket);
+	struct connecting *connecting = connects_find(socket);
 	struct lens_state *lens = lens_state();
 	struct tcp_sock *tcp = (void *)socket;
 	struct sock *sk = (void *)socket;
@@ -170,7 +171,7 @@ LENS_FUNC int end_connect(u64 socket, int failed)
 		error = KREAD(sk, sk_err) ?: KREAD(tcp, segs_out) ? ECANCELED : EADDRNOTAVAIL;
 	connecting->peer.syn_retransmits = KREAD(tcp, total_retrans);
 	record_connect(lens, connecting, error);
-	bpf_map_delete_elem(MAP(connects), &socket);
+	connects_forget(socket);
 	return 0;
 }
 
@@ -205,7 +206,7 @@ LENS_FUNC int accept_socket(u64 socket)
 		bpf_map_update_elem(MAP(connections), &socket,
 				    &(struct connection){listener->owner, KREAD(tcp, total_retrans)}, MAP_REPLACE);
 	else
-		bpf_map_delete_elem(MAP(connections), &socket);
+		LENS_DISCARD(connections, &socket);
 	return 0;
 }
 
@@ -221,8 +222,8 @@ LENS_FUNC int open_socket(u64 socket, int listening)
 		u32 pid = lens ? lens_pid(lens) : 0;
 		struct lens_process *process = bpf_map_lookup_elem(MAP(processes), &pid);
 
-		bpf_map_delete_elem(MAP(connects), &socket); /* a reused address inherits no owner */
-		bpf_map_delete_elem(MAP(connections), &socket);
+		connects_forget(socket); /* a reused address inherits no owner */
+		LENS_DISCARD(connections, &socket);
 		if (process && process->role == ROLE_AGENT && !listening)
 			bpf_map_update_elem(MAP(connections), &socket, &(struct connection){AGENTS_OWN}, MAP_REPLACE);
 	} else if (listening) {
@@ -233,10 +234,9 @@ LENS_FUNC int open_socket(u64 socket, int listening)
 		read_address(common, &connecting.peer);
 		connecting.peer.port = connection.port;
 		connecting.start = bpf_ktime_get_boot_ns();
-		LENS_KEEP(lens, connects, &socket, &connecting);
+		connects_keep(lens, socket, &connecting);
 		LENS_KEEP(lens, connections, &socket, &connection);
-		if (bpf_map_lookup_elem(MAP(routing), &task))
-			bpf_map_delete_elem(MAP(routing), &task);
+		routing_forget(task);
 	}
 	return 0;
 }
@@ -260,7 +260,7 @@ LENS_INLINE void close_socket(u64 socket, int listening)
 	} else {
 		catch_up(socket, connection);
 		if (connection->port) /* in case its connect's end was missed */
-			bpf_map_delete_elem(MAP(connects), &socket);
+			connects_forget(socket);
 	}
 	bpf_map_delete_elem(MAP(connections), &socket);
 }
@@ -340,21 +340,21 @@ LENS_FUNC int begin_routing(u64 address, int ipv6)
 	else
 		bpf_probe_read_kernel(&connecting.peer.address[3], 4, (void *)address + 4);
 	connecting.start = bpf_ktime_get_boot_ns();
-	LENS_KEEP(lens, routing, &task, &connecting);
+	routing_keep(lens, task, &connecting);
 	return 0;
 }
 
 LENS_FUNC int end_routing(int result)
 {
 	u64 task = bpf_get_current_task();
-	struct connecting *connecting = bpf_map_lookup_elem(MAP(routing), &task);
+	struct connecting *connecting = routing_find(task);
 	struct lens_state *lens = lens_state();
 
 	if (!connecting || !lens)
 		return 0;
 	if (result < 0)
 		record_connect(lens, connecting, -result);
-	bpf_map_delete_elem(MAP(routing), &task);
+	routing_forget(task);
 	return 0;
 }
 

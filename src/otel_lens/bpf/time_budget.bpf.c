@@ -1,6 +1,7 @@
 /* Sums each wait of a thread in a sampled span, classed by what the thread blocked in. */
 #define LENS_PROBE 4
 #include "time_budget.h"
+#include "switch.h"
 #include "syscall.h"
 
 LENS_EXPORT(enum, budget_part);
@@ -14,8 +15,6 @@ enum { AF_UNIX = 1, AF_INET = 2, AF_INET6 = 10 };
 #define X86_ONLY(number) SYSCALL(number, 0x10000 + number)
 
 KERNEL_TYPES_BEGIN
-struct task_struct___new { unsigned int __state; };
-struct task_struct___old { long state; };
 struct task_struct___bits { unsigned in_iowait : 1, in_memstall : 1; };
 struct super_block___budget { char s_id[32]; };
 struct inode___budget { unsigned short i_mode; struct super_block___budget *i_sb; };
@@ -39,14 +38,6 @@ enum { FIELD_OFFSET = 0, FIELD_BYTES = 1, FIELD_LEFT_SHIFT = 4, FIELD_RIGHT_SHIF
 	})
 
 #define BLAME(key, text) __builtin_memcpy((key)->culprit, (char[16]){text}, 16)
-
-LENS_INLINE u32 task_state(void *task)
-{
-	struct task_struct___new *new = task;
-	struct task_struct___old *old = task;
-
-	return KERNEL_HAS(new, __state) ? KREAD(new, __state) : KREAD(old, state);
-}
 
 LENS_INLINE void blame_peer(struct budget_key *key, struct socket___budget *socket)
 {
@@ -115,18 +106,17 @@ LENS_INLINE int class_of_poll(u64 files, u32 count)
 
 LENS_INLINE int class_of_wait(struct budget_key *key, u32 state)
 {
-	struct task_struct *task = CURRENT;
-	struct task_struct___bits *bits = (void *)task;
+	struct task_struct___bits *bits = (void *)CURRENT;
 	u64 *registers = lens_user_registers();
 	s32 call = lens_syscall_number(registers);
-	u64 first = lens_syscall_arg(registers, 0);
+	u32 descriptors;
 	int part = PART_OTHER;
 
 	if (state & TASK_STOPPED_OR_TRACED) {
 		BLAME(key, "a stop signal");
 		return PART_OTHER;
 	}
-	if (state & TASK_UNINTERRUPTIBLE && (KREAD(task, flags) & PF_MEMALLOC || KREAD_BIT(bits, in_memstall))) {
+	if (state & TASK_UNINTERRUPTIBLE && (CURRENT_FIELD(flags) & PF_MEMALLOC || KREAD_BIT(bits, in_memstall))) {
 		BLAME(key, "reclaim");
 		return PART_MEMORY;
 	}
@@ -153,10 +143,11 @@ LENS_INLINE int class_of_wait(struct budget_key *key, u32 state)
 		return PART_SLEEP;
 	case X86_ONLY(7):      /* poll */
 	case SYSCALL(271, 73): /* ppoll */
-		return class_of_poll(first, lens_syscall_arg(registers, 1));
+		return class_of_poll(lens_syscall_arg(registers, 0), lens_syscall_arg(registers, 1));
 	case X86_ONLY(23):     /* select, whose first argument is one past its highest descriptor */
 	case SYSCALL(270, 72): /* pselect6 */
-		return (u32)first ? class_of_file(first - 1) : PART_SLEEP;
+		descriptors = lens_syscall_arg(registers, 0);
+		return descriptors ? class_of_file(descriptors - 1) : PART_SLEEP;
 	case X86_ONLY(232):    /* epoll_wait */
 	case SYSCALL(281, 22): /* epoll_pwait */
 	case 441:	       /* epoll_pwait2 */
@@ -214,44 +205,55 @@ LENS_INLINE int class_of_wait(struct budget_key *key, u32 state)
 	case SYSCALL(277, 84):			      /* sync_file_range */
 	case SYSCALL(285, 47):			      /* fallocate */
 	case SYSCALL(306, 267):			      /* syncfs */
-		part = class_of_file(first);
+		part = class_of_file(lens_syscall_arg(registers, 0));
 	}
 	return KREAD_BIT(bits, in_iowait) ? PART_DISK : part;
 }
 
-/* The current thread, which is in a span, leaves its CPU. */
-LENS_FUNC int begin_wait(u32 pid, u64 record, u32 preempted)
+/* The current thread's entry, with its present owner, if it is watched. */
+LENS_INLINE struct budget_thread *owned_thread(struct lens_state *lens, u32 pid)
 {
-	struct lens_state *lens = lens_state();
-	struct task_struct *task = CURRENT;
-	struct lens_thread_context context;
-	struct budget_thread *thread;
+	struct budget_thread *thread = bpf_map_lookup_elem(MAP(budget_threads), &(u64){bpf_get_current_task()});
+	u32 owner_changes = lens->owner_changes;
 	struct lens_origin origin;
+
+	if (thread && thread->key.owner && thread->owner_changes == owner_changes)
+		return thread;
+	if (!lens_owner(lens, pid, &origin) || !(thread = budget_thread(lens)))
+		return NULL;
+	thread->key.owner = origin.owner;
+	thread->key.tid = origin.tid;
+	thread->owner_changes = owner_changes;
+	return thread;
+}
+
+/* The current thread, which is in a sampled span, leaves its CPU. */
+LENS_FUNC int begin_wait(u32 pid, u64 now, u32 preempted)
+{
+	struct switched_span *span = last_switched_span();
+	struct lens_state *lens = lens_state();
+	struct budget_thread *thread;
 	u32 state;
 
-	bpf_probe_read_user(&context, sizeof(context), (void *)record);
-	if (!lens || !(context.flags & 1) || KREAD(task, flags) & PF_EXITING || !lens_owner(lens, pid, &origin))
+	if (!lens || !span || CURRENT_FIELD(flags) & PF_EXITING || !(thread = owned_thread(lens, pid)))
 		return 0;
-	thread = budget_thread(lens);
-	if (!thread)
-		return 0;
-	if (thread->key.span.span_id != context.span.span_id)
+	if (thread->key.span.span_id != span->parent.span_id)
 		thread->gpu_since = 0;
-	thread->key = (struct budget_key){.owner = origin.owner, .span = context.span, .tid = origin.tid};
-	thread->wait = (struct budget_wait){.since = bpf_ktime_get_boot_ns()};
-	state = preempted ? 0 : task_state(task);
+	thread->key = (struct budget_key){.owner = thread->key.owner, .span = span->parent, .tid = thread->key.tid};
+	thread->wait = (struct budget_wait){.since = now};
+	state = preempted ? 0 : current_state();
 	if (!state)
-		thread->wait.woken = thread->wait.since;
+		thread->wait.woken = now;
 	else
 		thread->key.part = thread->gpu_since ? PART_GPU_SYNC : class_of_wait(&thread->key, state);
 	return 0;
 }
 
-LENS_INLINE void end_wait(struct lens_state *lens, struct budget_thread *thread)
+LENS_INLINE void end_wait(struct lens_state *lens, struct budget_thread *thread, u64 now)
 {
 	struct budget_wait wait = thread->wait;
 
-	wait.until = bpf_ktime_get_boot_ns();
+	wait.until = now;
 	if (wait.woken < wait.since || wait.woken > wait.until)
 		wait.woken = wait.until;
 	thread->wait = wait;
@@ -266,7 +268,7 @@ LENS_HOOK(sched_process_exit, 1)
 {
 	u64 task = ctx[0];
 
-	bpf_map_delete_elem(MAP(budget_threads), &task);
+	LENS_DISCARD(budget_threads, &task);
 	return 0;
 }
 
@@ -282,20 +284,23 @@ LENS_HOOK(sched_wakeup, 1)
 
 LENS_HOOK(sched_switch, 3)
 {
-	u64 next = ctx[2], record;
+	u64 next = ctx[2], now = 0;
 	struct budget_thread *thread = bpf_map_lookup_elem(MAP(budget_threads), &next);
 	struct lens_state *lens = lens_state();
+	struct switched_span *span;
 	u32 pid;
 
 	if (!lens)
 		return 0;
-	if (thread && thread->wait.since && !thread->wait.until)
-		end_wait(lens, thread);
+	if (thread && thread->wait.since && !thread->wait.until) {
+		now = bpf_ktime_get_boot_ns();
+		end_wait(lens, thread, now);
+	}
 	if (!lens->publishing || !bpf_get_current_pid_tgid()) /* the idle task */
 		return 0;
 	pid = lens_pid(lens);
-	record = lens_find_record(pid);
-	if (record)
-		begin_wait(pid, record, (u8)ctx[0]);
+	span = switched_span(pid);
+	if (span && span->parent.span_id)
+		begin_wait(pid, now ?: bpf_ktime_get_boot_ns(), (u8)ctx[0]);
 	return 0;
 }

@@ -44,6 +44,7 @@ struct budget_thread {
 	struct budget_key key;
 	struct budget_wait wait; /* the latest; what has not happened yet is 0 */
 	u64 gpu_since, gpu_queued_ns;
+	u64 owner_changes; /* as they were when its owner was last checked */
 };
 
 struct budget_state {

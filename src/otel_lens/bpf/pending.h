@@ -1,0 +1,79 @@
+/* Events that have begun and not ended, by a kernel address, where they are so many that a hash table's two
+ * locked operations for each would be much of the probe's cost. An event takes the slot of an array that its
+ * address picks, and spills into the hash table only if that is taken.
+ *
+ * LENS_PENDING(name, type, entries) defines the maps, and name_find(), name_keep() and name_forget(). */
+#pragma once
+#include "shared.h"
+
+#define PENDING_SLOT_BITS 11
+
+struct lens_slot {
+	u64 address;
+	u32 claims;  /* its holder, and those who are trying */
+	u32 spilled; /* how many of its addresses are in the hash table */
+};
+
+/* Linux 5.10 has no compare-and-swap. Whoever adds a claim and then sees no other has the slot; two at once may
+ * both give up. `address` is only added to, so that its holders' writes may land in any order. */
+LENS_INLINE bool lens_claim(struct lens_slot *slot, u64 address)
+{
+	ADD(slot->claims, 1);
+	if (*(volatile u32 *)&slot->claims != 1) {
+		ADD(slot->claims, -1);
+		return false;
+	}
+	ADD(slot->address, address);
+	return true;
+}
+
+#define LENS_PENDING(name, type, entries)                                                               \
+	struct name##_slot {                                                                            \
+		struct lens_slot head;                                                                  \
+		type value;                                                                             \
+	};                                                                                              \
+	LENS_MAP(name##_slots, MAP_ARRAY, u32, struct name##_slot, 1 << PENDING_SLOT_BITS);             \
+	LENS_MAP(name, MAP_HASH, u64, type, entries);                                                   \
+                                                                                                        \
+	LENS_INLINE struct name##_slot *name##_slot_of(u64 address)                                     \
+	{                                                                                               \
+		u32 index = address * GOLDEN_RATIO >> (64 - PENDING_SLOT_BITS);                         \
+                                                                                                        \
+		return address ? bpf_map_lookup_elem(MAP(name##_slots), &index) : NULL;                 \
+	}                                                                                               \
+                                                                                                        \
+	LENS_INLINE type *name##_find(u64 address)                                                      \
+	{                                                                                               \
+		struct name##_slot *slot = name##_slot_of(address);                                     \
+                                                                                                        \
+		if (slot && slot->head.address == address)                                              \
+			return &slot->value;                                                            \
+		return slot && slot->head.spilled ? bpf_map_lookup_elem(MAP(name), &address) : NULL;    \
+	}                                                                                               \
+                                                                                                        \
+	LENS_INLINE void name##_forget(u64 address)                                                     \
+	{                                                                                               \
+		struct name##_slot *slot = name##_slot_of(address);                                     \
+                                                                                                        \
+		if (slot && slot->head.address == address) {                                            \
+			ADD(slot->head.address, -address);                                              \
+			ADD(slot->head.claims, -1);                                                     \
+		} else if (slot && slot->head.spilled && !bpf_map_delete_elem(MAP(name), &address)) {   \
+			ADD(slot->head.spilled, -1);                                                    \
+		}                                                                                       \
+	}                                                                                               \
+                                                                                                        \
+	LENS_INLINE void name##_keep(struct lens_state *lens, u64 address, type *value)                 \
+	{                                                                                               \
+		struct name##_slot *slot = name##_slot_of(address);                                     \
+                                                                                                        \
+		if (!slot)                                                                              \
+			return;                                                                         \
+		name##_forget(address);                                                                 \
+		if (lens_claim(&slot->head, address))                                                   \
+			slot->value = *value;                                                           \
+		else if (bpf_map_update_elem(MAP(name), &address, value, MAP_REPLACE))                  \
+			lens_drop(lens, DROP_PENDING_FULL);                                             \
+		else                                                                                    \
+			ADD(slot->head.spilled, 1);                                                     \
+	}
