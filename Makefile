@@ -7,7 +7,7 @@ export PYTHONDONTWRITEBYTECODE :=
 DEMO_PACKAGES := libbpf1
 TEST_PACKAGES := $(DEMO_PACKAGES) bindfs busybox-static chromium chromium-driver crun dmsetup e2fsprogs file \
 	fio fish fonts-noto-cjk fuse3 g++ gcc gfortran iproute2 kmod libbpfcc libmpich-dev libopenblas0-pthread \
-	libopenmpi-dev mpich musl-tools nfs-kernel-server nftables openmpi-bin openssl prometheus python3-numpy \
+	libopenmpi-dev mpich musl-tools nfs-kernel-server nftables openmpi-bin openssl procps prometheus python3-numpy \
 	qemu-system-x86 shellcheck slurm-client slurmctld slurmd sudo systemd tmux udev util-linux zsh
 
 # Installs whichever of the named Debian packages are missing. Other distributions are left alone.
