@@ -57,3 +57,12 @@ def test_so_has_one_that_outlasts_the_agent(tmp_path):
     with contextlib.closing(Watcher({"probes": PROBES})) as watch, inside_a_call(watch, tmp_path) as write:
         last = watch.sensor.read(last=True)
     assert [span.name for span in last.intervals if span.ref == write.parent] == [INCOMPLETE]
+
+
+def test_the_budget_never_takes_a_ranks_span_or_its_jobs(tmp_path):
+    (tmp_path / "go").touch()
+    with contextlib.closing(Watcher({"probes": "mpi", "spans.per_second": 0})) as watch:
+        env = watch.probe("mpi").environment(mpi.environment())
+        seen = watch(mpi.job("mpich", ranks=1, source="mpi_long_write.c"), env=env, cwd=tmp_path)
+        seen.add(watch.sensor.read(last=True))
+    assert sorted(span.name for span in seen.intervals) == ["mpi job", "mpi rank 0"]

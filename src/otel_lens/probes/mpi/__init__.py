@@ -4,7 +4,7 @@ import contextlib
 import os
 from typing import Any, BinaryIO
 
-from otel_lens.model import Attributes, Batch
+from otel_lens.model import Attributes, Batch, Interval
 from otel_lens.model.settings import Setting, boolean
 from otel_lens.probes.mpi import abi
 from otel_lens.probes.mpi.exceptions import Guard
@@ -86,6 +86,12 @@ class Mpi(Probe):
 
     def collect(self, batch: Batch) -> None:
         self._ranks.adopt(batch, last=self._last)
+
+    def withdraw(self, batch: Batch, dropped: list[Interval]) -> None:
+        """What depends on a rank's span has left long ago, so that span is taken back instead."""
+        holders = self._ranks.just_ended
+        batch.intervals += (span for span in dropped if span.span_id in holders)
+        dropped[:] = (span for span in dropped if span.span_id not in holders)
 
     def _plan(self, file: BinaryIO) -> libraries.Offsets:
         """What ends a call is attached first, so that no call is left open."""

@@ -64,6 +64,8 @@ class Ranks:
         self._shared, self._noted = shared, shared.kernel.maps["mpi_ranks"]
         self._known: dict[int, Rank] = {}
         self._gone: set[int] = set()
+        #: The ids of the latest spans of ranks and jobs.
+        self.just_ended: set[bytes] = set()
         for slot, name in zip(wanted, _VARIABLES, strict=True):
             text = f"{name}=".encode()[: ctypes.sizeof(slot.text)]
             ctypes.memmove(slot.text, text, len(text))
@@ -104,6 +106,7 @@ class Ranks:
             interval.parent = interval.parent or parents.get(interval.owner)
         if self._shared.settings["spans.level"] in ("traced", "all"):
             batch.intervals += ended
+            self.just_ended = {span.span_id for span in ended}
 
     @staticmethod
     def _spans(rank: Rank, owner: Owner, noted: Any) -> list[Interval]:
