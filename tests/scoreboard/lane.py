@@ -25,6 +25,7 @@ class Lane(contextlib.ExitStack):
         super().__init__()
         self.cpus = cpus
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+        folder.chmod(0o755)  # it is on the library path of programs that are not root
         self.watched, self.unwatched = (top / folder.name / name for name in ("watched", "unwatched"))
         self.watched.mkdir(parents=True)
         self.gpus, self._gpus = Gpus(folder, 8), itertools.cycle(range(7))

@@ -23,6 +23,8 @@ _PATIENCE_S = 15
 #: A full window, and a hold.
 _HEALTHY_S = 14
 _STEP_S = 10 if GUEST else 3
+#: Its incident is no workload's, and would stay open through the next trial.
+_HOSTS_OWN = "irq_busy"
 _numbers = itertools.count()
 
 
@@ -32,12 +34,17 @@ def run(cases, variants, tell):
         _build(cases)
         halves = [[one] for one in cpu.CPUS[-2:]]
         for needs, lanes in ((LITTLE, [cpu.CPUS] * _LANES), (ONE_CPU, halves), (MACHINE, [cpu.CPUS[-2:]])):
-            own = sorted((case for case in cases if case.needs == needs), key=lambda case: -case.hold)
+            own = sorted((case for case in cases if case.needs == needs), key=_turn)
             queue = deque((case, one) for case in own for one in (variants if case.kind else ["healthy"]))
             try:
                 list(pool.map(lambda cpus, queue=queue: _drain(top, cpus, queue, tell), lanes[: len(queue)]))
             finally:
                 queue.clear()  # after an interrupt, the trials under way end and clear up
+
+
+def _turn(case):
+    """The longest first, but last those after which the agent must start again."""
+    return case.kind == _HOSTS_OWN, -case.hold
 
 
 def _build(cases):
@@ -54,7 +61,7 @@ def _drain(top, cpus, queue, tell):
             while True:
                 case, variant = queue.popleft()
                 tell(case, _trial(top, lane, case, variant))
-                if case.kind == "irq_busy":  # its incident is the host's, and would stay open for the next
+                if case.kind == _HOSTS_OWN:
                     break
 
 
@@ -74,7 +81,7 @@ def _trial(top, lane, case, variant):
         if case.step and variant == "severe" and result.outcome == scoring.RIGHT:
             on_stage(_follow)
     except Exception:
-        result.outcome, result.note = scoring.VOID, traceback.format_exc(limit=-2)
+        result.outcome, result.note = scoring.VOID, traceback.format_exc(limit=-4)
     result.load = max(_others_s(top) - others, 0) / (time.monotonic() - began)
     return result
 

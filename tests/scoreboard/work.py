@@ -11,6 +11,7 @@ import mmap
 import os
 import signal
 import socket
+import struct
 import sys
 import threading
 import time
@@ -19,6 +20,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1] / "programs"))
 
 MIB = 1 << 20
+SO_ATTACH_FILTER = 26
 
 
 def _spin(seconds):
@@ -86,11 +88,13 @@ def _part_time(share, work):
 
 
 def broadcast(share):
-    """The softirq that receives each packet copies it to every socket."""
+    """The softirq that receives each packet copies it to every socket, whose filter then refuses it."""
+    refuse = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))  # classic BPF: return 0
     sockets = [socket.socket(type=socket.SOCK_DGRAM) for _ in range(300)]
     for one in sockets:
         one.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         one.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
+        one.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, struct.pack("HP", 1, ctypes.addressof(refuse)))
         one.bind(("", 7000))
     return _part_time(share, lambda: [sockets[0].sendto(b"x", ("127.255.255.255", 7000)) for _ in range(20)])
 

@@ -127,6 +127,7 @@ def cold_disk(stage, seconds_a_second, _):
 def thrashing(stage, share, advice):
     """For that share of its time it goes round 32 MiB of a mapped disk, with room for 8."""
     disk = stage.enter_context(disks.null_blk("irqmode=0"))
+    stage.limit("memory.max", "max")
     app = stage.work("thrash", disk.path, 32 * MIB, share)
     if not advice:
         stage.limit("memory.max", int((stage.cgroup / "memory.current").read_text()) + 8 * MIB)
