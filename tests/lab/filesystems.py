@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from lab import disks
+from lab import disks, lens
 
 ENGINES = ("psync", "pvsync2", "libaio", "io_uring")
 SIZES_MIB = (1, 2, 4, 8, 16)
@@ -105,13 +105,26 @@ def fio_jobs(output):
     return json.loads(output[output.index("{") :])["jobs"]
 
 
-def fio_logged(logs):
+def moved(folder, scratch, size_mib, *options):
+    """Runs fio's four engines at once under `otel-lens run`. Returns the bytes from the exported series' first
+    point to its last, by that series and by fio's own log."""
+    jobs = [(engine, size_mib, f"--write_lat_log={scratch}/{engine}") for engine in ENGINES]
+    command = fio(
+        folder / "data", jobs, "--rw=rw", "--time_based", "--runtime=5", "--log_unix_epoch=1", *options
+    )
+    series = _exported_bytes(lens.run(scratch, command, "--probes", "file").path, folder)
+    assert len(series) >= 3
+    first, last = min(series), max(series)
+    return series[last] - series[first], sum(size for time, size in _fio_logged(scratch) if time > first)
+
+
+def _fio_logged(logs):
     """Each transfer's Unix time in nanoseconds and its bytes, from `--write_lat_log --log_unix_epoch=1`."""
     rows = (line.split(",") for log in Path(logs).glob("*_clat.*") for line in log.read_text().splitlines())
     return [(int(row[0]) * 10**6, int(row[3])) for row in rows]
 
 
-def exported_bytes(recording, mount):
+def _exported_bytes(recording, mount):
     """The `lens.file.io` series of a mount, both ways together, by Unix time in nanoseconds."""
     series, latest = {}, {}
     for line in Path(recording).read_text().splitlines():

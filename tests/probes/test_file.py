@@ -4,7 +4,7 @@ import sys
 from collections import Counter
 
 import pytest
-from lab import filesystems, lens
+from lab import filesystems
 from lab.compile import PROGRAMS
 from lab.filesystems import ENGINES, SIZES_MIB
 from lab.watching import Watcher, python
@@ -138,14 +138,8 @@ def test_nfs(watch):
 
 
 def test_exported_bandwidth_is_fios(folder, tmp_path):
-    options = ["--rw=rw", "--time_based", "--runtime=5", "--rate=40m", "--log_unix_epoch=1"]
-    jobs = [(engine, 1, f"--write_lat_log={tmp_path}/{engine}") for engine in ENGINES]
-    recording = lens.run(tmp_path, filesystems.fio(folder / "data", jobs, *options), "--probes", "file")
-    series, transfers = filesystems.exported_bytes(recording.path, folder), filesystems.fio_logged(tmp_path)
-    first, last = min(series), max(series)
-    theirs = sum(size for time, size in transfers if time > first)
-    assert len(series) >= 3
-    assert series[last] - series[first] == pytest.approx(theirs, rel=0.02)
+    exported, logged = filesystems.moved(folder, tmp_path, 1, "--rate=40m")
+    assert exported == pytest.approx(logged, rel=0.02)
 
 
 def test_mount_points_and_paths_are_as_the_workload_sees_them(watch, folder):
