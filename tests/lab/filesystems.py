@@ -106,7 +106,7 @@ def fio_jobs(output):
 
 
 def moved(folder, scratch, size_mib, *options):
-    """Runs fio's four engines at once under `otel-lens run`. Returns the bytes from the exported series' first
+    """Runs four engines at once under `otel-lens run`. Returns the bytes from the exported series' first
     point to its last, by that series and by fio's own log."""
     jobs = [(engine, size_mib, f"--write_lat_log={scratch}/{engine}") for engine in ENGINES]
     command = fio(
