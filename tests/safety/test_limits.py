@@ -51,6 +51,12 @@ def shrunk(monkeypatch):
 
         monkeypatch.setattr(ProbeObject, "map_spec", map_spec)
         with contextlib.closing(Watcher({"probes": "tcp"})) as watch:
+            if slots := watch.sensor.shared.kernel.maps.get(
+                f"{name}_slots"
+            ):  # only what spills is in the map
+                for index, slot in list(slots.items()):
+                    slot.head.claims += 1
+                    slots.put(index, slot)
             seen = watch(python(HEAD + code))
         judge = Judge(watch.settings, Owner(AGENT), whole_life=True)
         seen.verdict = next(v for v in judge.observe(seen) + judge.finish() if v.kind == "net_connect_fail")
