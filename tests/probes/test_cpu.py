@@ -1,16 +1,19 @@
+import contextlib
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from lab import cgroups, lens
 from lab.cpu import facts, judged, load, pinned, running, waited
-from lab.watching import python
+from lab.watching import Watcher, python
 
 from otel_lens.model import LensError
 from otel_lens.model.cpu import CpuHeld, CpuThrottled, CpuUse, SystemCall
 from otel_lens.probes import cpu as probe
+from otel_lens.probes.shared.scope import Targets
 from otel_lens.semconv.cpu import HOLDER, THROTTLED, THROTTLED_TIME, TIME, WAIT
 
 PROBES = ["cpu"]
@@ -34,6 +37,20 @@ def test_wait_and_time_equal_schedstat(watch, work):
     waits = seen.total(WAIT)
     assert 0 < waits.count == sum(waits.buckets) <= turns and waits.longest_ns > 100_000
     assert sum(r.value for r in seen.readings if r.metric is TIME) == pytest.approx(run_ns(seen) / 1e9)
+
+
+def test_a_process_that_joins_a_watched_cgroup_and_dies_at_once_has_its_time():
+    join = """read _; for one in "$0"/*/; do sh -c 'echo $$ >"$0/cgroup.procs"' "$one"; done"""
+    with cgroups.scratch() as top:
+        for number in range(100):
+            (top / str(number)).mkdir()
+        # It starts first, since the watcher's own children are never watched.
+        with (
+            subprocess.Popen(["sh", "-c", join, top], stdin=subprocess.PIPE) as shell,
+            contextlib.closing(Watcher({"probes": "cpu"}, Targets(cgroups=(top,)))) as watch,
+        ):
+            shell.communicate(b"\n")
+            watch.until(lambda seen: len({r.workload for r in seen.readings if r.metric is TIME}) >= 100, 20)
 
 
 @pytest.mark.portable

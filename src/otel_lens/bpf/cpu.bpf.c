@@ -4,6 +4,7 @@
 #include "cpu_causes.h"
 #include "switch.h"
 
+#define PF_EXITING 0x4
 #define MS 1000000ULL
 /* Samples are taken where a clock passes a multiple of a power of two, so their chance grows with time. */
 #define PASSES(before, after, bits) (((before) ^ (after)) >> (bits))
@@ -181,6 +182,26 @@ LENS_HOOK(sched_switch, 3)
 		account(lens, thread, began, ctx[0]);
 	}
 	return PASSES(began, now, TURN_BITS) ? note_turn(owner) : 0;
+}
+
+/* A process that joins a watched cgroup may next leave its CPU as it dies, so its clocks are noted now. The entry
+ * has no owner: at that switch `follow` gives it one, or takes it away. */
+LENS_HOOK(cgroup_attach_task, 4)
+{
+	struct task_struct___cpu *moved = (void *)ctx[2];
+	struct task_struct *task = (void *)ctx[2];
+	struct lens_state *lens = lens_state();
+	struct thread thread = {};
+
+	if (!lens || lens->scope != SCOPE_CGROUPS || KREAD(task, flags) & (PF_KTHREAD | PF_EXITING))
+		return 0;
+	thread.pid = lens_pid_of(lens, task);
+	thread.owner_changes = lens->owner_changes - 1;
+	thread.clocks = (struct clocks){KREAD(moved, sched_info.run_delay), KREAD(moved, se.sum_exec_runtime),
+					KREAD(moved, utime), KREAD(moved, stime)};
+	if (bpf_map_lookup_elem(MAP(processes), &thread.pid))
+		bpf_map_update_elem(MAP(cpu_threads), &(u64){(u64)task}, &thread, MAP_IF_NEW);
+	return 0;
 }
 
 /* A short process may first leave its CPU as it dies, when its executable and environment are gone. */

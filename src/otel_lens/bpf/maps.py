@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import functools
 import mmap
 import os
 import struct
@@ -59,10 +60,16 @@ class Map:
     def discard(self, key: int) -> None:
         library().bpf_map_delete_elem(self.fd, byref(self.Key(key)))
 
+    @functools.cached_property
+    def _batch_types(self) -> tuple[Any, Any]:
+        """An array type is slow to make, and ctypes does not keep it."""
+        return self.Key * _BATCH, self.Value * _BATCH
+
     def items(self) -> Iterator[tuple[Any, Any]]:
         position, start = c_uint64(), None
+        some_keys, some_values = self._batch_types
         while True:
-            keys, values, count = (self.Key * _BATCH)(), (self.Value * _BATCH)(), c_uint32(_BATCH)
+            keys, values, count = some_keys(), some_values(), c_uint32(_BATCH)
             result = library().bpf_map_lookup_batch(
                 self.fd, start, byref(position), keys, values, byref(count), None
             )
@@ -75,9 +82,9 @@ class Map:
 
     def take(self, wanted: Callable[[Any], bool]) -> list[tuple[Any, Any]]:
         """Removes and returns the entries with wanted keys. No program may be writing to them."""
-        taken = [(key, value) for key, value in self.items() if wanted(key)]
+        taken = [item for item in self.items() if wanted(item[0])]
         if taken:
-            keys = (self.Key * len(taken))(*(key for key, _ in taken))
+            keys = b"".join([key for key, _ in taken])
             checked(library().bpf_map_delete_batch(self.fd, keys, byref(c_uint32(len(taken))), None))
         return taken
 
