@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from verdicts.batches import APP, MS, NEIGHBOUR, Watch, process, steady, totals
 
@@ -132,7 +134,7 @@ def step(job, number):
     ("waiter", "holder", "watched", "case"),
     [
         (placed("as", "/build"), placed("cc1", "/build"), True, "own"),
-        (placed("as", "/build"), placed("cc1", "/build"), False, "neighbour"),
+        (placed("as", "/build"), placed("as", "/build"), False, "neighbour"),
         (placed("as", "/build"), placed("cc1", "/other"), True, "neighbour"),
         (placed("as", "/"), placed("cc1", "/"), True, "neighbour"),
         (placed("shop", "/build", "python3"), placed("cc1", "/build"), True, "neighbour"),
@@ -141,6 +143,11 @@ def step(job, number):
     ],
 )
 def test_a_job_may_span_sessions_and_steps(waiter, holder, watched, case):
-    use = [CpuUse(holder, 600 * MS, 0)] if watched else []
-    (verdict,) = steady(*second(150, 4, owner=waiter, holders=[holder]), *use)
+    (verdict,) = steady(*second(150, 4, owner=waiter, holders=[replace(holder, started=int(watched))]))
     assert verdict.case == case
+
+
+def test_a_steady_wait_is_told_as_soon_as_it_has_added_up():
+    watch = Watch()
+    assert not watch.tick(times=10) + watch.tick(*second(150, 4), times=3)
+    assert [verdict.kind for verdict in watch.tick(*second(150, 4))] == ["cpu_wait"]

@@ -84,14 +84,13 @@ def _queued(window: Window, wanted: Callable[[Owner], bool], least_ns: float) ->
     for workload, own in grouped((t for t in waits if wanted(t.owner)), lambda t: t.owner.workload).items():
         if (wait_ns := sum(tally.totals.busy_ns for tally in own)) >= least_ns:
             found[workload] = _Queued(own, wait_ns)
-    uses = window.facts(CpuUse) if found else []
-    watched = {use.owner.workload for use in uses}
-    for use in uses:
+    for use in window.facts(CpuUse) if found else ():
         if (queued := found.get(use.owner.workload)) and wanted(use.owner):
             queued.run_ns += use.user_ns + use.system_ns
     for held in window.facts(CpuHeld) if found else ():
         if (queued := found.get(held.owner.workload)) and wanted(held.owner):
-            job = None if held.own or held.holder.workload not in watched else _job(held.holder)
+            # Only a watched process's start is known.
+            job = _job(held.holder) if held.holder.started and not held.own else None
             queued.held.append(replace(held, own=True) if job and job == _job(held.owner) else held)
     return found
 
@@ -101,7 +100,7 @@ def long_waits(window: Window, limits: Limits, wanted: Callable[[Owner], bool]) 
 
     What a quota caused is not counted. One that mostly waits for itself is `ok`.
     """
-    least_ns = max(_LEAST_WAIT_NS, _LEAST_WAIT_A_SECOND_NS * window.seconds)
+    least_ns = max(_LEAST_WAIT_NS / window.whole_s, _LEAST_WAIT_A_SECOND_NS) * window.seconds
     findings = []
     for queued in _queued(window, wanted, least_ns).values():
         totals = total(queued.waits)
