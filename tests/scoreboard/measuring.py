@@ -9,7 +9,7 @@ from typing import NamedTuple
 def until(condition):
     deadline = time.monotonic() + 120
     while not condition():
-        assert time.monotonic() < deadline, "the workload did not start"
+        assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.05)
 
 

@@ -154,6 +154,7 @@ def _end(process, cgroup):
     with process:
         if cgroup and cgroup.exists():
             (cgroup / "cgroup.kill").write_text("1")
+            until(lambda: "populated 0" in (cgroup / "cgroup.events").read_text())
         process.kill()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

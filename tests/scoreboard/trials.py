@@ -103,7 +103,7 @@ def _listen(stage, began, seconds, decided):
 
     heard = []
     while not decided(heard) and time.time() < began + seconds:
-        time.sleep(0.2)
+        time.sleep(1 if GUEST else 0.2)
         heard += filter(is_own, stage.lane.news())
     return heard
 

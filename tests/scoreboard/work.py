@@ -265,7 +265,7 @@ def main(name, threads, rate, *words):
     operations = [globals()[name](*arguments) for _ in range(int(threads))]
     gap = 1 / float(rate) if float(rate) else 0
     if name in ("lookup", "request", "hang", "allocate"):
-        time.sleep(1)  # the agent finds a library within a second, and these may make one call only
+        time.sleep(3)  # a call that begins before the agent has found its library is never seen
     os.write(1, b"ready\n")
     for number, operation in enumerate(operations):
         threading.Thread(target=repeat, args=(operation, gap * len(operations), gap * number)).start()
