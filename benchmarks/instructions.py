@@ -25,8 +25,9 @@ from measure import Row, Target, added, ask, ratio
 from otel_lens.probes.shared.scope import Targets
 from otel_lens.semconv import block, cpu, tcp
 
-#: So few that what tcpconnlat prints fits in a pipe.
-BURSTS, EVENTS = 7, 60
+#: Bursts are short, so that most hold no timer tick or deferred freeing. All that tcpconnlat prints must fit
+#: in a pipe.
+BURSTS, EVENTS = 201, 2
 #: Each event's probe and signal, and its name in the table.
 KINDS = {
     "request": ("block", block.REQUEST, "a block request"),
@@ -65,9 +66,7 @@ def count(program):
 
     def turn(event, tool):
         with tool:
-            counts = [ask(events, "wall", event, EVENTS) for _ in range(1 + BURSTS)][1:]
-        print(time.time(), event, counts, file=sys.stderr)
-        return counts
+            return [ask(events, "wall", event, EVENTS) for _ in range(1 + BURSTS)][1:]
 
     # At real-time priority, so that a tool's own process does not run, and count, within a burst.
     with disks.null_blk() as disk, measure.worker(["chrt", "-f", "1", program, disk.path]) as events:
@@ -77,7 +76,7 @@ def count(program):
             tools = {"otel-lens": ours(probe, counted, events.pid), "bpftrace": bpftrace(event, argument)}
             if event == "connect":
                 tools["tcpconnlat"] = peers.libbpf_tool("tcpconnlat", "-p", events.pid)
-            bare = turn(event, contextlib.nullcontext())
+            bare = [statistics.median(turn(event, contextlib.nullcontext()))] * BURSTS
             print(json.dumps({name: added(turn(event, tool), bare) for name, tool in tools.items()}))
 
 
