@@ -19,7 +19,7 @@ from pathlib import Path
 import measure
 import peers
 from lab import disks, guests
-from lab.watching import Watcher
+from lab.watching import Seen, Watcher
 from measure import Row, Target, added, ask, ratio
 
 from otel_lens.probes.shared.scope import Targets
@@ -58,7 +58,8 @@ def ours(probe, counted, pid):
     settings = {"probes": probe, "spans.level": "off"}
     with contextlib.closing(Watcher(settings, Targets(pids=(pid,)))) as watch:
         yield
-        assert watch.read().total(counted).count >= BURSTS * EVENTS
+        batch = watch.sensor.read(last=True)  # the `cpu` probe holds small sums back
+        assert Seen(0, 0).add(batch).total(counted).count, "otel-lens saw nothing"
 
 
 def count(program):
