@@ -12,6 +12,7 @@ from pathlib import Path
 
 from otel_lens.bpf.libbpf import checked, last_error, libc, library
 
+_PERF_TRACEPOINT = 2
 _SOURCES = Path("/sys/bus/event_source/devices")
 _PERF_EVENT_OPEN = {"x86_64": 298, "aarch64": 241}
 _BPF = {"x86_64": 321, "aarch64": 280}
@@ -85,6 +86,15 @@ def _perf_probe(program_fd: int, source: str, target: str, offset: int, at_retur
     kind = int((_SOURCES / source / "type").read_text())
     # perf_event_attr: type, size, config (bit 0 asks for the return), then config1 and config2.
     attributes = struct.pack("IIQ40xQQ", kind, 72, at_return, ctypes.addressof(name), offset)
+    return _perf_event(program_fd, attributes, source)
+
+
+def defined_kprobe(program_fd: int, number: int) -> int:
+    """`number` is the `id` of a probe that was defined in tracefs."""
+    return _perf_event(program_fd, struct.pack("IIQ48x", _PERF_TRACEPOINT, 64, number), "kprobe")
+
+
+def _perf_event(program_fd: int, attributes: bytes, source: str) -> int:
     everyone, first_cpu, no_group = -1, 0, -1  # a program on a probe runs on every CPU
     call = _PERF_EVENT_OPEN[platform.machine()]
     event = int(libc.syscall(call, attributes, everyone, first_cpu, no_group, ctypes.c_ulong(_CLOSE_ON_EXEC)))

@@ -5,26 +5,20 @@ that wait on pipes use those up. Only tracefs can ask for more, so return probes
 """
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import platform
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 from otel_lens.bpf import Kernel, attach
 from otel_lens.bpf.kernel import explained
-from otel_lens.bpf.libbpf import last_error, libc
 from otel_lens.model import LensError
 
 CALLS_AT_ONCE = 2048
 _TRACEFS = (Path("/sys/kernel/tracing"), Path("/sys/kernel/debug/tracing"))
 _GROUP = "otel_lens"
-_SYSCALL, _PERF_EVENT_OPEN = {"x86_64": ("__x64_sys_", 298), "aarch64": ("__arm64_sys_", 241)}[
-    platform.machine()
-]
-_TRACEPOINT, _CLOSE_ON_EXEC, _SET_BPF = 2, 8, 0x40042408
+_SYSCALL = {"x86_64": "__x64_sys_", "aarch64": "__arm64_sys_"}[platform.machine()]
 
 #: Each function, by its names in different releases, and the program for its entry. None calls another.
 _TIMED: dict[tuple[str, ...], str] = {
@@ -62,7 +56,8 @@ def attached(kernel: Kernel) -> contextlib.ExitStack:
         with _definitions(tracefs) as definitions:
             for names, program in _TIMED.items():
                 function = _define(definitions, names)
-                held.callback(os.close, _attach_return(programs["file_returns"], tracefs, function))
+                number = int((tracefs / "events" / _GROUP / function / "id").read_text())
+                held.callback(os.close, attach.defined_kprobe(programs["file_returns"], number))
                 entries[function] = program
         for function, program in entries.items():
             held.callback(os.close, attach.kprobe(programs[program], function, at_return=False))
@@ -94,17 +89,3 @@ def _undefine(tracefs: Path) -> None:
         for event in list(tracefs.glob(f"events/{_GROUP}/*/id")):
             with contextlib.suppress(OSError):
                 os.write(definitions, f"-:{_GROUP}/{event.parent.name}\n".encode())
-
-
-def _attach_return(program_fd: int, tracefs: Path, function: str) -> int:
-    number = int((tracefs / "events" / _GROUP / function / "id").read_text())
-    attributes = struct.pack("IIQ48x", _TRACEPOINT, 64, number)  # perf_event_attr: type, size and config
-    event = int(libc.syscall(_PERF_EVENT_OPEN, attributes, -1, 0, -1, ctypes.c_ulong(_CLOSE_ON_EXEC)))
-    if event < 0:
-        raise last_error()
-    try:
-        fcntl.ioctl(event, _SET_BPF, program_fd)
-    except OSError:
-        os.close(event)
-        raise
-    return event
