@@ -140,6 +140,12 @@ def _healthy(stage, case, result):
     stage.lane.news()
     worked = case.play(stage)
     heard = _listen(stage, time.time(), _HEALTHY_S * (2 if GUEST else 1), lambda _: False)
+    if (
+        scoring.judge_healthy(case, heard) == scoring.MISSED
+    ):  # its state waits for its set-up to leave the window
+        heard += _listen(
+            stage, time.time(), _PATIENCE_S, lambda more: case.state in {v["kind"] for v in more}
+        )
     result.verdicts = scoring.telling(case, heard)
     assert worked(), "it did not do its work"
     result.outcome = scoring.judge_healthy(case, heard)
