@@ -27,7 +27,7 @@ MISTAKES = {
     "mistyped value": ([], {"OTEL_LENS_TCP_SLOW": "200"}, (), "OTEL_LENS_TCP_SLOW", '"10ms"'),
     "bad endpoint": ([], {"OTEL_EXPORTER_OTLP_ENDPOINT": "localhost:port"}, (), "ENDPOINT", "http://"),
     "no privileges": ([], {}, POWERLESS, "may not load eBPF", "sudo"),
-    "no BTF": ([], {}, NO_BTF, "no BTF", "--loader bcc"),
+    "no BTF": (["--loader=libbpf"], {}, NO_BTF, "no BTF", "--loader bcc"),
     "no libbpf": ([], {}, NO_LIBBPF, "libbpf 1.0 or later", "apt install libbpf1"),
 }
 
@@ -76,7 +76,7 @@ def test_a_failed_start_keeps_the_earlier_recording(tmp_path):
     [
         ((), {}, []),
         (POWERLESS, {}, ["privileges"]),
-        (NO_BTF, {}, ["kernel"]),
+        (NO_BTF, {"OTEL_LENS_LOADER": "libbpf"}, ["kernel"]),
         (NO_LIBBPF, {}, ["libbpf"]),
         ((), {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": "http://127.0.0.1:4318/v1/traces"}, ["endpoint"]),
     ],
@@ -97,3 +97,10 @@ def test_check_names_the_blind_spot_of_a_kernel_without_function_hooks():
     assert any(
         line.startswith("limited") and "(no route) are not seen" in line for line in output.split("\n")
     )
+
+
+def test_with_neither_btf_nor_headers_both_are_named(tmp_path):
+    variables = {"BCC_KERNEL_SOURCE": str(tmp_path)}
+    result = lens.call("run", "--probes=tcp", "--", "echo", "started", env=variables, prefix=NO_BTF)
+    assert (result.returncode, result.stdout) == (125, "")
+    assert "no BTF" in result.stderr and "Install the headers" in result.stderr

@@ -49,7 +49,7 @@ def load(probe: ProbeObject, programs: Collection[Program], maps: Mapping[str, M
         )
     if not module:
         raise LensError(
-            f"BCC could not compile the {probe.name} probe",
+            f"BCC, the loader for kernels with no BTF, could not compile the {probe.name} probe",
             f"Install the headers of kernel {platform.release()}, or name their folder in BCC_KERNEL_SOURCE",
         )
     try:
