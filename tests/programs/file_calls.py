@@ -72,7 +72,10 @@ assert set(sizes) == {SIZE}, sizes
 name = bytearray(b"ringed\0")
 os.close(through_ring(OPENAT, HERE, address(name), 0o600, more=os.O_CREAT | os.O_WRONLY))
 assert through_ring(UNLINKAT, HERE, address(name)) == 0
-assert through_ring(MKDIRAT, HERE, address(name), 0o700) == 0
+if platform.release().startswith("5.10."):  # its io_uring has no mkdir
+    os.mkdir("ringed")
+else:
+    assert through_ring(MKDIRAT, HERE, address(name), 0o700) == 0
 assert through_ring(UNLINKAT, HERE, address(name), more=0x200) == 0
 
 # From elsewhere: a mkdir, an rmdir, 2 unlinks, and an open and an rmdir that fail.
