@@ -27,6 +27,16 @@ LENS_INLINE bool lens_claim(struct lens_slot *slot, u64 address)
 	return true;
 }
 
+#ifdef LENS_BCC
+/* With every function inlined, the slots' branches are more than the verifier will follow. */
+#define LENS_PENDING(name, type, entries)                                                                       \
+	LENS_INLINE type *name##_find(u64 address) { return bpf_map_lookup_elem(MAP(name), &address); }         \
+	LENS_INLINE void name##_forget(u64 address) { bpf_map_delete_elem(MAP(name), &address); }               \
+	LENS_INLINE void name##_keep(struct lens_state *lens, u64 address, type *value)                         \
+	{                                                                                                       \
+		LENS_KEEP(lens, name, &address, value);                                                         \
+	}
+#else
 #define LENS_PENDING(name, type, entries)                                                               \
 	struct name##_slot {                                                                            \
 		struct lens_slot head;                                                                  \
@@ -77,3 +87,4 @@ LENS_INLINE bool lens_claim(struct lens_slot *slot, u64 address)
 		else                                                                                    \
 			ADD(slot->head.spilled, 1);                                                     \
 	}
+#endif
