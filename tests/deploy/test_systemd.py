@@ -1,6 +1,7 @@
 """The unit, under systemd's own checks and under systemd itself."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -40,7 +41,7 @@ def test_sysusers_makes_the_units_user(tmp_path):
 def until(condition, log):
     deadline = time.monotonic() + 600
     while not condition():
-        assert time.monotonic() < deadline and "Traceback" not in log.read_text()
+        assert time.monotonic() < deadline and not re.search("Traceback|Failed with result", log.read_text())
         time.sleep(0.3)
 
 
@@ -56,6 +57,8 @@ def test_under_systemd_it_watches_the_host_reloads_and_stops(users):
         (units / f"{target}.target").write_text("[Unit]\nDefaultDependencies=no\n")
     # There is no journal, and this Python may lie in root's home.
     overrides = f"[Service]\nStandardOutput=append:{log}\nProtectHome=read-only\nRestart=no\n"
+    if sys.prefix.startswith(("/tmp/", "/var/tmp/")):
+        overrides += "PrivateTmp=no\n"
     (units / f"{UNIT.name}.d/test.conf").write_text(overrides)
     Path("/opt/otel-lens").symlink_to(sys.prefix)
     config.write_text(f"output = {json.dumps(str(recording))}\n")

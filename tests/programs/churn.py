@@ -79,10 +79,11 @@ def processes():
 def everything(scratch):
     assert not libc.mount(None, b"/", None, MS_REC | MS_PRIVATE, None)
     assert not libc.mount(b"tmpfs", bytes(scratch), b"tmpfs", 0, None)
-    shutil.copytree(FOLDER, scratch, dirs_exist_ok=True)
-    driver = Driver(str(scratch / "libcuda.so.1"))
-    nccl = Nccl(0, 1, os.urandom(8).hex().encode(), str(scratch / "libnccl.so.2"))
-    mpi = ctypes.CDLL(str(scratch / "libmpi.so.40"))
+    for library in Path(FOLDER).glob("lib*"):
+        shutil.copy(library, scratch / f"{library.name}.churned")
+    driver = Driver(str(scratch / "libcuda.so.1.churned"))
+    nccl = Nccl(0, 1, os.urandom(8).hex().encode(), str(scratch / "libnccl.so.2.churned"))
+    mpi = ctypes.CDLL(str(scratch / "libmpi.so.40.churned"))
     read_disk()
     files(scratch)
     processes()

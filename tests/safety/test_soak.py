@@ -7,23 +7,24 @@ from lab import holdings
 from safety.soak import soaking
 
 
-def until(condition):
+def until(condition, soak):
     deadline = time.monotonic() + 180
     while not condition():
-        assert time.monotonic() < deadline
+        assert time.monotonic() < deadline, (soak.held(), holdings.map_entries(soak.agent.pid))
         time.sleep(2)
 
 
 @pytest.mark.guest("6.1")
 def test_all_that_churn_made_the_agent_hold_is_given_back(tmp_path):
     def copies():
-        return [file for file in holdings.files(soak.agent.pid) if ".so." in file and "/libc." not in file]
+        return [file for file in holdings.files(soak.agent.pid) if ".churned" in file]
 
     with soaking(tmp_path) as soak:
         soak.churn()  # which starts the probes that wait for a driver or a publisher
         assert copies()
-        until(lambda: not copies())
+        until(lambda: not copies(), soak)
         before = soak.held()
+        print(before, holdings.map_entries(soak.agent.pid))
         for _ in range(3):
             soak.churn()
         # The guest's own threads come and go, and so do connections to the backend.
@@ -32,4 +33,4 @@ def test_all_that_churn_made_the_agent_hold_is_given_back(tmp_path):
             "descriptors": before["descriptors"] + 2,
             "entries": before["entries"] + 20,
         }
-        until(lambda: all(soak.held()[name] <= most[name] for name in most))
+        until(lambda: all(soak.held()[name] <= most[name] for name in most), soak)
