@@ -15,8 +15,8 @@ from otel_lens.verdicts.measures import (
     count,
     culprits,
     each_workload,
+    failures,
     grouped,
-    heaviest,
     tail,
     total,
 )
@@ -217,18 +217,11 @@ def _failed(tally: Tally) -> bool:
 )
 def disk_error(window: Window, limits: Limits) -> Iterator[Finding]:
     def judge(failed: list[Tally]) -> Finding | None:
-        if not (level := limits.level(failures := count(failed))):
+        if not (found := failures(failed, limits)):
             return None
-        commonest = heaviest(failed, lambda tally: tally.attributes[ERROR_TYPE])
-        device, error = _device(commonest[0]), str(commonest[0].attributes[ERROR_TYPE])
-        evidence: dict[str, Value] = {
-            "device": device,
-            "failures": failures,
-            "error": error,
-            "error_share": count(commonest) / failures,
-        }
-        case = _ERROR_CASES.get(error, "io_error")
-        return Finding(level, case, (device,), evidence, failed, subject=device, at_once=True)
+        device, case = _device(failed[0]), _ERROR_CASES.get(found.error, "io_error")
+        evidence = {"device": device, **found.evidence}
+        return Finding(found.level, case, (device,), evidence, failed, subject=device, at_once=True)
 
     for failed in grouped(filter(_failed, window.tallies(REQUEST)), _device).values():
         yield from each_workload(failed, judge)

@@ -9,7 +9,7 @@ from otel_lens.model.cpu import CpuHeld, CpuThrottled, CpuUse
 from otel_lens.model.vm import is_qemu
 from otel_lens.semconv.cpu import CPU_THROTTLED, CPU_WAIT, WAIT
 from otel_lens.semconv.resource import CGROUP, SLURM_JOB_ID, SLURM_SLUID, VM_NAME
-from otel_lens.verdicts.measures import by_process, by_workload, culprits, grouped, tail, total
+from otel_lens.verdicts.measures import busy_ns, by_process, by_workload, culprits, grouped, tail, total
 from otel_lens.verdicts.oversubscription import CROWDED, crowds
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
@@ -78,11 +78,11 @@ class _Queued:
 def _queued(window: Window, wanted: Callable[[Owner], bool], least_ns: float) -> dict[Workload, _Queued]:
     """The workloads that waited that long. On a healthy host, one sum shows that there are none."""
     waits = window.tallies(WAIT)
-    if sum(tally.totals.busy_ns for tally in waits) < least_ns:
+    if busy_ns(waits) < least_ns:
         return {}
     found = {}
     for workload, own in grouped((t for t in waits if wanted(t.owner)), lambda t: t.owner.workload).items():
-        if (wait_ns := sum(tally.totals.busy_ns for tally in own)) >= least_ns:
+        if (wait_ns := busy_ns(own)) >= least_ns:
             found[workload] = _Queued(own, wait_ns)
     for use in window.facts(CpuUse) if found else ():
         if (queued := found.get(use.owner.workload)) and wanted(use.owner):

@@ -3,16 +3,7 @@
 from otel_lens.model import Tally, Value
 from otel_lens.semconv.common import ERROR_TYPE
 from otel_lens.semconv.dns import DNS_FAIL, DNS_SLOW, LOOKUP, NAME, OTHER_NAMES
-from otel_lens.verdicts.measures import (
-    any_slow,
-    count,
-    culprits,
-    each_workload,
-    heaviest,
-    slower_than,
-    tail,
-    total,
-)
+from otel_lens.verdicts.measures import any_slow, count, culprits, each_workload, failures, heaviest, slowness
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
@@ -59,14 +50,11 @@ _SLOW = {
 )
 def dns_slow(window: Window, limits: Limits) -> list[Finding]:
     def judge(lookups: list[Tally]) -> Finding | None:
-        slowest = tail(total(lookups), limits)
-        if not slowest or not (level := limits.level(slowest.ns)):
+        if not (slow := slowness(lookups, limits)):
             return None
-        slow = slower_than(lookups, limits.caution) or lookups
-        names, evidence = _blame(slow)
-        return Finding(
-            level, "slow", names, {**evidence, **slowest.evidence, "lookups": count(lookups)}, slow
-        )
+        names, evidence = _blame(slow.tallies)
+        evidence |= {**slow.evidence, "lookups": count(lookups)}
+        return Finding(slow.level, "slow", names, evidence, slow.tallies)
 
     lookups = window.tallies(LOOKUP)
     return each_workload(lookups, judge) if any_slow(lookups, limits.caution) else []
@@ -92,7 +80,7 @@ _FAIL_CASES = {
 }
 
 
-def _failures(lookups: list[Tally]) -> list[Tally]:
+def _failed(lookups: list[Tally]) -> list[Tally]:
     """A healthy client may ask for each address family in turn, and a name may have only one."""
     found = {(tally.owner, _name(tally)) for tally in lookups if ERROR_TYPE not in tally.attributes}
     return [
@@ -115,12 +103,10 @@ def _failures(lookups: list[Tally]) -> list[Tally]:
 )
 def dns_fail(window: Window, limits: Limits) -> list[Finding]:
     def judge(failed: list[Tally]) -> Finding | None:
-        if not (level := limits.level(failures := count(failed))):
+        if not (found := failures(failed, limits)):
             return None
-        commonest = heaviest(failed, lambda tally: tally.attributes[ERROR_TYPE])
-        error = str(commonest[0].attributes[ERROR_TYPE])
         names, evidence = _blame(failed)
-        evidence |= {"failures": failures, "error": error, "error_share": count(commonest) / failures}
-        return Finding(level, _FAIL_CASES.get(error, "other"), names, evidence, failed, at_once=True)
+        case = _FAIL_CASES.get(found.error, "other")
+        return Finding(found.level, case, names, evidence | found.evidence, failed, at_once=True)
 
-    return each_workload(_failures(window.tallies(LOOKUP)), judge)
+    return each_workload(_failed(window.tallies(LOOKUP)), judge)

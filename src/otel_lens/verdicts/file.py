@@ -19,14 +19,16 @@ from otel_lens.semconv.file import (
 )
 from otel_lens.verdicts.measures import (
     any_slow,
+    busy,
+    busy_ns,
     by_process,
     count,
     culprits,
     each_workload,
+    failures,
     grouped,
     heaviest,
-    slower_than,
-    tail,
+    slowness,
     total,
 )
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
@@ -100,13 +102,11 @@ _SLOW = {
 )
 def fsync_slow(window: Window, limits: Limits) -> list[Finding]:
     def judge(syncs: list[Tally]) -> Finding | None:
-        slowest = tail(total(syncs), limits)
-        if not slowest or not (level := limits.level(slowest.ns)):
+        if not (slow := slowness(syncs, limits)):
             return None
-        slow = slower_than(syncs, limits.caution) or syncs
-        names, evidence = _blame(slow)
-        evidence |= {**slowest.evidence, "calls": count(syncs)}
-        return Finding(level, "slow", names, evidence, slow, subject=_mount(syncs[0]))
+        names, evidence = _blame(slow.tallies)
+        evidence |= {**slow.evidence, "calls": count(syncs)}
+        return Finding(slow.level, "slow", names, evidence, slow.tallies, subject=_mount(syncs[0]))
 
     syncs = _calls(window, "fsync")
     return _each_mount(syncs, judge) if any_slow(syncs, limits.caution) else []
@@ -161,14 +161,12 @@ _FAIL_CASES = {
 )
 def file_fail(window: Window, limits: Limits) -> list[Finding]:
     def judge(failed: list[Tally]) -> Finding | None:
-        if not (level := limits.level(failures := count(failed))):
+        if not (found := failures(failed, limits)):
             return None
-        commonest = heaviest(failed, lambda tally: tally.attributes[ERROR_TYPE])
-        error = str(commonest[0].attributes[ERROR_TYPE])
         names, evidence = _blame(failed)
-        evidence |= {"failures": failures, "error": error, "error_share": count(commonest) / failures}
-        case = _FAIL_CASES.get(error, "other")
-        return Finding(level, case, names, evidence, failed, subject=_mount(failed[0]), at_once=True)
+        evidence |= found.evidence
+        case = _FAIL_CASES.get(found.error, "other")
+        return Finding(found.level, case, names, evidence, failed, subject=_mount(failed[0]), at_once=True)
 
     opens = _calls(window, *_OPENS)
     return _each_mount([tally for tally in opens if tally.attributes.get(ERROR_TYPE) not in _ANSWERS], judge)
@@ -198,10 +196,6 @@ def _kind(tally: Tally) -> str:
     return "open" if operation in _OPENS else operation
 
 
-def _busy_ns(tally: Tally) -> int:
-    return tally.totals.busy_ns
-
-
 def _tiny(calls: list[Tally], seconds: float) -> list[Tally]:
     """Of one process's calls, those of the kinds that are many and tiny."""
     moved = sum(tally.totals.size for tally in calls)
@@ -223,18 +217,18 @@ def _tiny(calls: list[Tally], seconds: float) -> list[Tally]:
 )
 def small_io(window: Window, limits: Limits) -> list[Finding]:
     def share(calls: list[Tally]) -> float:
-        return sum(map(_busy_ns, calls)) / 1e9 / window.seconds
+        return busy_ns(calls) / 1e9 / window.seconds
 
     def judge(calls: list[Tally]) -> Finding | None:
         processes: dict[Owner, list[Tally]] = grouped(calls, lambda tally: tally.owner)
-        busy = (_tiny(own, window.seconds) for own in processes.values() if limits.level(share(own)))
-        wasteful = [own for own in busy if own and limits.level(share(own))]
+        candidates = (_tiny(own, window.seconds) for own in processes.values() if limits.level(share(own)))
+        wasteful = [own for own in candidates if own and limits.level(share(own))]
         if not wasteful or not (level := limits.level(max(map(share, wasteful)))):
             return None
         tiny = [tally for own in wasteful for tally in own]
         kinds: Counter[str] = Counter()
         for tally in tiny:
-            kinds[_kind(tally)] += _busy_ns(tally)
+            kinds[_kind(tally)] += busy(tally)
         case = kinds.most_common(1)[0][0]
         worst = [tally for tally in tiny if _kind(tally) == case]
         moved = [tally for own in wasteful for tally in processes[own[0].owner]] if case == "open" else worst
@@ -244,7 +238,7 @@ def small_io(window: Window, limits: Limits) -> list[Finding]:
             "rate": round(count(worst) / window.seconds),
             "mean_size": round(total(moved).size / count(worst)),
         }
-        names = culprits(worst, by_process, weight=_busy_ns).names
+        names = culprits(worst, by_process, weight=busy).names
         return Finding(level, case, names, evidence, worst, subject=_mount(tiny[0]))
 
     return _each_mount(_calls(window, "read", "write", *_OPENS), judge)

@@ -2,7 +2,7 @@
 
 from otel_lens.model import Tally
 from otel_lens.semconv.irq import CPU, HANDLER, IRQ_BUSY, KIND, VECTOR
-from otel_lens.verdicts.measures import count, culprits, grouped
+from otel_lens.verdicts.measures import busy, busy_ns, count, culprits, grouped
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
@@ -31,10 +31,6 @@ _WORDING = {
 }
 
 
-def _time(tallies: list[Tally]) -> int:
-    return sum(tally.totals.busy_ns for tally in tallies)
-
-
 def _vector(tally: Tally) -> str:
     vector = str(tally.attributes[VECTOR])
     return f"IRQ {vector}" if tally.attributes[KIND] == "hard" else vector
@@ -53,13 +49,13 @@ def irq_busy(window: Window, limits: Limits) -> list[Finding]:
     """One finding for the host, on its busiest CPU: load that moves between CPUs stays one incident."""
 
     def share(handlers: list[Tally]) -> float:
-        return min(1.0, _time(handlers) / 1e9 / window.seconds)
+        return min(1.0, busy_ns(handlers) / 1e9 / window.seconds)
 
     cpus = grouped(window.tallies(HANDLER), lambda tally: tally.attributes[CPU])
-    cpu, handlers = max(cpus.items(), key=lambda item: _time(item[1]))
+    cpu, handlers = max(cpus.items(), key=lambda item: busy_ns(item[1]))
     if not (level := limits.level(100 * share(handlers))):
         return []
-    named = culprits(handlers, _vector, weight=lambda tally: tally.totals.busy_ns)
+    named = culprits(handlers, _vector, weight=busy)
     evidence = {
         "cpu": cpu,
         "busy": share(handlers),
@@ -67,7 +63,7 @@ def irq_busy(window: Window, limits: Limits) -> list[Finding]:
         "rate": count(handlers) / window.seconds,
         "culprit_share": named.share,
     }
-    top = str(max(grouped(handlers, _vector).values(), key=_time)[0].attributes[VECTOR])
+    top = str(max(grouped(handlers, _vector).values(), key=busy_ns)[0].attributes[VECTOR])
     case = "network" if top.startswith("NET_") else "other"
     if (number := top.partition(" ")[0]).isdigit():
         case, evidence["irq"] = "device", int(number)

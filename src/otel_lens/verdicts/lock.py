@@ -1,8 +1,7 @@
 """The rule on waits for locks."""
 
-from otel_lens.model import Tally
 from otel_lens.semconv.lock import KIND, LOCK_WAIT, WAIT
-from otel_lens.verdicts.measures import by_process, by_workload, culprits, grouped, total
+from otel_lens.verdicts.measures import busy, busy_ns, by_process, by_workload, culprits, grouped, total
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
@@ -25,10 +24,6 @@ _WORDING = {
 }
 
 
-def _time(tally: Tally) -> int:
-    return tally.totals.busy_ns
-
-
 @rule(
     LOCK_WAIT,
     probe="lock",
@@ -41,18 +36,18 @@ def _time(tally: Tally) -> int:
 def lock_wait(window: Window, limits: Limits) -> list[Finding]:
     found = []
     for waits in grouped(window.tallies(WAIT), lambda tally: tally.owner.workload).values():
-        seconds = sum(map(_time, waits)) / 1e9
+        seconds = busy_ns(waits) / 1e9
         if seconds and (level := limits.level(seconds / window.seconds)):
-            own = sum(_time(tally) for tally in waits if tally.attributes[KIND] == "application") / 1e9
+            own = busy_ns(tally for tally in waits if tally.attributes[KIND] == "application") / 1e9
             evidence = {
                 "wait": seconds,
                 "waiting": seconds / window.seconds,
                 "waits": total(waits).count,
                 "longest": total(waits).longest_ns / 1e9,
                 "kernel_share": 1 - own / seconds,
-                "pid": max(waits, key=_time).owner.pid or "PID",
+                "pid": max(waits, key=busy).owner.pid or "PID",
             }
-            named = culprits(waits, by_process, by_workload, weight=_time).names
+            named = culprits(waits, by_process, by_workload, weight=busy).names
             found.append(
                 Finding(level, "application" if 2 * own >= seconds else "kernel", named, evidence, waits)
             )

@@ -1,12 +1,12 @@
-"""The arithmetic that rules share: sums, tails, culprits, and judging workloads apart."""
+"""The arithmetic that rules share: sums, tails, failures, culprits, and judging workloads apart."""
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from otel_lens.model import Tally, Totals
-from otel_lens.semconv.common import BOUNDS_NS
+from otel_lens.model import Level, Tally, Totals, Value
+from otel_lens.semconv.common import BOUNDS_NS, ERROR_TYPE
 from otel_lens.verdicts.rule import Finding, Limits
 
 PERCENTILE_SAMPLES = 100
@@ -22,6 +22,14 @@ def events(tally: Tally) -> int:
 
 def count(tallies: Iterable[Tally]) -> int:
     return sum(tally.totals.count for tally in tallies)
+
+
+def busy(tally: Tally) -> int:
+    return tally.totals.busy_ns
+
+
+def busy_ns(tallies: Iterable[Tally]) -> int:
+    return sum(tally.totals.busy_ns for tally in tallies)
 
 
 def total(tallies: Sequence[Tally]) -> Totals:
@@ -90,6 +98,39 @@ def tail(totals: Totals, limits: Limits) -> Tail | None:
     if totals.count >= _MEDIAN_SAMPLES and (median := totals.percentile(50)) >= limits.warning:
         return Tail(median, 50)
     return None
+
+
+class Slowness(NamedTuple):
+    level: Level
+    #: The events past the limit for a caution, which are the ones to blame.
+    tallies: list[Tally]
+    evidence: dict[str, float]
+
+
+def slowness(tallies: list[Tally], limits: Limits) -> Slowness | None:
+    """None unless their tail is past a limit."""
+    slowest = tail(total(tallies), limits)
+    if not slowest or not (level := limits.level(slowest.ns)):
+        return None
+    return Slowness(level, slower_than(tallies, limits.caution) or tallies, slowest.evidence)
+
+
+class Failures(NamedTuple):
+    level: Level
+    #: The commonest error, and the tallies that have it.
+    error: str
+    commonest: list[Tally]
+    evidence: dict[str, Value]
+
+
+def failures(failed: list[Tally], limits: Limits) -> Failures | None:
+    """None unless their number is past a limit. Each has an `error.type`."""
+    if not (level := limits.level(number := count(failed))):
+        return None
+    commonest = heaviest(failed, lambda tally: tally.attributes[ERROR_TYPE])
+    error = str(commonest[0].attributes[ERROR_TYPE])
+    share = count(commonest) / number
+    return Failures(level, error, commonest, {"failures": number, "error": error, "error_share": share})
 
 
 class Culprits(NamedTuple):

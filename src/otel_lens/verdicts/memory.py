@@ -7,7 +7,7 @@ from otel_lens.model import Level, Tally, Value
 from otel_lens.semconv.block import DISK_SLOW
 from otel_lens.semconv.memory import CAUSE, FAULT_STALL, MAJOR_FAULT, MEM_STALL, RECLAIM
 from otel_lens.semconv.resource import CGROUP
-from otel_lens.verdicts.measures import by_process, by_workload, count, culprits, grouped
+from otel_lens.verdicts.measures import busy, busy_ns, by_process, by_workload, count, culprits, grouped
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
@@ -19,19 +19,15 @@ _QUICK_NS = 5_000_000
 _FEW_FAULTS = 2
 
 
-def _lost_ns(*tallies: Tally) -> int:
-    return sum(tally.totals.busy_ns for tally in tallies)
-
-
 def _stalled(window: Window, signal: str, limits: Limits) -> Iterator[tuple[Level, list[Tally]]]:
     """Each workload apart: what a hundred healthy ones lose together says nothing of any."""
     for own in grouped(window.tallies(signal), lambda tally: tally.owner.workload).values():
-        if level := limits.level(_lost_ns(*own) / window.seconds * min(window.whole_s / _SHORTEST_S, 1)):
+        if level := limits.level(busy_ns(own) / window.seconds * min(window.whole_s / _SHORTEST_S, 1)):
             yield level, own
 
 
 def _finding(level: Level, case: str, tallies: list[Tally], window: Window, **more: Value) -> Finding:
-    named, lost = culprits(tallies, by_process, by_workload, weight=_lost_ns), _lost_ns(*tallies) / 1e9
+    named, lost = culprits(tallies, by_process, by_workload, weight=busy), busy_ns(tallies) / 1e9
     evidence = {"stalled": lost, "stalled_per_second": lost / window.seconds, **more}
     return Finding(level, case, named.names, evidence, tallies)
 
@@ -67,7 +63,7 @@ def _streams(window: Window, reclaims: list[Tally]) -> bool:
     workload = reclaims[0].owner.workload
     ticks = [tick for tick in window.ticks() if tick.of(workload, RECLAIM)]
     faulting = sum(count(tick.of(workload, MAJOR_FAULT)) >= _FEW_FAULTS * tick.seconds for tick in ticks)
-    return _lost_ns(*reclaims) < _QUICK_NS * count(reclaims) and 2 * faulting <= len(ticks)
+    return busy_ns(reclaims) < _QUICK_NS * count(reclaims) and 2 * faulting <= len(ticks)
 
 
 @rule(
@@ -83,7 +79,7 @@ def _streams(window: Window, reclaims: list[Tally]) -> bool:
 def mem_stall(window: Window, limits: Limits) -> Iterator[Finding]:
     for level, own in _stalled(window, RECLAIM, limits):
         causes = grouped(own, lambda tally: str(tally.attributes[CAUSE]))
-        cause = max(causes, key=lambda cause: _lost_ns(*causes[cause]))
+        cause = max(causes, key=lambda cause: busy_ns(causes[cause]))
         cgroup = own[0].owner.workload.resource.get(CGROUP, "/")
         finding = _finding(level, cause, own, window, stalls=count(own), cause=cause, cgroup=cgroup)
         normal = cause == "cgroup_reclaim" and _streams(window, own)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from otel_lens.model import Owner, Tally, Totals
 from otel_lens.semconv import file, mpi
+from otel_lens.verdicts.measures import busy_ns
 from otel_lens.verdicts.rule import Finding, Limits, Wording
 from otel_lens.verdicts.window import Window
 
@@ -71,11 +72,7 @@ class _Rank:
 
     def file_ns(self, window: Window) -> int:
         """Its MPI-IO, or all that the `file` probe saw but the I/O that it did for a collective."""
-        seen = sum(
-            tally.totals.busy_ns
-            for tally in window.of(self.owner.workload, file.CALL)
-            if tally.owner == self.owner
-        )
+        seen = busy_ns(t for t in window.of(self.owner.workload, file.CALL) if t.owner == self.owner)
         return max(self.inside["file"].busy_ns, seen - self.inside["file_collective"].busy_ns)
 
 

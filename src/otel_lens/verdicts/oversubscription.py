@@ -10,6 +10,7 @@ from otel_lens.lang import Translator, message
 from otel_lens.model import Owner, Tally, Value, Workload
 from otel_lens.model.cpu import CpuThrottled, CpuUse, SystemCall, ThreadPool
 from otel_lens.semconv.cpu import CPU_THROTTLED, CPU_WAIT, THREAD_OVERSUBSCRIPTION, WAIT
+from otel_lens.verdicts.measures import busy_ns
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 from otel_lens.verdicts.wording import phrases
@@ -67,7 +68,7 @@ def crowds(window: Window) -> dict[Workload, Crowd]:
         owners = {pool.owner for pool in pools}
         waits = [tally for tally in window.of(workload, WAIT) if tally.owner in owners]
         uses = [use for use in window.of(workload, CpuUse) if use.owner in owners]
-        wait_ns = sum(tally.totals.busy_ns for tally in waits)
+        wait_ns = busy_ns(waits)
         run_ns = sum(use.user_ns + use.system_ns for use in uses)
         allowed = len(frozenset().union(*(pool.affinity for pool in pools)))
         quotas = {

@@ -13,7 +13,16 @@ from otel_lens.semconv.tcp import (
     RETRANSMIT,
     SYN_RETRANSMITS,
 )
-from otel_lens.verdicts.measures import any_slow, count, each_workload, heaviest, slower_than, tail, total
+from otel_lens.verdicts.measures import (
+    any_slow,
+    count,
+    each_workload,
+    failures,
+    slower_than,
+    slowness,
+    tail,
+    total,
+)
 from otel_lens.verdicts.peers import address, blame, port
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
@@ -65,13 +74,11 @@ def net_connect_slow(window: Window, limits: Limits) -> Iterator[Finding]:
         return Finding(level, "lost_syn", peers, evidence, lost, subject="lost_syn", at_once=True)
 
     def slow_answer(connects: list[Tally]) -> Finding | None:
-        slowest = tail(total(connects), limits)
-        if not slowest or not (level := limits.level(slowest.ns)):
+        if not (slow := slowness(connects, limits)):
             return None
-        slow = slower_than(connects, limits.caution) or connects
-        peers, evidence = blame(slow)
-        evidence |= {**slowest.evidence, "connects": count(connects)}
-        return Finding(level, "slow_answer", peers, evidence, slow)
+        peers, evidence = blame(slow.tallies)
+        evidence |= {**slow.evidence, "connects": count(connects)}
+        return Finding(slow.level, "slow_answer", peers, evidence, slow.tallies)
 
     connects = window.tallies(CONNECT)
     if any(SYN_RETRANSMITS in tally.attributes for tally in connects):
@@ -133,7 +140,7 @@ _FAIL_CASES = {
 _X_DISPLAYS = range(6000, 6010)
 
 
-def _failures(connects: list[Tally]) -> Iterator[Tally]:
+def _failed(connects: list[Tally]) -> Iterator[Tally]:
     """Leaves out what a healthy client does as it tries addresses in turn, or looks for a display."""
     if not (failed := [tally for tally in connects if ERROR_TYPE in tally.attributes]):
         return
@@ -172,15 +179,13 @@ def _failures(connects: list[Tally]) -> Iterator[Tally]:
 )
 def net_connect_fail(window: Window, limits: Limits) -> list[Finding]:
     def judge(failed: list[Tally]) -> Finding | None:
-        if not (level := limits.level(failures := count(failed))):
+        if not (found := failures(failed, limits)):
             return None
-        commonest = heaviest(failed, lambda tally: tally.attributes[ERROR_TYPE])
-        error = str(commonest[0].attributes[ERROR_TYPE])
-        peers, evidence = blame(failed, commonest)
-        evidence |= {"failures": failures, "error": error, "error_share": count(commonest) / failures}
-        return Finding(level, _FAIL_CASES.get(error, "other"), peers, evidence, failed, at_once=True)
+        peers, evidence = blame(failed, found.commonest)
+        case = _FAIL_CASES.get(found.error, "other")
+        return Finding(found.level, case, peers, evidence | found.evidence, failed, at_once=True)
 
-    return each_workload(list(_failures(window.tallies(CONNECT))), judge)
+    return each_workload(list(_failed(window.tallies(CONNECT))), judge)
 
 
 _RETRANS = {
