@@ -1,9 +1,11 @@
+import contextlib
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
-from lab import cgroups, disks, lens, memory
+from lab import cgroups, disks, filesystems, lens, memory
 from lab.cpu import judged, running
 from lab.memory import MIB
 from lab.watching import python
@@ -85,6 +87,49 @@ def test_minor_faults_and_direct_reads_are_no_stall(watch, disk):
         sum(span.attributes["lens.count"] for span in seen.spans("memory stall", {CAUSE: "major_fault"}))
         <= counted
     )
+
+
+#: Maps a file, computes with no system call until the first byte of another is set, and then faults once.
+ON_CUE = """
+    import mmap, os, sys
+    mapped, cue = (mmap.mmap(os.open(path, os.O_RDONLY), 4096, prot=mmap.PROT_READ) for path in sys.argv[1:])
+    mapped.madvise(mmap.MADV_RANDOM)
+    print(cue[0], flush=True)
+    while not cue[0]:
+        pass
+    mapped[0]
+"""
+
+
+@contextlib.contextmanager
+def faulting_on_cue(watch, tmp_path, path, within=lambda command: command):
+    with open(tmp_path / "cue", "wb", buffering=0) as cue:
+        cue.write(bytes(4096))
+        with watch.start(within(python(ON_CUE, path, cue.name)), stdout=subprocess.PIPE) as process:
+            assert process.stdout.readline()
+            yield lambda: os.pwrite(cue.fileno(), b"1", 0)
+
+
+def test_a_fault_that_waits_for_fuse_is_timed(watch, tmp_path):
+    with filesystems.fuse() as folder:
+        (folder / "data").write_bytes(bytes(4096))
+        with faulting_on_cue(watch, tmp_path, folder / "data") as cue, filesystems.stopped(folder):
+            cue()
+            time.sleep(1)
+    assert watch.read().total(MAJOR_FAULT).longest_ns > 0.5e9
+
+
+def test_time_in_a_frozen_cgroup_is_not_the_next_faults(watch, tmp_path, disk):
+    with (
+        cgroups.scratch("") as folder,
+        faulting_on_cue(watch, tmp_path, disk.path, lambda command: cgroups.inside(folder, command)) as cue,
+    ):
+        time.sleep(0.2)
+        (folder / "cgroup.freeze").write_text("1")
+        time.sleep(2)
+        cue()
+        (folder / "cgroup.freeze").write_text("0")
+    assert 0 < watch.read().total(MAJOR_FAULT).longest_ns < 1.5e9
 
 
 def test_a_run_reports_its_faults(tmp_path, disk):

@@ -8,12 +8,14 @@
 #include "syscall.h"
 
 #define PF_EXITING 0x4
+#define TASK_INTERRUPTIBLE 0x1
 #define TASK_UNINTERRUPTIBLE 0x2
+#define JOBCTL_TRAP_FREEZE (1 << 23)
 #define SLOT_BITS 12
 
 KERNEL_TYPES_BEGIN
 struct sched_info___memory { u64 run_delay; };
-struct task_struct___memory { unsigned long min_flt, maj_flt; struct sched_info___memory sched_info; };
+struct task_struct___memory { unsigned long min_flt, maj_flt, jobctl; struct sched_info___memory sched_info; };
 KERNEL_TYPES_END
 
 enum memory_signal { SIGNAL_RECLAIM = LENS_SIGNAL(0), SIGNAL_MAJOR_FAULT = LENS_SIGNAL(1) };
@@ -221,10 +223,19 @@ LENS_FUNC int leave_cpu(u64 faults, int blocked)
 	return 0;
 }
 
+/* A fault waits interruptibly for FUSE and userfaultfd. Outside a system call, only a frozen cgroup does the same. */
+LENS_INLINE bool may_wait_for_a_page(u64 state)
+{
+	if (state & TASK_INTERRUPTIBLE)
+		return lens_syscall_number(lens_user_registers()) < 0 &&
+		       !(CURRENT_AS(task_struct___memory, jobctl) & JOBCTL_TRAP_FREEZE);
+	return state & TASK_UNINTERRUPTIBLE;
+}
+
 LENS_INLINE int on_switch(u64 *ctx, u64 state)
 {
 	u64 previous = ctx[1], next = ctx[2], faults = major_faults();
-	bool blocked = !(u8)ctx[0] && state & TASK_UNINTERRUPTIBLE;
+	bool blocked = !(u8)ctx[0] && may_wait_for_a_page(state);
 	struct fault_slot *slot = slot_of(next);
 
 	if (slot && slot->asleep) {
