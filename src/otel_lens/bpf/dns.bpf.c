@@ -1,6 +1,7 @@
 /* Name lookups: calls of getaddrinfo() in the C library. */
 #define LENS_PROBE 11
 #include "lens.h"
+#include "mapping.h"
 #include "uprobe.h"
 
 #define AI_NUMERICHOST 4
@@ -129,16 +130,7 @@ LENS_URETPROBE(lookup_ends)
 /* musl is its own loader, so the kernel maps it, with no mmap() to announce it. */
 LENS_HOOK(sched_process_exec, 3)
 {
-	struct lens_mapping mapping = {.notice = NOTICE_MAPPING, .file = MUSL_LOADER};
 	struct lens_state *lens = lens_state();
-	struct lens_origin origin;
 
-	if (!lens)
-		return 0;
-	mapping.pid = lens_pid(lens);
-	if (mapping.pid & PID_INVISIBLE || !lens_owner(lens, mapping.pid, &origin))
-		return 0;
-	if (bpf_ringbuf_output(MAP(notices), &mapping, sizeof(mapping), RING_AND_WAKE))
-		lens_drop(lens, DROP_RING_FULL);
-	return 0;
+	return lens ? lens_tell_mapping(lens, MUSL_LOADER) : 0;
 }

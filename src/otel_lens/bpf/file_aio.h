@@ -3,6 +3,8 @@
 #include "file_thread.h"
 
 #define AIO_BATCH 1024
+/* The two bounds stay apart, as an older verifier needs the constant one. */
+#define FOR_BATCH(i, count) NO_UNROLL for (int i = 0; i < AIO_BATCH && ({ OPAQUE(count); i < count; }); i++)
 
 /* The kernel's interface to applications. */
 struct aio_request { u64 data, unused; u16 opcode, priority; u32 fd; };
@@ -72,25 +74,15 @@ LENS_FUNC int aio_submit_all(u64 context, u64 pointers, s64 count)
 
 	if (lens && count > AIO_BATCH)
 		ADD(lens->drops[LENS_PROBE][DROP_PENDING_FULL], count - AIO_BATCH);
-	NO_UNROLL
-	for (int i = 0; i < AIO_BATCH; i++) {
-		OPAQUE(count);
-		if (i >= count)
-			break;
+	FOR_BATCH(i, count)
 		aio_submit(context, pointers + 8 * i);
-	}
 	return 0;
 }
 
 LENS_FUNC int aio_refuse_all(u64 context, u64 pointers, s64 count)
 {
-	NO_UNROLL
-	for (int i = 0; i < AIO_BATCH; i++) {
-		OPAQUE(count);
-		if (i >= count)
-			break;
+	FOR_BATCH(i, count)
 		aio_refuse(context, pointers + 8 * i);
-	}
 	return 0;
 }
 
@@ -117,12 +109,7 @@ LENS_FUNC int aio_reap(u64 context, u64 address)
 
 LENS_FUNC int aio_reap_all(u64 context, u64 results, s64 count)
 {
-	NO_UNROLL
-	for (int i = 0; i < AIO_BATCH; i++) {
-		OPAQUE(count);
-		if (i >= count)
-			break;
+	FOR_BATCH(i, count)
 		aio_reap(context, results + AIO_RESULT_BYTES * i);
-	}
 	return 0;
 }

@@ -2,7 +2,7 @@
  * files that a probe is waiting for. */
 #define LENS_PROBE 0
 #include "jobs.h"
-#include "owner.h"
+#include "mapping.h"
 #include "syscall.h"
 
 LENS_EXPORT(enum, lens_level);
@@ -139,10 +139,8 @@ LENS_HOOK(cgroup_attach_task, 4)
 /* Fires in every mmap() that leaves the address to the kernel, as a loader's first of a library does. */
 LENS_HOOK(vm_unmapped_area, 2)
 {
-	u64 *registers = lens_user_registers(), wanted = 0;
-	struct lens_mapping mapping = {.notice = NOTICE_MAPPING};
+	u64 *registers = lens_user_registers(), wanted = 0, name;
 	struct lens_state *lens = lens_state();
-	struct lens_origin origin;
 	struct dentry *dentry;
 	struct file *file;
 
@@ -152,15 +150,8 @@ LENS_HOOK(vm_unmapped_area, 2)
 	if (!file)
 		return 0;
 	dentry = KREAD(file, f_path.dentry);
-	bpf_probe_read_kernel(&mapping.file, sizeof(mapping.file), KREAD(dentry, d_name.name));
+	bpf_probe_read_kernel(&name, sizeof(name), KREAD(dentry, d_name.name));
 	for (int i = 0; i < LENS_FILES; i++)
-		wanted |= lens_equal(mapping.file, lens->files[i]);
-	if (!wanted || !mapping.file)
-		return 0;
-	mapping.pid = lens_pid(lens);
-	if (mapping.pid & PID_INVISIBLE || !lens_owner(lens, mapping.pid, &origin))
-		return 0;
-	if (bpf_ringbuf_output(MAP(notices), &mapping, sizeof(mapping), RING_AND_WAKE))
-		lens_drop(lens, DROP_RING_FULL);
-	return 0;
+		wanted |= lens_equal(name, lens->files[i]);
+	return wanted && name ? lens_tell_mapping(lens, name) : 0;
 }
