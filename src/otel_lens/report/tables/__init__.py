@@ -3,12 +3,13 @@
 import importlib
 import pkgutil
 from abc import ABC, abstractmethod
+from collections import Counter
 from typing import ClassVar
 
 from otel_lens.lang import ENGLISH, Translator, message, translator
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
-from otel_lens.model.text import seconds
+from otel_lens.model.text import seconds, size
 from otel_lens.semconv import Metric
 from otel_lens.semconv.common import OVERFLOW
 
@@ -78,6 +79,20 @@ def discover() -> list[Table]:
 
 def count(value: float) -> str:
     return f"{value:,.0f}" if value else NOTHING
+
+
+def duration(value_s: float) -> str:
+    return seconds(value_s) if value_s else NOTHING
+
+
+def volume(value: float) -> str:
+    return size(value) if value else NOTHING
+
+
+def by_cause(causes: Counter[str], _: Translator) -> str:
+    """Their number, and the cause if they have only one."""
+    cause = next(iter(causes)) if len(causes) == 1 else _("(mixed)")
+    return f"{causes.total():,} {cause}" if causes else NOTHING
 
 
 def percentile(totals: Totals, percent: float) -> str:

@@ -4,8 +4,7 @@ from collections import defaultdict
 
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
-from otel_lens.model.text import size
-from otel_lens.report.tables import NOTHING, Row, count, percentile
+from otel_lens.report.tables import Row, count, percentile, volume
 from otel_lens.semconv.block import DEVICE, DIRECTION, DURATION, IO
 from otel_lens.semconv.common import ERROR_TYPE
 
@@ -37,7 +36,8 @@ class Disk(Row):
 
     def cells(self) -> tuple[str, ...]:
         return (
-            *(size(self._bytes[way]) if self._bytes[way] else NOTHING for way in ("read", "write")),
+            volume(self._bytes["read"]),
+            volume(self._bytes["write"]),
             count(self._requests.count),
             count(self._failed),
             percentile(self._requests, 50),

@@ -4,8 +4,7 @@ from collections import defaultdict
 
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
-from otel_lens.model.text import seconds
-from otel_lens.report.tables import NOTHING, Row, percentile
+from otel_lens.report.tables import Row, duration, percentile
 from otel_lens.semconv.cpu import MODE, THROTTLED_TIME, TIME, WAIT_DURATION
 
 
@@ -33,8 +32,10 @@ class Cpu(Row):
         return (round(self._seconds["user"] + self._seconds["system"] + self._waits.busy_ns / 1e9, 6),)
 
     def cells(self) -> tuple[str, ...]:
-        times = self._seconds["user"], self._seconds["system"], self._waits.busy_ns / 1e9
-        user, system, waited, throttled = (
-            seconds(time) if time else NOTHING for time in (*times, self._seconds["throttled"])
+        return (
+            duration(self._seconds["user"]),
+            duration(self._seconds["system"]),
+            duration(self._waits.busy_ns / 1e9),
+            percentile(self._waits, 99),
+            duration(self._seconds["throttled"]),
         )
-        return user, system, waited, percentile(self._waits, 99), throttled

@@ -6,7 +6,7 @@ from otel_lens.lang import message
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
 from otel_lens.model.text import seconds
-from otel_lens.report.tables import NOTHING, Row, count
+from otel_lens.report.tables import NOTHING, Row, count, duration
 from otel_lens.semconv import cuda
 from otel_lens.semconv.common import ERROR_TYPE
 
@@ -45,11 +45,10 @@ class CudaCalls(Row):
         return self._failed, self._sums[cuda.TIME.name]
 
     def cells(self) -> tuple[str, ...]:
-        waited = self._sums[cuda.WAITED.name]
         return (
             count(self._sums[cuda.CALLS.name]),
             count(self._failed),
             "~" * self._estimated + seconds(self._sums[cuda.TIME.name]),
-            seconds(waited) if waited else NOTHING,
+            duration(self._sums[cuda.WAITED.name]),
             ", ".join(self._(way, size=amount) for way, amount in (+self._copied).most_common()) or NOTHING,
         )

@@ -2,8 +2,7 @@
 
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
-from otel_lens.model.text import size
-from otel_lens.report.tables import NOTHING, Row, count, percentile
+from otel_lens.report.tables import Row, count, percentile, volume
 from otel_lens.semconv.common import ERROR_TYPE
 from otel_lens.semconv.io_uring import DURATION, IO, OPERATION, REQUESTS
 
@@ -37,7 +36,7 @@ class Operation(Row):
     def cells(self) -> tuple[str, ...]:
         return (
             count(self._requests),
-            size(self._bytes) if self._bytes else NOTHING,
+            volume(self._bytes),
             count(self._failed),
             percentile(self._completions, 50),
             percentile(self._completions, 99),

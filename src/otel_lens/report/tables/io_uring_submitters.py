@@ -5,7 +5,7 @@ from collections import defaultdict
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
 from otel_lens.model.text import seconds
-from otel_lens.report.tables import NOTHING, Row, count
+from otel_lens.report.tables import NOTHING, Row, count, duration
 from otel_lens.semconv import Metric
 from otel_lens.semconv.io_uring import BUFFERS, CPU_TIME, IO, PINNED_PAGES, QUEUE_DEPTH
 
@@ -40,7 +40,7 @@ class Submitters(Row):
         buffered = self._bytes["registered"] + self._bytes["plain"]
         return (
             f"{self._sums[QUEUE_DEPTH] / self._depths:.1f}" if self._depths else NOTHING,
-            seconds(cpu) if cpu else NOTHING,
+            duration(cpu),
             seconds(cpu / moved * 2**20) if cpu and moved else NOTHING,
             f"{self._bytes['registered'] / buffered:.0%}" if buffered else NOTHING,
             count(self._sums[PINNED_PAGES]),

@@ -2,8 +2,7 @@
 
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
-from otel_lens.model.text import seconds
-from otel_lens.report.tables import NOTHING, Row, count
+from otel_lens.report.tables import Row, count, duration
 from otel_lens.semconv.memory import MAJOR_FAULT_TIME, MAJOR_FAULTS, RECLAIM_DURATION
 
 
@@ -32,5 +31,4 @@ class Stalls(Row):
         return round(self._reclaim_s + self._fault_s, 6), self._faults
 
     def cells(self) -> tuple[str, ...]:
-        reclaim, faults = (seconds(lost) if lost else NOTHING for lost in (self._reclaim_s, self._fault_s))
-        return reclaim, count(self._faults), faults
+        return duration(self._reclaim_s), count(self._faults), duration(self._fault_s)

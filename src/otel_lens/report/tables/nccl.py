@@ -2,8 +2,8 @@
 
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
-from otel_lens.model.text import seconds, size
-from otel_lens.report.tables import NOTHING, Row, count
+from otel_lens.model.text import seconds
+from otel_lens.report.tables import NOTHING, Row, count, volume
 from otel_lens.semconv import nccl
 from otel_lens.semconv.common import ERROR_TYPE
 
@@ -34,4 +34,4 @@ class NcclCalls(Row):
 
     def cells(self) -> tuple[str, ...]:
         calls, data, time = self._sums.values()
-        return count(calls), count(self._failed), seconds(time), size(data) if data else NOTHING
+        return count(calls), count(self._failed), seconds(time), volume(data)

@@ -5,7 +5,7 @@ from collections import Counter
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
 from otel_lens.model.text import seconds
-from otel_lens.report.tables import NOTHING, Row, count
+from otel_lens.report.tables import NOTHING, Row, by_cause, count
 from otel_lens.semconv.process import EXECS, LIFETIME, OUTCOME, SIGNAL
 
 
@@ -41,7 +41,6 @@ class Processes(Row):
 
     def cells(self) -> tuple[str, ...]:
         exits = self._lives.count
-        which = next(iter(self._signals)) if len(self._signals) == 1 else self._("(mixed)")
-        signals = f"{self._signals.total():,} {which}" if self._signals else NOTHING
+        signals = by_cause(self._signals, self._)
         mean = seconds(self._lives.busy_ns / exits / 1e9) if exits else NOTHING
         return count(self._execs), count(exits), count(self._failed), signals, mean

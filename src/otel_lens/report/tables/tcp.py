@@ -4,7 +4,7 @@ from collections import Counter
 
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
-from otel_lens.report.tables import NOTHING, Row, count, percentile
+from otel_lens.report.tables import Row, by_cause, count, percentile
 from otel_lens.semconv.common import ERROR_TYPE
 from otel_lens.semconv.tcp import CONNECT_DURATION, PEER_ADDRESS, PEER_PORT, RETRANSMITS
 
@@ -39,6 +39,5 @@ class Peer(Row):
         return self._errors.total() + self._resent, self._connects.busy_ns // 1000
 
     def cells(self) -> tuple[str, ...]:
-        cause = next(iter(self._errors)) if len(self._errors) == 1 else self._("(mixed)")
-        failed = f"{self._errors.total():,} {cause}" if self._errors else NOTHING
+        failed = by_cause(self._errors, self._)
         return count(self._connects.count), failed, percentile(self._connects, 99), count(self._resent)
