@@ -84,6 +84,12 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def trim_heap() -> None:
+    """Loading leaves megabytes of the kernel's BTF on the heap. Only glibc can give them back."""
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 def checked(result: int) -> int:
     """libbpf returns an error as its negative number."""
     if result < 0:

@@ -28,11 +28,6 @@ def _plan(file: BinaryIO) -> libraries.Offsets:
 class _CLibraries(libraries.Libraries):
     """A C library goes by several names."""
 
-    def __init__(self, probe: Probe) -> None:
-        super().__init__(probe, _PREFIXES[0], _plan)
-        for prefix in _PREFIXES[1:]:
-            probe.shared.discovery.subscribe(prefix, self._look_twice)
-
     def _mapped(self, pid: int) -> dict[tuple[int, int], mappings.Mapping]:
         return {
             (mapping.device, mapping.inode): mapping
@@ -54,7 +49,7 @@ class Dns(Probe):
                 "Use Linux 6.14 or later, or leave `dns` out",
             )
         super().start()
-        self.libraries = _CLibraries(self)
+        self.libraries = _CLibraries(self, _PREFIXES[0], _plan, _PREFIXES[1:])
 
     def signals(self) -> tuple[Signal, ...]:
         lookup = Signal(

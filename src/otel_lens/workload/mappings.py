@@ -29,6 +29,10 @@ class Mapping(NamedTuple):
         """The last part of the path, fit to be shown."""
         return printable(decode(os.path.basename(self.path)))
 
+    def link(self, pid: int) -> str:
+        """The kernel's link to the file, which lasts as long as the mapping."""
+        return f"/proc/{pid}/map_files/{self.start:x}-{self.end:x}"
+
 
 def read(pid: int, containing: bytes = b"") -> list[Mapping]:
     """The mappings that have a file or a label, in address order. Asking for part of a path is cheaper."""
@@ -81,7 +85,7 @@ def open_file(pid: int, mapping: Mapping) -> BinaryIO:
     While it is open, /proc/self/fd/N names it to calls that want a path.
     """
     try:
-        return _open_regular(f"/proc/{pid}/map_files/{mapping.start:x}-{mapping.end:x}".encode())
+        return _open_regular(mapping.link(pid).encode())
     except OSError:
         pass  # Those links need CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE.
     try:

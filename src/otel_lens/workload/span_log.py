@@ -204,7 +204,7 @@ def _links(pid: int) -> Iterator[str]:
     # A daemon may have closed the descriptor. This way needs CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE.
     for mapping in mappings.read(pid):
         if b"memfd:otel_lens_spans" in mapping.path:
-            yield f"/proc/{pid}/map_files/{mapping.start:x}-{mapping.end:x}"
+            yield mapping.link(pid)
 
 
 def _open(link: str) -> int | None:

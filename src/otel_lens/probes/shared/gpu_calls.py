@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, BinaryIO, ClassVar
 
-from otel_lens.bpf.libbpf import libc
+from otel_lens.bpf.libbpf import trim_heap
 from otel_lens.model import Batch, Owner
 from otel_lens.model.cuda import OpenCall
 from otel_lens.probes.shared import uprobe_support
@@ -58,8 +58,7 @@ class GpuLibraryProbe(Probe):
         if not self._loaded:
             super().start()
             self._loaded = True
-            if hasattr(libc, "malloc_trim"):
-                libc.malloc_trim(0)  # loading leaves megabytes of the kernel's BTF on the heap
+            trim_heap()
 
     def _plan(self, file: BinaryIO) -> Offsets:
         """What ends a call is attached first, so no call is left open. At one place the last runs first."""

@@ -185,7 +185,7 @@ class Libraries:
         for library in self.known:
             for holders in (library.users, library.heirs):
                 for pid, was in list(holders.items()):
-                    if not os.path.lexists(f"/proc/{pid}/map_files/{was.start:x}-{was.end:x}"):
+                    if not os.path.lexists(was.link(pid)):
                         del holders[pid]
                         holders.update(self._holders(library, [pid]))
             if library.users or library.heirs or library.pinned:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 
 from otel_lens.bpf import Kernel
-from otel_lens.bpf.libbpf import libc
+from otel_lens.bpf.libbpf import trim_heap
 from otel_lens.model import Batch, LensError
 from otel_lens.model.settings import Settings
 from otel_lens.probes import PROBES
@@ -41,8 +41,7 @@ class Sensor:
                 self._load(PROBES[name], required)
             self._held = stack.pop_all()
         kernel.state.allowance = self._budget.allowance(0)
-        if hasattr(libc, "malloc_trim"):
-            libc.malloc_trim(0)  # loading leaves megabytes of the kernel's BTF on the heap
+        trim_heap()
         self._tables.begin()
         self.scope.begin()
         discovery.begin(self.scope.running())
