@@ -18,7 +18,7 @@ _PLAIN = ("read", "write", "readv", "writev")
 class IoUring(Probe):
     name = "io_uring"
     default = False
-    settings = (slow("io_uring", "100ms", "A request that is not waiting for a peer or a timer"),)
+    settings = (slow("io_uring", "100ms", "Unless it waits for a peer or a timer, a request"),)
     #: None is required, so that `start` can tell a kernel that is too old from one that refuses.
     optional_hooks: ClassVar = {
         "common": ("io_uring_complete", "io_uring_fail_link", "io_uring_create", "block_bio_queue"),
