@@ -13,7 +13,7 @@ from google.rpc.status_pb2 import Status
 from lab.receiver import Answer, Receiver
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from otel_lens.export import check_endpoints, outbox
+from otel_lens.export import check_endpoints, otlp_http, outbox
 from otel_lens.model.records import Point
 
 HTTP = "http/protobuf"
@@ -107,6 +107,29 @@ def test_a_loss_is_counted_and_logged_but_not_retried(receiver, start, caplog, a
     first, last = caplog.messages
     assert logged in first
     assert last.endswith(f": {5 * count} spans.")
+
+
+def test_an_answer_that_is_not_http_is_outlived(receiver, start, quick_retries):
+    receiver.answers["traces"].append(Answer(200, b"-5\r\n", {"transfer-encoding": "chunked"}))
+    exporter = start()
+    exporter.export(batch(intervals=[interval("first")]), [])
+    exporter.export(batch(1, intervals=[interval("second")]), [])
+    receiver.wait(lambda: receiver.spans("second"))
+    exporter.close(60)
+
+
+def test_an_unforeseen_error_costs_one_request(receiver, start, losses, monkeypatch, caplog):
+    def fail_once(*_):
+        monkeypatch.setattr(otlp_http, "check_protobuf_response", lambda *_: None)
+        raise ImportError("no protobuf")
+
+    monkeypatch.setattr(otlp_http, "check_protobuf_response", fail_once)
+    exporter = start(listener=losses.listen)
+    exporter.export(batch(intervals=[interval("first")]), [])
+    exporter.export(batch(1, intervals=[interval("second")]), [])
+    receiver.wait(lambda: receiver.spans("second"))
+    exporter.close(60)
+    assert losses == {"spans_rejected": 1} and "no protobuf" in caplog.messages[0]
 
 
 @both_transports

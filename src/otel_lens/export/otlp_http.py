@@ -108,7 +108,7 @@ class HttpTransport:
             self._connection.request("POST", self._target, body, self._headers)
             response = self._connection.getresponse()
             answer = response.read(_RESPONSE_BYTES)
-        except (OSError, http.client.HTTPException) as error:
+        except (OSError, ValueError, http.client.HTTPException) as error:  # ValueError: a bad chunk size
             self._connection.close()
             if kept and not isinstance(error, TimeoutError):  # Servers close connections that stand idle.
                 return self._post(body)

@@ -7,7 +7,7 @@ import time
 from collections import Counter, deque
 
 from otel_lens.export.encoding import Request
-from otel_lens.export.transport import Failure, Transport
+from otel_lens.export.transport import Failure, Transport, quoted
 
 log = logging.getLogger(__name__)
 
@@ -143,6 +143,9 @@ class Outbox:
             self._transport.send(request.body)
         except Failure as raised:
             failure = raised
+        except Exception as error:  # This thread must outlive any one request.
+            cause = f"A request to {self._where} failed unexpectedly: {quoted(repr(error))}"
+            failure = Failure("write_failed" if self._is_file else "rejected", cause, "Report this as a bug")
         no_metrics = failure is not None and failure.reason == "unsupported" and request.signal == "metrics"
         if self._closed:
             return True
