@@ -51,8 +51,8 @@ class Discovery:
                 self._changed.notify()
 
     def begin(self, running: Iterable[int]) -> None:
-        for pid in running if self._lookers else ():
-            self.later(0, self._survey, pid)
+        with self._changed:  # Not through `later`, as a host may have more processes than can wait there.
+            self._due |= {(self._survey, pid): 0 for pid in (running if self._lookers else ())}
         self._thread.start()
 
     def stop(self) -> bool:
