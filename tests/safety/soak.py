@@ -32,6 +32,8 @@ ROUNDS = 2
 BRIEF = 14
 #: What one container that is still being forgotten can add to a sample.
 SLACK = Counter(entries=50)
+#: A tenth would let a large leak through.
+MOST_GROWTH_KIB = 1024
 
 
 class Soak:
@@ -140,6 +142,7 @@ def main(minutes):
     peaks = {name: [max(sample[name] for sample in part) for part in (middle, last)] for name in samples[0]}
     print("peaks of the second and last thirds:", peaks)
     assert [name for name, (before, after) in peaks.items() if after > 1.1 * before + SLACK[name]] == []
+    assert peaks["KiB"][1] - peaks["KiB"][0] <= MOST_GROWTH_KIB
 
 
 if __name__ == "__main__":
