@@ -2,15 +2,14 @@ import contextlib
 import os
 
 import pytest
+from lab import lens
 from lab import netns as network_namespace
 from lab.watching import Watcher
 
 GUEST = os.environ.get("LENS_TEST_GUEST")
 LOADER = os.environ.get("LENS_TEST_LOADER", "libbpf")
 
-# A developer's own settings must not send a test's telemetry anywhere, nor sudo change who runs it.
-for name in [name for name in os.environ if name.startswith(("OTEL_", "SUDO_")) or name == "TRACEPARENT"]:
-    del os.environ[name]
+lens.forget_users_settings()
 
 
 @pytest.fixture

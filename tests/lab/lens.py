@@ -12,6 +12,13 @@ from types import SimpleNamespace
 COMMAND = str(Path(sys.executable).with_name("otel-lens"))
 
 
+def forget_users_settings():
+    """They must not send telemetry anywhere, nor size a pool, nor sudo change who runs the agent."""
+    for name in list(os.environ):
+        if name.startswith(("OTEL_", "SUDO_")) or name.endswith("_NUM_THREADS") or name == "TRACEPARENT":
+            del os.environ[name]
+
+
 def call(*arguments, env=None, prefix=(), **options):
     command = [*prefix, COMMAND, *map(os.fspath, arguments)]
     options = {"capture_output": True, "text": True, "errors": "replace", **options}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from lab import guests
+from lab import guests, lens
 from scoreboard import catalogue, scoring, tables, trials
 from scoreboard.lane import GUEST
 
@@ -33,11 +33,7 @@ def main():
         return guests.run(
             "6.12", command, timeout=None, append="transparent_hugepage=never", live=True
         ).returncode
-    # The user's own settings must not send telemetry anywhere, nor size a pool.
-    for name in [
-        name for name in os.environ if name.startswith(("OTEL_", "SUDO_")) or "_NUM_THREADS" in name
-    ]:
-        del os.environ[name]
+    lens.forget_users_settings()
 
     def tell(case, result):
         pairs.append((case, result))

@@ -26,6 +26,7 @@ class Truth(NamedTuple):
 class Step(NamedTuple):
     #: The words of the verdict's next step that the case follows, when it is given that verdict.
     words: str
+    #: More of it is better, unless it is in `ms`.
     unit: str
 
 
@@ -43,7 +44,7 @@ class Case:
     severe: object = None
     #: What `reached` must be for the fault to count as caused: the design's limit for a caution.
     least: float = 1
-    #: The seconds that the design has the rule wait.
+    #: The seconds that the rule waits on purpose, as its page says.
     hold: float = 3
     #: Kinds that the design tells first.
     after: tuple[str, ...] = ()

@@ -44,13 +44,15 @@ class Lane(contextlib.ExitStack):
         return next(self._gpus)
 
     def news(self):
-        """The verdicts since the last call, in the order in which they were told."""
+        """The verdicts since the last call, in the order in which they were told. `time` is the verdict's
+        own, which some rules date back to the event."""
         *lines, self._rest = (self._rest + self._recording.read()).split(b"\n")
         self._news.write_bytes(b"\n".join(line for line in lines if b'"lens.verdict"' in line))
         return [
             {
                 **{key: value for key, value in verdict.items() if key != "span"},
                 "time": verdict["span"].end / 1e9,
+                "heard": time.time(),
                 "service": verdict["span"].resource["service.name"],
                 "cgroup": verdict["span"].resource.get("process.linux.cgroup", ""),
             }

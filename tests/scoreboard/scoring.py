@@ -73,11 +73,20 @@ def on_time(case, result):
     return result.outcome == RIGHT and result.seconds <= case.hold + GRACE_S
 
 
+def helped(case, result):
+    """Whether the next step, if it was followed, made the workload a tenth better."""
+    if result.after is None:
+        return True
+    smaller, larger = (result.before, result.after)[:: -1 if case.step.unit.startswith("ms") else 1]
+    return larger > 1.1 * smaller
+
+
 def passes(pairs):
-    """Whether these cases and their results meet the target."""
+    """Whether these cases and their results meet the target. Those on stand-ins must meet it apart."""
     faults = [(case, result) for case, result in pairs if case.kind]
+    groups = ([on_time(*pair) for pair in faults if pair[0].stand_in == kind] for kind in (False, True))
     return (
         all(result.outcome == QUIET for case, result in pairs if not case.kind)
-        and all(result.outcome != VOID for _, result in faults)
-        and sum(on_time(*pair) for pair in faults) >= TARGET * len(faults)
+        and all(result.outcome != VOID and helped(case, result) for case, result in faults)
+        and all(sum(group) >= TARGET * len(group) for group in groups)
     )

@@ -49,4 +49,19 @@ def test_the_target_allows_one_late_verdict_in_twenty_and_no_false_alarm():
     assert scoring.passes([timely] * 19 + [late]) and not scoring.passes([timely] * 18 + [late])
     assert not scoring.passes([timely, trial("make", scoring.ALARM)])
     assert not scoring.passes([timely] * 99 + [trial("slow_disk", scoring.VOID)])
+    assert not scoring.passes([timely] * 18 + [late] + [trial("hot_gpu", scoring.RIGHT, 8)] * 20)
     assert "| `disk_slow` | 2 | 2 | 2 | 1 | 3 |" in tables.render([timely, late])
+
+
+@pytest.mark.parametrize(
+    ("name", "after", "good"),
+    [
+        ("slow_disk", 20, True),
+        ("slow_disk", 10.5, False),
+        ("cold_mapping", 5, True),
+        ("cold_mapping", 20, False),
+    ],
+)
+def test_a_next_step_must_help(name, after, good):
+    result = scoring.Result(name, "severe", scoring.RIGHT, 4, before=10, after=after)
+    assert scoring.passes([(CASES[name], result)]) == good

@@ -22,6 +22,8 @@ _LANES = 8
 _PATIENCE_S = 15
 #: A full window, and a hold.
 _HEALTHY_S = 14
+#: The GPU's rules hold for up to 30 s.
+_HEALTHY_GPU_S = 40
 _STEP_S = 10 if GUEST else 3
 #: Its incident is no workload's, and would stay open through the next trial.
 _HOSTS_OWN = "irq_busy"
@@ -116,7 +118,7 @@ def _fault(stage, case, result):
     began = time.time()
     heard = _listen(stage, began, case.hold + _PATIENCE_S, lambda heard: scoring.first(case, heard))
     if verdict := scoring.first(case, heard):
-        result.verdicts, result.seconds = [verdict], max(verdict["time"] - began, 0)
+        result.verdicts, result.seconds = [verdict], verdict["heard"] - began
     if case.step and result.variant == "severe":
         time.sleep(max(began + _STEP_S - time.time(), 0))
     reached = truth.reached()
@@ -139,13 +141,8 @@ def _follow(stage, case, result):
 def _healthy(stage, case, result):
     stage.lane.news()
     worked = case.play(stage)
-    heard = _listen(stage, time.time(), _HEALTHY_S * (2 if GUEST else 1), lambda _: False)
-    if (
-        scoring.judge_healthy(case, heard) == scoring.MISSED
-    ):  # its state waits for its set-up to leave the window
-        heard += _listen(
-            stage, time.time(), _PATIENCE_S, lambda more: case.state in {v["kind"] for v in more}
-        )
+    seconds = _HEALTHY_GPU_S if case.stand_in else _HEALTHY_S * (2 if GUEST else 1)
+    heard = _listen(stage, time.time(), seconds, lambda _: False)
     result.verdicts = scoring.telling(case, heard)
     assert worked(), "it did not do its work"
     result.outcome = scoring.judge_healthy(case, heard)
