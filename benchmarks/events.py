@@ -5,11 +5,8 @@ sudo .venv/bin/python benchmarks/events.py
 
 import contextlib
 import statistics
-import sys
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
+import measure  # noqa: F401
 from lab import disks, netns, run_time
 from lab.watching import Watcher, python
 

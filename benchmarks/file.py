@@ -12,8 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
+import measure  # noqa: F401
 from lab import filesystems
 from lab.watching import Watcher
 

@@ -6,6 +6,7 @@ import measure  # noqa: F401
 from lab import filesystems
 
 print("| Filesystem |", " | ".join(f"{size} MiB" for size in filesystems.SIZES_MIB), "|")
+print("|---" * (1 + len(filesystems.SIZES_MIB)) + "|")
 for kind, direct in (("ext4", 1), ("tmpfs", 0), ("fuse", 0), ("overlay", 1)):
     cells = []
     for size in filesystems.SIZES_MIB:

@@ -1,6 +1,6 @@
 """What the benchmarks share: clocks, memory, taking turns, intervals and the table of results.
 
-Importing it puts the tests' `lab` on the path.
+Importing it puts the tests' `lab` on the path, and clears the user's own settings.
 """
 
 import contextlib
@@ -21,6 +21,10 @@ from typing import NamedTuple
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from lab import lens
+
+if "LENS_BENCHMARK" not in os.environ:  # a benchmark's own children are given settings
+    lens.forget_users_settings()
+    os.environ |= {"LENS_BENCHMARK": "1", "OTEL_LENS_FILE_HOOKS": "syscalls"}  # function hooks are for guests
 
 
 def cpu_ns(*pids):

@@ -6,11 +6,8 @@ sudo .venv/bin/python benchmarks/mpi.py
 import contextlib
 import statistics
 import subprocess
-import sys
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
+import measure  # noqa: F401
 from lab import mpi, netns, run_time
 from lab.watching import Watcher
 

@@ -16,15 +16,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
+import measure  # noqa: F401
 from lab import cgroups, holdings, netns, outage
 from lab.receiver import Receiver
 
 PROTOCOLS = ("http/protobuf", "grpc")
 PORT = 4300
 SPANS_A_SECOND = 3000
-HANG_S = 12
+HANG_S, MOST_S = 12, 5
 
 
 @contextlib.contextmanager
@@ -143,5 +142,9 @@ with ThreadPoolExecutor(4) as pool:
     cases += [(PROTOCOLS[0], "works, then stalls", fault) for fault in places]
     print(f"Seconds from SIGTERM. The FUSE mount hangs for {HANG_S} s.")
     print(f"{'protocol':14} {'the backend':19} {'the disk':28} detached  exited")
+    longest = 0
     for case, times in zip(cases, pool.map(lambda case: ending(*case), cases), strict=True):
         print("{:14} {:19} {:28} {:8.1f} {:7.1f}".format(*case, *times), flush=True)
+        longest = max(longest, times[1])
+    if longest > MOST_S:
+        sys.exit(f"The target of {MOST_S} s is missed")

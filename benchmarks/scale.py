@@ -6,7 +6,6 @@ has its own agent, with default probes, and its own cgroup. Every process connec
 
 import contextlib
 import statistics
-import sys
 import tempfile
 import time
 from itertools import pairwise
@@ -95,8 +94,8 @@ def side_by_side(sizes):
                 clocks.append(list(map(cpu_ns, pids)))
             resident = [megabytes(pid, "Rss") for pid in pids]
             assert not any(workload.wait() for workload in workloads)
-            if (late := time.monotonic() - began - SECONDS) > 2:
-                print(f"The workloads ended {late:.0f} s late: the ratios are too low", file=sys.stderr)
+            late = time.monotonic() - began - SECONDS
+            assert late <= 2, f"the workloads ended {late:.0f} s late, so the ratios would be too low"
         for recording, size in zip(recordings, sizes, strict=True):
             check(recording, size)
     shares = [[(b - a) / SAMPLE / 1e9 for a, b in pairwise(own)] for own in zip(*clocks, strict=True)]

@@ -17,8 +17,7 @@ import urllib.request
 from collections import Counter, defaultdict
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
+import measure  # noqa: F401
 from lab import backends, cgroups, disks, fleet, lens, netns
 from lab.receiver import Receiver
 
