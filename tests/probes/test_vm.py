@@ -100,6 +100,7 @@ def test_a_vm_that_ran_before_the_agent_is_named(tmp_path):
         process.wait()
     (down,) = recording.alarms()
     assert (down["kind"], down["span"].resource["lens.vm.name"]) == ("vm_down", "web")
+    assert f"vm_down (warning): {down['summary']}" in recording.result.stderr
 
 
 def test_a_daemon_is_one_vm(watch, tmp_path):

@@ -40,10 +40,15 @@ def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **o
     from otel_lens.export import endpoint_is_set
     from otel_lens.model import Verdict
     from otel_lens.probes.shared.scope import Targets
+    from otel_lens.semconv.vm import VM_DOWN
 
     def log_verdict(record: "Record") -> None:
-        if isinstance(record, Verdict) and record.incident_state and record.level != "ok":
+        if not isinstance(record, Verdict) or record.level == "ok":
+            return
+        if record.incident_state:
             log.info("%s %s (%s): %s", record.kind, record.incident_state, record.level, record.summary)
+        elif record.kind == VM_DOWN:
+            log.info("%s (%s): %s", record.kind, record.level, record.summary)
 
     if not duration > 0:
         raise LensError(f"--duration cannot be {duration:g}", "Give a number of seconds above 0")
