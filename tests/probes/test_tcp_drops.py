@@ -185,6 +185,6 @@ def test_a_full_queue_is_told_first_and_explains_the_slow_connects(tmp_path, bac
     cause, *effects = recording.alarms()
     assert (cause["kind"], cause["culprit"]) == ("net_drop", ["127.0.0.1:7000"])
     assert recording.total("lens.net.drops", {LOCAL_PORT: 7000}) == overflows() >= 17
-    assert "net_connect_slow" in {effect["kind"] for effect in effects}
+    assert "net_connect_slow" in {effect["kind"] for effect in effects}, recording.result.stderr
     assert {effect["caused_by"] for effect in effects} == {"net_drop"}
     assert LISTEN_OVERFLOW in recording.result.stderr

@@ -55,6 +55,11 @@ struct connecting {
 	u32 unused;
 };
 
+struct routing {
+	struct connecting connecting; /* only its start, unless it fails */
+	u64 address; /* of the kernel's copy of the sockaddr, which outlasts the call */
+};
+
 struct connection {
 	u64 owner;
 	u32 retransmits; /* counted so far */
@@ -71,12 +76,20 @@ struct listener {
 };
 
 LENS_PENDING(connects, struct connecting, 16384) /* by socket */
-LENS_PENDING(routing, struct connecting, 1024)	 /* by task, until its SYN is ready */
+LENS_PENDING(routing, struct routing, 1024)	 /* by task, until its SYN is ready */
 LENS_MAP(connections, MAP_HASH, u64, struct connection, 65536); /* by socket */
 LENS_MAP(listeners, MAP_HASH, struct listener_key, struct listener, 4096);
 
 #define AGENTS_OWN 1 /* as an owner: it would else be taken for its cgroup's */
 #define MAPPED_IPV4 0xffff0000
+
+/* MPTCP, SCTP and DCCP sockets pass the same tracepoint. */
+LENS_INLINE bool is_tcp(u64 socket)
+{
+	struct sock *sk = (void *)socket;
+
+	return KREAD(sk, sk_protocol) == IPPROTO_TCP;
+}
 
 LENS_INLINE void read_address(struct sock_common *common, struct tcp_peer *peer)
 {
@@ -202,7 +215,7 @@ LENS_FUNC int accept_socket(u64 socket)
 	struct listener *listener = bpf_map_lookup_elem(MAP(listeners), &key);
 	struct tcp_sock *tcp = (void *)socket;
 
-	if (listener) /* without room it is looked for again, at its first retransmit */
+	if (listener && is_tcp(socket)) /* without room it is looked for again, at its first retransmit */
 		bpf_map_update_elem(MAP(connections), &socket,
 				    &(struct connection){listener->owner, KREAD(tcp, total_retrans)}, MAP_REPLACE);
 	else
@@ -218,7 +231,7 @@ LENS_FUNC int open_socket(u64 socket, int listening)
 	struct connecting connecting = {};
 	u64 task = bpf_get_current_task();
 
-	if (!lens || !lens_origin(lens, &connecting.origin)) {
+	if (!lens || !is_tcp(socket) || !lens_origin(lens, &connecting.origin)) {
 		u32 pid = lens ? lens_pid(lens) : 0;
 		struct lens_process *process = bpf_map_lookup_elem(MAP(processes), &pid);
 
@@ -265,27 +278,24 @@ LENS_INLINE void close_socket(u64 socket, int listening)
 	bpf_map_delete_elem(MAP(connections), &socket);
 }
 
+/* Only TCP sockets enter the maps, so a connect's end and a close need not ask for the protocol. */
 LENS_HOOK(inet_sock_set_state, 3)
 {
-	struct sock *sk = (void *)ctx[0];
+	u64 socket = ctx[0];
 	int from = ctx[1], to = ctx[2];
-	bool opens = from == TCP_CLOSE && (to == TCP_SYN_SENT || to == TCP_LISTEN);
-	bool accepted = from == TCP_SYN_RECV && to == TCP_ESTABLISHED;
 
-	if (from == to || !(opens || accepted || from == TCP_SYN_SENT || from == TCP_LISTEN || to == TCP_CLOSE))
+	if (from == to)
 		return 0;
-	if (KREAD(sk, sk_protocol) != IPPROTO_TCP)
-		return 0;
-	if (opens)
-		open_socket((u64)sk, to == TCP_LISTEN);
-	if (accepted)
-		accept_socket((u64)sk);
+	if (from == TCP_CLOSE && (to == TCP_SYN_SENT || to == TCP_LISTEN))
+		open_socket(socket, to == TCP_LISTEN);
+	if (from == TCP_SYN_RECV && to == TCP_ESTABLISHED)
+		accept_socket(socket);
 	if (from == TCP_SYN_SENT)
-		end_connect((u64)sk, to == TCP_CLOSE);
+		end_connect(socket, to == TCP_CLOSE);
 	if (to == TCP_CLOSE)
-		close_socket((u64)sk, from == TCP_LISTEN);
+		close_socket(socket, from == TCP_LISTEN);
 	else if (from == TCP_LISTEN)
-		note_crowding((u64)sk);
+		note_crowding(socket);
 	return 0;
 }
 
@@ -323,42 +333,53 @@ LENS_HOOK(tcp_retransmit_synack, 2)
 }
 
 /* A connect that finds no route changes no state, so only these function hooks see it. */
-LENS_FUNC int begin_routing(u64 address, int ipv6)
+LENS_INLINE int begin_routing(u64 address)
 {
+	struct routing routing = {.connecting.start = bpf_ktime_get_boot_ns(), .address = address};
 	struct lens_state *lens = lens_state();
-	struct connecting connecting = {};
-	u64 task = bpf_get_current_task();
-	u16 port;
 
-	if (!lens || !lens_origin(lens, &connecting.origin))
-		return 0;
-	bpf_probe_read_kernel(&port, sizeof(port), (void *)address + 2); /* sockaddr_in or sockaddr_in6 */
-	connecting.peer.port = __builtin_bswap16(port);
-	connecting.peer.address[2] = MAPPED_IPV4;
-	if (ipv6)
-		bpf_probe_read_kernel(connecting.peer.address, 16, (void *)address + 8);
-	else
-		bpf_probe_read_kernel(&connecting.peer.address[3], 4, (void *)address + 4);
-	connecting.start = bpf_ktime_get_boot_ns();
-	routing_keep(lens, task, &connecting);
+	if (lens)
+		routing_keep(lens, bpf_get_current_task(), &routing);
 	return 0;
 }
 
-LENS_FUNC int end_routing(int result)
+LENS_FUNC int record_unrouted(int error, int ipv6)
+{
+	struct routing *routing = routing_find(bpf_get_current_task());
+	struct lens_state *lens = lens_state();
+	struct tcp_peer *peer;
+	void *address;
+
+	if (!routing || !lens)
+		return 0;
+	peer = &routing->connecting.peer;
+	address = (void *)routing->address; /* a sockaddr_in or a sockaddr_in6 */
+	bpf_probe_read_kernel(&peer->port, sizeof(peer->port), address + 2);
+	peer->port = __builtin_bswap16(peer->port);
+	peer->address[2] = MAPPED_IPV4;
+	if (ipv6)
+		bpf_probe_read_kernel(peer->address, 16, address + 8);
+	else
+		bpf_probe_read_kernel(&peer->address[3], 4, address + 4);
+	record_connect(lens, &routing->connecting, error);
+	return 0;
+}
+
+LENS_FUNC int end_routing(int result, int ipv6)
 {
 	u64 task = bpf_get_current_task();
-	struct connecting *connecting = routing_find(task);
+	struct routing *routing = routing_find(task);
 	struct lens_state *lens = lens_state();
 
-	if (!connecting || !lens)
+	if (!routing || !lens)
 		return 0;
-	if (result < 0)
-		record_connect(lens, connecting, -result);
+	if (result < 0 && lens_origin(lens, &routing->connecting.origin))
+		record_unrouted(-result, ipv6);
 	routing_forget(task);
 	return 0;
 }
 
-LENS_RETURN(tcp_v4_connect) { return end_routing(FUNCTION_RESULT); }
-LENS_RETURN(tcp_v6_connect) { return end_routing(FUNCTION_RESULT); }
-LENS_ENTRY(tcp_v4_connect) { return begin_routing(FUNCTION_ARG(1), false); }
-LENS_ENTRY(tcp_v6_connect) { return begin_routing(FUNCTION_ARG(1), true); }
+LENS_RETURN(tcp_v4_connect) { return end_routing(FUNCTION_RESULT, false); }
+LENS_RETURN(tcp_v6_connect) { return end_routing(FUNCTION_RESULT, true); }
+LENS_ENTRY(tcp_v4_connect) { return begin_routing(FUNCTION_ARG(1)); }
+LENS_ENTRY(tcp_v6_connect) { return begin_routing(FUNCTION_ARG(1)); }

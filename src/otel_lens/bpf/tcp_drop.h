@@ -126,7 +126,7 @@ LENS_FUNC int note_crowding(u64 child)
 	struct crowded_listener listener;
 	struct sock *sk = (void *)socket;
 
-	if (!lens || !is_crowded(sk) || KREAD(common, skc_state) != TCP_LISTEN ||
+	if (!lens || !is_crowded(sk) || !is_tcp(child) || KREAD(common, skc_state) != TCP_LISTEN ||
 	    bpf_map_lookup_elem(MAP(crowded), &socket))
 		return 0;
 	listener.owner = inherited_owner(socket);
@@ -205,13 +205,12 @@ LENS_FUNC u64 packet_owner(u64 socket)
 	struct connection *connection = bpf_map_lookup_elem(MAP(connections), &socket);
 	struct sock_common *common = (void *)socket;
 	u8 state = KREAD(common, skc_state);
-	struct sock *sk = (void *)socket;
 
 	if (connection)
 		return connection->owner;
 	if (state == TCP_TIME_WAIT || state == TCP_NEW_SYN_RECV) /* these are not whole sockets */
 		return cgroup_owner(0);
-	return KREAD(sk, sk_protocol) == IPPROTO_TCP ? inherited_owner(socket) : cgroup_owner(socket);
+	return is_tcp(socket) ? inherited_owner(socket) : cgroup_owner(socket);
 }
 
 LENS_INLINE int count_freed(struct sk_buff *packet, u32 reason, u64 receiver)
