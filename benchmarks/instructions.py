@@ -8,6 +8,7 @@ each instruction. The counts repeat, so each tool takes one turn.
 
 import contextlib
 import json
+import math
 import os
 import signal
 import statistics
@@ -28,6 +29,7 @@ from otel_lens.semconv import block, cpu, tcp
 #: Bursts are short, so that most hold no timer tick or deferred freeing. All that tcpconnlat prints must fit
 #: in a pipe.
 BURSTS, EVENTS = 201, 2
+STEADY = 0.005
 #: Each event's probe and signal, and its name in the table.
 KINDS = {
     "request": ("block", block.REQUEST, "a block request"),
@@ -69,6 +71,14 @@ def count(program):
         with tool:
             return [ask(events, "wall", event, EVENTS) for _ in range(1 + BURSTS)][1:]
 
+    def settled(event):
+        """The count with no tool. A guest's first few hundred connects cost a quarter more."""
+        counts = []
+        while len(counts) < 3 or not math.isclose(min(counts[-3:]), max(counts[-3:]), rel_tol=STEADY):
+            counts.append(statistics.median(turn(event, contextlib.nullcontext())))
+            time.sleep(0.5)
+        return counts[-1]
+
     # At real-time priority, so that a tool's own process does not run, and count, within a burst.
     with disks.null_blk() as disk, measure.worker(["chrt", "-f", "1", program, disk.path]) as events:
         device = os.stat(disk.path).st_rdev
@@ -77,8 +87,10 @@ def count(program):
             tools = {"otel-lens": ours(probe, counted, events.pid), "bpftrace": bpftrace(event, argument)}
             if event == "connect":
                 tools["tcpconnlat"] = peers.libbpf_tool("tcpconnlat", "-p", events.pid)
-            bare = [statistics.median(turn(event, contextlib.nullcontext()))] * BURSTS
-            print(json.dumps({name: added(turn(event, tool), bare) for name, tool in tools.items()}))
+            before = settled(event)
+            turns = {name: turn(event, tool) for name, tool in tools.items()}
+            assert math.isclose(before, settled(event), rel_tol=STEADY), "the count with no tool has moved"
+            print(json.dumps({name: added(counts, [before] * BURSTS) for name, counts in turns.items()}))
 
 
 def rows():
