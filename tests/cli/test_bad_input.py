@@ -1,6 +1,7 @@
 """Each mistake gets one short message, with its cause and remedy, before the command starts."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -104,3 +105,11 @@ def test_with_neither_btf_nor_headers_both_are_named(tmp_path):
     result = lens.call("run", "--probes=tcp", "--", "echo", "started", env=variables, prefix=NO_BTF)
     assert (result.returncode, result.stdout) == (125, "")
     assert "no BTF" in result.stderr and "Install the headers" in result.stderr
+
+
+@pytest.mark.parametrize("command", [["config"], ["explain", "disk_slow"]], ids=lambda command: command[0])
+def test_a_full_disk_behind_stdout_is_named(command):
+    with open("/dev/full", "w") as full:
+        result = lens.call(*command, capture_output=False, stdout=full, stderr=subprocess.PIPE)
+    (message,) = result.stderr.splitlines()
+    assert result.returncode == 1 and "No space left" in message and "Free some space" in message

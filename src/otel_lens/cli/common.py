@@ -1,8 +1,10 @@
 """What the commands share: options, logging, and errors without tracebacks."""
 
+import errno
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -44,6 +46,12 @@ class Command(click.Command):
             return super().invoke(ctx)
         except LensError as error:
             log.error("%s", error)
+            ctx.exit(self.failure_status)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            log.error("Cannot write the output (%s). Free some space, or send it elsewhere.", error.strerror)
+            sys.stdout = None  # else the exit tries to flush it again
             ctx.exit(self.failure_status)
 
 
