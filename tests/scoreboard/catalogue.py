@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from scoreboard import cases
 
-#: How much of the machine a case needs to itself.
-LITTLE, ONE_CPU, MACHINE = "little", "one CPU", "machine"
+#: How much of the machine a case needs to itself. With `HOST` the agent watches a whole guest.
+LITTLE, ONE_CPU, MACHINE, HOST = "little", "one CPU", "machine", "host"
 
 
 class Truth(NamedTuple):

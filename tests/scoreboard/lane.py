@@ -1,4 +1,4 @@
-"""One `otel-lens agent`, scoped to a cgroup, in which trials run one after another."""
+"""One `otel-lens agent`, scoped to a cgroup or a whole guest, in which trials run one after another."""
 
 import contextlib
 import itertools
@@ -21,15 +21,16 @@ _WINDOW_S = 10.5
 class Lane(contextlib.ExitStack):
     guest = GUEST
 
-    def __init__(self, top, cpus):
+    def __init__(self, top, cpus, host_wide):
         super().__init__()
+        assert GUEST or not host_wide
         self.cpus = cpus
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         folder.chmod(0o755)  # it is on the library path of programs that are not root
         self.watched, self.unwatched = (top / folder.name / name for name in ("watched", "unwatched"))
         self.watched.mkdir(parents=True)
         self.gpus, self._gpus = Gpus(folder, 8), itertools.cycle(range(7))
-        options = "--cgroup", self.watched, "--probes", _PROBES
+        options = "--probes", _PROBES, *(() if host_wide else ("--cgroup", self.watched))
         prefix = cgroups.inside(top / "agents", [])
         self.enter_context(lens.agent(folder, *options, env=self.gpus.env | _HOOKS, prefix=prefix))
         self._warm = time.monotonic() + _WINDOW_S

@@ -7,12 +7,13 @@ import time
 import traceback
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from lab import cgroups, cpu, dns, mpi
 from lab.gpus import Gpus
 from scoreboard import scoring
-from scoreboard.catalogue import LITTLE, MACHINE, ONE_CPU
+from scoreboard.catalogue import HOST, LITTLE, MACHINE, ONE_CPU
 from scoreboard.lane import GUEST, Lane
 from scoreboard.stage import Stage, private_libc
 
@@ -34,12 +35,13 @@ def run(cases, variants, tell):
     """Calls `tell(case, result)` as each trial ends."""
     with cgroups.scratch() as top, ThreadPoolExecutor(_LANES) as pool:
         _build(cases)
-        halves = [[one] for one in cpu.CPUS[-2:]]
-        for needs, lanes in ((LITTLE, [cpu.CPUS] * _LANES), (ONE_CPU, halves), (MACHINE, [cpu.CPUS[-2:]])):
+        halves, whole = [[one] for one in cpu.CPUS[-2:]], [cpu.CPUS[-2:]]
+        layouts = {LITTLE: [cpu.CPUS] * _LANES, ONE_CPU: halves, MACHINE: whole, HOST: whole}
+        for needs, lanes in layouts.items():
             own = sorted((case for case in cases if case.needs == needs), key=_turn)
             queue = deque((case, one) for case in own for one in (variants if case.kind else ["healthy"]))
             try:
-                list(pool.map(lambda cpus, queue=queue: _drain(top, cpus, queue, tell), lanes[: len(queue)]))
+                list(pool.map(partial(_drain, top, queue, tell, needs == HOST), lanes[: len(queue)]))
             finally:
                 queue.clear()  # after an interrupt, the trials under way end and clear up
 
@@ -56,9 +58,9 @@ def _build(cases):
         mpi.libraries(), mpi.program("openmpi")
 
 
-def _drain(top, cpus, queue, tell):
+def _drain(top, queue, tell, host_wide, cpus):
     while queue:
-        with Lane(top, cpus) as lane, contextlib.suppress(IndexError):
+        with Lane(top, cpus, host_wide) as lane, contextlib.suppress(IndexError):
             lane.warm_up()
             while True:
                 case, variant = queue.popleft()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lab import compile, disks, mpi
 from lab.memory import MIB
-from scoreboard.catalogue import LITTLE, ONE_CPU, healthy
+from scoreboard.catalogue import HOST, LITTLE, ONE_CPU, healthy
 from scoreboard.measuring import until
 
 
@@ -27,6 +27,12 @@ def _listening(stage, port):
 @healthy(LITTLE)
 def idle(stage):
     return _running(stage.start(["sleep", "1h"]))
+
+
+@healthy(HOST, guest=True)
+def idle_host(stage):
+    """Kernel threads, and the scoreboard's own polling."""
+    return idle(stage)
 
 
 def _build(stage, prefix):
