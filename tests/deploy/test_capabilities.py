@@ -81,7 +81,7 @@ def test_a_library_that_was_replaced_takes_one_more(users, added):
         with lens.agent(users.folder, "--probes=cuda", "--pid", app.pid, prefix=prefix) as recording:
             if added:
                 tenant.wait_for(users.folder / "agent.jsonl", lambda so_far: so_far.spans("cuda memcpy"))
-            else:
+            elif "CAP_CHECKPOINT_RESTORE" not in recording.until_ready:  # another thread says it
                 assert "CAP_CHECKPOINT_RESTORE" in recording.result.stderr.readline()
     assert bool(recording.total("lens.cuda.calls")) == bool(added)
 

@@ -50,6 +50,7 @@ def agent(folder, *options, env=None, prefix=()):
                 assert line, log
                 log += line
             recording = Recording(os.devnull, daemon)
+            recording.until_ready = log
             yield recording
         finally:
             daemon.send_signal(signal.SIGTERM)
