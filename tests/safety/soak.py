@@ -6,6 +6,7 @@ python tests/safety/soak.py MINUTES    boots a guest, and fails unless all that 
 import contextlib
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -142,7 +143,10 @@ def main(minutes):
     peaks = {name: [max(sample[name] for sample in part) for part in (middle, last)] for name in samples[0]}
     print("peaks of the second and last thirds:", peaks)
     assert [name for name, (before, after) in peaks.items() if after > 1.1 * before + SLACK[name]] == []
-    assert peaks["KiB"][1] - peaks["KiB"][0] <= MOST_GROWTH_KIB
+    # A sample that falls while a library is read is megabytes higher, which would hide a leak or feign one.
+    before, after = (statistics.median(sample["KiB"] for sample in part) for part in (middle, last))
+    print("median KiB:", before, after)
+    assert after - before <= MOST_GROWTH_KIB
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from otel_lens.workload.cgroup_names import CgroupNames, parse
 #: The namespace that the semantic conventions give for a derived `service.instance.id`.
 _NAMESPACE = uuid.UUID("4d63009a-8d0f-11ee-aad7-4c796ed8e320")
 _LONGEST_NAME = 255
+#: Under churn the caches fill with workloads that have ended, at over a kilobyte each.
+_REMEMBERED = 512
 
 #: On a hybrid host these may move what they start in the v1 hierarchies alone, and leave it in their own
 #: group in v2. That group then says who started the workload, not which it is.
@@ -29,7 +31,7 @@ def identify(
     return _identify(tuple(sorted(cgroups.items())), executable, service_name, vm_name)
 
 
-@lru_cache(maxsize=2048)
+@lru_cache(maxsize=_REMEMBERED)
 def _identify(
     cgroups: tuple[tuple[str, str], ...], executable: str, service_name: str | None, vm_name: str | None
 ) -> Workload:
@@ -72,4 +74,4 @@ def _rank(names: CgroupNames) -> tuple[bool, ...]:
     return named and not names.systemd_unit, named, bool(names.pod_uid), bool(names.path.strip("/."))
 
 
-_parse = lru_cache(maxsize=2048)(parse)
+_parse = lru_cache(maxsize=_REMEMBERED)(parse)

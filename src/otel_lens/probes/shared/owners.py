@@ -43,7 +43,7 @@ class Owners:
         #: The processes that had exited, and were not yet freed, at the last sweep.
         self._exited: set[tuple[int, int]] = set()
         self._hierarchies = procfs.hierarchies()
-        self._paths = functools.lru_cache(maxsize=1024)(self._find_paths)
+        self._paths = functools.lru_cache(maxsize=512)(self._find_paths)
         self._processes: dict[int, _Process] = {}
         self._latest: dict[int, int] = {}
         self._departed: OrderedDict[int, float] = OrderedDict()
