@@ -34,6 +34,8 @@ _numbers = itertools.count()
 def run(cases, variants, tell):
     """Calls `tell(case, result)` as each trial ends."""
     with cgroups.scratch() as top, ThreadPoolExecutor(_LANES) as pool:
+        if GUEST:
+            _hold_a_quota(top)
         _build(cases)
         halves, whole = [[one] for one in cpu.CPUS[-2:]], [cpu.CPUS[-2:]]
         layouts = {LITTLE: [cpu.CPUS] * _LANES, ONE_CPU: halves, MACHINE: whole, HOST: whole}
@@ -44,6 +46,15 @@ def run(cases, variants, tell):
                 list(pool.map(partial(_drain, top, queue, tell, needs == HOST), lanes[: len(queue)]))
             finally:
                 queue.clear()  # after an interrupt, the trials under way end and clear up
+
+
+def _hold_a_quota(top):
+    """The first CPU quota, and the end of the last, make the kernel patch its scheduler. If another CPU is
+    scheduling then, QEMU can run the patch's breakpoint after it has gone, and the guest panics."""
+    for parent in top.parent, top:
+        (parent / "cgroup.subtree_control").write_text("+cpu")
+    (top / "empty").mkdir()
+    (top / "empty/cpu.max").write_text("100000")
 
 
 def _turn(case):

@@ -117,7 +117,7 @@ def cold_disk(stage, seconds_a_second, _):
 
 @fault(
     "mem_stall",
-    mild=0.1,
+    mild=0.3,
     severe=1,
     least=0.01,
     needs=MACHINE,
