@@ -12,11 +12,11 @@ import time
 
 import measure
 import switched
-from lab import disks
+from lab import disks, run_time
 from lab.receiver import Receiver
 from measure import Row, Target
 
-PAIRS, SETTLE_S, TURN_S = 200, 0.005, 0.04
+PAIRS, SETTLE_S, TURN_S, WINDOWS = 200, 0.005, 0.04, 10
 JOB = "--name=job --size=32M --bs=1M --rw=randread --direct=1 --time_based --runtime=1h --thread"
 
 
@@ -45,13 +45,22 @@ def rows():
         with agent.attached():
             return seconds_a_byte()
 
+    def share_in_hooks():
+        began, before = time.perf_counter_ns(), run_time.nanoseconds(agent.pid)
+        time.sleep(1)
+        return (run_time.nanoseconds(agent.pid) - before) / (time.perf_counter_ns() - began)
+
     with disks.loop() as disk, reading(disk) as fio, Receiver() as backend:
         with switched.agent("--pid", fio.pid, "--probes=+file", env=backend.env) as agent:
             bare, times = measure.alternate(PAIRS, seconds_a_byte, with_agent)
+            with agent.attached(), run_time.measured():
+                shares = [share_in_hooks() for _ in range(WINDOWS)]
         assert backend.points("lens.file.duration"), "the file probe saw nothing"
     beside = f"no agent: {1e-9 / measure.median(bare).value:.1f} GB/s"
     what = "Slowdown of fio at 1 MiB, with `file` on"
     yield Row(what, beside, measure.slowdown(times, bare), Target("at most", 0.01), "wall time")
+    what = "The share of its time in which our hooks run"
+    yield Row(what, "", measure.median(shares, "{:.2%}"), None, "run-time statistics")
 
 
 if __name__ == "__main__":
