@@ -107,7 +107,9 @@ def test_with_neither_btf_nor_headers_both_are_named(tmp_path):
     assert "no BTF" in result.stderr and "Install the headers" in result.stderr
 
 
-@pytest.mark.parametrize("command", [["config"], ["explain", "disk_slow"]], ids=lambda command: command[0])
+@pytest.mark.parametrize(
+    "command", [["config"], ["explain", "disk_slow"], ["completion", "bash"]], ids=lambda command: command[0]
+)
 def test_a_full_disk_behind_stdout_is_named(command):
     with open("/dev/full", "w") as full:
         result = lens.call(*command, capture_output=False, stdout=full, stderr=subprocess.PIPE)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from otel_lens.cli.completion import alternatives, files, folders, probes
+from otel_lens.cli.completers import alternatives, files, folders, probes
 from otel_lens.model import LensError
 from otel_lens.model.settings import Settings
 from otel_lens.model.text import printable

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from otel_lens.cli.common import Command, config_option, lang_option, settings_from
-from otel_lens.cli.completion import kinds
+from otel_lens.cli.completers import kinds
 from otel_lens.model import LensError
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from otel_lens.cli.common import log
-from otel_lens.cli.completion import files
+from otel_lens.cli.completers import files
 from otel_lens.model import LensError
 
 html_option = click.option(

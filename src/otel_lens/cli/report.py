@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from otel_lens.cli.common import Command, as_root_option, config_option, lang_option, settings_from
-from otel_lens.cli.completion import files
+from otel_lens.cli.completers import files
 from otel_lens.cli.page import Reporter, html_option
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 import click
 
 from otel_lens.cli.common import Command, hold, in_background, log, settings_from, watching_options
-from otel_lens.cli.completion import files
+from otel_lens.cli.completers import files
 from otel_lens.cli.page import Reporter, html_option
 from otel_lens.model import LensError, Owner
 from otel_lens.model.settings import Settings

@@ -1,0 +1,37 @@
+"""The functions that parameters give as `shell_complete`."""
+
+import click
+from click.shell_completion import CompletionItem
+
+
+def files(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    return [CompletionItem(typed, type="file")]
+
+
+def folders(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    return [CompletionItem(typed, type="dir")]
+
+
+def alternatives(_context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    """Those of a metavar such as `libbpf|bcc`."""
+    return [word for word in str(parameter.metavar).split("|") if word.startswith(typed)]
+
+
+def kinds(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    from otel_lens.semconv import VERDICT_KINDS
+
+    found = sorted(VERDICT_KINDS.items())
+    return [CompletionItem(name, help=kind.doc) for name, kind in found if name.startswith(typed)]
+
+
+def probes(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
+    """The last name in a list such as `block,+dn`."""
+    from otel_lens.probes import PROBES
+
+    *earlier, last = typed.split(",")
+    begun, named = last.removeprefix("+"), {word.removeprefix("+") for word in earlier}
+    names = [name for name, probe in PROBES.items() if not probe.always]
+    names += ["all", "default"] if begun == last else []
+    return [
+        typed + name[len(begun) :] for name in sorted(names) if name.startswith(begun) and name not in named
+    ]
