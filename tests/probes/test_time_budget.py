@@ -231,7 +231,8 @@ def test_settings_turn_it_off(setting):
 
 
 def test_a_budget_that_is_not_sent_gets_no_verdict():
-    with contextlib.closing(Watcher({"probes": PROBES, "spans.per_second": 0.1})) as watch:
+    """Without `block`: if Python's files are not cached, their reads compete for the one span."""
+    with contextlib.closing(Watcher({"probes": ["tcp"], "spans.per_second": 0.1})) as watch:
         seen = watch([*APP, "sleep", "sleep", "sleep"], env=watch.sensor.environment(os.environ))
     assert len(seen.spans("time budget")) == 1
     assert [(drop.probe, drop.count) for drop in seen.drops if drop.reason == "span_budget"] == [
