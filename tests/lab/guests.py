@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 if __name__ == "__main__":
@@ -30,6 +31,13 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 INIT = CHECKOUT / "tests/lab/guest_init.sh"
 SHARE = "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"
 KERNEL_OPTIONS = "console=ttyS1 loglevel=5 panic=-1 mitigations=off cryptomgr.notests no_timer_check"
+#: A kernel patches its code through a breakpoint. If the other CPU is running that code, QEMU can keep the
+#: breakpoint in its translation after it has gone from memory. The guest then panics, or traps for ever.
+STALE_BREAKPOINT = re.compile(rb"int3: 0000 \[#|RIP: 0010:asm_exc_int3\+")
+
+
+class EmulatorFault(Exception):
+    """It says nothing about the command. Its argument is the kernel's last words."""
 
 
 def _mirror():
@@ -97,6 +105,7 @@ def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", live=F
     `cgroups` is "v2" or "v1", and only that one is mounted. `live` prints the output as it comes, untimed.
     With `icount` it has one CPU, and its clocks advance a nanosecond for each instruction.
     The status is 255 if the guest died, and the kernel's last words are then printed.
+    Unless it is `live`, a guest that QEMU itself has broken raises `EmulatorFault`.
     """
     vmlinuz = image(kernel)
     for sources in ("src", "tests/lab"):  # emulation is some thirty times slower at this
@@ -141,14 +150,32 @@ def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", live=F
             try:
                 while live and (character := guest.stdout.read(1)):
                     print(character, end="", flush=True)
-                stdout, stderr = guest.communicate(timeout=timeout)
+                stdout, stderr = (
+                    guest.communicate(timeout=timeout) if live else _wait(guest, console, timeout)
+                )
             except BaseException:
-                os.killpg(guest.pid, signal.SIGKILL)  # QEMU is a child of virtme
-                print(*filter(None, guest.communicate()), sep="\n", file=sys.stderr)
+                if guest.returncode is None:
+                    os.killpg(guest.pid, signal.SIGKILL)  # QEMU is a child of virtme
+                    print(*filter(None, guest.communicate()), sep="\n", file=sys.stderr)
                 raise
         if guest.returncode == 255 and console.exists():
             print(console.read_text(errors="replace"), file=sys.stderr)
     return subprocess.CompletedProcess(command, guest.returncode, stdout, stderr)
+
+
+def _wait(guest, console, timeout):
+    began = time.monotonic()
+    while True:
+        try:
+            output = guest.communicate(timeout=2)
+        except subprocess.TimeoutExpired:
+            output = None
+        if console.exists() and STALE_BREAKPOINT.search(words := console.read_bytes()):
+            raise EmulatorFault(words.decode(errors="replace"))
+        if output:
+            return output
+        if timeout and time.monotonic() - began > timeout:
+            raise subprocess.TimeoutExpired(guest.args, timeout)
 
 
 if __name__ == "__main__":
