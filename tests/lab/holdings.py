@@ -14,6 +14,15 @@ def _fields(path):
     return dict(line.split(":", 1) for line in path.read_text().splitlines() if ":" in line)
 
 
+def open_files():
+    """What this process's descriptors refer to. Another thread may close one meanwhile."""
+    found = []
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found.append(str(link.readlink()))
+    return found
+
+
 def descriptors(pid):
     """The fields of each one's fdinfo."""
     found = []

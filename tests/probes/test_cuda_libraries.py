@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from lab import cgroups, compile, cuda, lens
+from lab import cgroups, compile, cuda, holdings, lens
 from lab.watching import Watcher
 
 from otel_lens.model.cuda import DriverUser, OpenCall
@@ -31,7 +31,7 @@ STEPS = """
 
 
 def links():
-    targets = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
+    targets = holdings.open_files()
     return sum(any(word in target for word in ("bpf_link", "perf_event", "libcuda")) for target in targets)
 
 

@@ -8,7 +8,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from lab import compile, cuda, disks, lens, publishers
+from lab import compile, cuda, disks, holdings, lens, publishers
 from lab.watching import Watcher
 
 from otel_lens import context
@@ -158,7 +158,7 @@ def test_short_and_unsampled_spans_get_none(watch):
 
 def test_a_forked_worker_that_exits_at_once_gets_its_budget_and_its_log_is_closed(watch):
     def logs():
-        links = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
+        links = holdings.open_files()
         return sum("otel_lens_spans" in link for link in links)
 
     (budget,) = budgets(watch, "forked", name="sleep")
