@@ -14,15 +14,6 @@ def _fields(path):
     return dict(line.split(":", 1) for line in path.read_text().splitlines() if ":" in line)
 
 
-def open_files():
-    """What this process's descriptors refer to. Another thread may close one meanwhile."""
-    found = []
-    for link in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            found.append(str(link.readlink()))
-    return found
-
-
 def descriptors(pid):
     """The fields of each one's fdinfo."""
     found = []
@@ -33,8 +24,12 @@ def descriptors(pid):
 
 
 def files(pid):
-    """The paths that it has open."""
-    return [os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir()]
+    """The paths that it has open. It may close one meanwhile."""
+    found = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found.append(os.readlink(link))
+    return found
 
 
 def identifiers(pid, kind):

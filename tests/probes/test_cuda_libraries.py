@@ -31,7 +31,7 @@ STEPS = """
 
 
 def links():
-    targets = holdings.open_files()
+    targets = holdings.files("self")
     return sum(any(word in target for word in ("bpf_link", "perf_event", "libcuda")) for target in targets)
 
 

@@ -158,8 +158,7 @@ def test_short_and_unsampled_spans_get_none(watch):
 
 def test_a_forked_worker_that_exits_at_once_gets_its_budget_and_its_log_is_closed(watch):
     def logs():
-        links = holdings.open_files()
-        return sum("otel_lens_spans" in link for link in links)
+        return sum("otel_lens_spans" in path for path in holdings.files("self"))
 
     (budget,) = budgets(watch, "forked", name="sleep")
     assert budget.parts["sleep"] > 0.1
