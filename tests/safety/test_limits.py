@@ -1,14 +1,18 @@
 """The ring overflows, or a map fills: totals stay right or the loss is counted, and the verdict says so."""
 
 import contextlib
+import os
 from dataclasses import replace
 
 import pytest
 from export.samples import AGENT
+from lab import disks
 from lab.watching import Watcher, python
 
+from otel_lens.bpf import attach
 from otel_lens.bpf.objects import ProbeObject
 from otel_lens.model import Owner
+from otel_lens.semconv.block import REQUEST
 from otel_lens.semconv.common import COUNT, ERROR_TYPE, OVERFLOW
 from otel_lens.semconv.tcp import CONNECT
 from otel_lens.verdicts import Judge
@@ -119,3 +123,18 @@ def test_the_map_of_spans_fills_which_changes_no_total(shrunk):
     in_spans = sum(span.attributes[COUNT] for span in seen.spans("tcp connect"))
     assert (in_spans, lost(seen, "spans_full")) == (4, FIRST + 23 - 4)
     assert not seen.verdict.lossy
+
+
+@pytest.mark.portable("5.10")
+def test_requests_that_end_with_no_hook_run_are_counted(monkeypatch):
+    usual = attach.raw_tracepoint
+
+    def raw_tracepoint(program, name):
+        return os.dup(program) if name == "block_rq_complete" else usual(program, name)
+
+    monkeypatch.setattr(attach, "raw_tracepoint", raw_tracepoint)
+    with contextlib.closing(Watcher({"probes": "block"})) as watch, disks.loop() as disk:
+        seen = watch(["dd", f"if={disk.path}", "of=/dev/null", "bs=4096", "count=997", "iflag=direct"])
+    assert not seen.of(REQUEST)
+    # A loss is found when its bio's address is used again.
+    assert 500 < lost(seen, "never_completed") and all(drop.lossy for drop in seen.drops)

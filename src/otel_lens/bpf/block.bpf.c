@@ -189,16 +189,29 @@ LENS_INLINE int issue(struct request *request)
 	return 0;
 }
 
+/* A reused address inherits no owner. If its last bio was issued, that one ended unseen. */
+LENS_FUNC int forget_reused(u64 address)
+{
+	struct queued_bio *stale = bios_find(address);
+	struct lens_state *lens = lens_state();
+
+	if (!stale)
+		return 0;
+	if (stale->issued && lens)
+		lens_drop(lens, DROP_NEVER_COMPLETED);
+	bios_forget(address);
+	return 0;
+}
+
 LENS_INLINE int split(struct bio *front)
 {
 	u64 address = (u64)front, whole = (u64)KREAD(front, bi_private);
 	struct queued_bio *queued = bios_find(whole);
 	struct lens_state *lens = lens_state();
 
+	forget_reused(address);
 	if (queued && lens)
 		bios_keep(lens, address, queued);
-	else
-		bios_forget(address);
 	return 0;
 }
 
@@ -224,13 +237,12 @@ LENS_INLINE int queue(struct bio *bio)
 	struct lens_state *lens = lens_state();
 	u64 address = (u64)bio;
 
+	forget_reused(address);
 	if (lens && find_issuer(lens, bio, &queued) && (queued.operation = operation_of(bio)) != OPERATION_OTHER) {
 		queued.writeback &= queued.operation == OPERATION_WRITE;
 		lens_read_enclosure(lens, &queued.origin);
 		queued.queued = bpf_ktime_get_boot_ns();
 		bios_keep(lens, address, &queued);
-	} else {
-		bios_forget(address); /* a reused address inherits no owner */
 	}
 	return 0;
 }

@@ -33,6 +33,7 @@ enum lens_drop {
 	DROP_SPANS_FULL,     /* an event is in no span */
 	DROP_SPAN_BUDGET,    /* the same, by the budget */
 	DROP_CONTEXT_UNMAPPED, /* an event has no parent, as its thread's context points at nothing */
+	DROP_NEVER_COMPLETED,  /* the kernel ran no hook as an event ended, so it is in no total */
 	DROP_REASONS = 8,
 };
 
