@@ -25,7 +25,9 @@ def run_ns(seen):
 
 @pytest.mark.parametrize("work", [pytest.param("spin", marks=pytest.mark.portable), "nap"])
 def test_wait_and_time_equal_schedstat(watch, work):
-    with running(pinned(load("spin", name="hog"))), watch.start(pinned(load(work, seconds=0.3))) as process:
+    # Under the usual policy a sleeper may take the CPU at each wake-up, and never wait.
+    patient = ["chrt", "--batch", "0", *load(work, seconds=0.3)]
+    with running(pinned(load("spin", name="hog"))), watch.start(pinned(patient)) as process:
         os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
 
         def schedstat():
