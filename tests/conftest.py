@@ -1,8 +1,10 @@
 import contextlib
 import os
+import warnings
 
 import pytest
-from lab import lens
+from _pytest.runner import runtestprotocol
+from lab import lens, withheld
 from lab import netns as network_namespace
 from lab.watching import Watcher
 
@@ -49,6 +51,21 @@ def pytest_collection_modifyitems(config, items):
     """test_guests.py runs the rest, in one boot for each kernel."""
     config.hook.pytest_deselected(items=[item for item in items if not _belongs_here(item)])
     items[:] = filter(_belongs_here, items)
+
+
+def pytest_runtest_protocol(item, nextitem):
+    """A test that fails is run again, twice at most, only if the kernel withheld one of its events."""
+    item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+    for last in (False, False, True):
+        withheld.completions.clear()
+        reports = runtestprotocol(item, nextitem=nextitem, log=False)
+        if last or not withheld.completions or not any(report.failed for report in reports):
+            break
+        warnings.warn(f"Run again, as the kernel withheld completions: {withheld.completions}", stacklevel=1)
+    for report in reports:
+        item.ihook.pytest_runtest_logreport(report=report)
+    item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+    return True
 
 
 @pytest.hookimpl(wrapper=True)

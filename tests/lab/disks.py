@@ -5,6 +5,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from lab import withheld
+
 from otel_lens.demo.disk import scratch_disk
 
 
@@ -34,7 +36,8 @@ def loop(size=64 << 20):
     with scratch_disk(size) as (device, memory):
         disk = Disk(os.path.basename(os.readlink(f"/proc/self/fd/{device}")))
         disk.memory = memory
-        yield disk
+        with withheld.witnessed(disk):
+            yield disk
 
 
 @contextlib.contextmanager
