@@ -137,4 +137,4 @@ def test_requests_that_end_with_no_hook_run_are_counted(monkeypatch):
         seen = watch(["dd", f"if={disk.path}", "of=/dev/null", "bs=4096", "count=997", "iflag=direct"])
     assert not seen.of(REQUEST)
     # A loss is found when its bio's address is used again.
-    assert 500 < lost(seen, "never_completed") and all(drop.lossy for drop in seen.drops)
+    assert lost(seen, "never_completed") > 500 and all(drop.lossy for drop in seen.drops)
