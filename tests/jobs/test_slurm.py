@@ -192,10 +192,16 @@ def test_a_job_that_began_before_the_agent_says_so():
 def test_a_hung_name_service_holds_nothing_up(node, monkeypatch):
     answer = threading.Event()
     monkeypatch.setattr(pwd, "getpwuid", lambda uid: answer.wait() and SimpleNamespace(pw_name="late"))
-    (job,) = node.start(f"{V2}/job_1/step_0/user/task_0", ALICE)
-    assert node.roster.user_of(job.workload) == {"user.id": str(ALICE)}
+    (job,) = node.start(f"{V2}/job_1/step_0/user/task_0", 4321)
+    assert node.roster.user_of(job.workload) == {"user.id": "4321"}
     answer.set()
     assert backends.eventually(lambda: node.roster.user_of(job.workload).get("user.name")) == "late"
+
+    answer.clear()
+    _, later = node.start(f"{V2}/job_2/step_0/user/task_0", 4321)
+    named = node.roster.user_of(later.workload)
+    answer.set()
+    assert named == {"user.id": "4321", "user.name": "late"}
 
 
 def test_jobs_past_the_limit_are_counted(node, watcher, monkeypatch):

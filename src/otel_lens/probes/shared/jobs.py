@@ -41,6 +41,8 @@ class Roster:
         self._running: dict[str, tuple[Job, int]] = {}
         self._ended: OrderedDict[str, tuple[Job, int]] = OrderedDict()
         self._place = functools.lru_cache(maxsize=1024)(self._find_place)
+        #: By uid. A requeued job's series would otherwise lose their `user.name` until the next answer.
+        self._user_names: dict[int, str] = {}
         self._nameless: queue.Queue[Job] = queue.Queue(MOST_JOBS)
         self._namer = threading.Thread(target=self._name_users, name="user names", daemon=True)
 
@@ -64,6 +66,7 @@ class Roster:
         self._running[path] = job, place.job_cgroup
         if job.uid is None and (names.slurm_uid is not None or (uid and place.runs_as_owner)):
             job.uid = uid if names.slurm_uid is None else names.slurm_uid
+            job.user_name = self._user_names.get(job.uid)
             self._ask_name(job)
 
     def running(self) -> list[Job]:
@@ -120,4 +123,5 @@ class Roster:
         """In a thread of its own, since a directory server may take minutes to answer."""
         while job := self._nameless.get():
             with contextlib.suppress(KeyError, OSError):
-                job.user_name = pwd.getpwuid(job.uid or 0).pw_name
+                uid = job.uid or 0
+                job.user_name = self._user_names[uid] = pwd.getpwuid(uid).pw_name
