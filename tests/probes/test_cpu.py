@@ -125,9 +125,9 @@ def test_a_holders_name_is_only_text(watch, tmp_path):
 
 
 def test_short_processes_leave_nothing_behind(watch):
-    seen = watch(["sh", "-c", "for n in $(seq 300); do OTEL_SERVICE_NAME=brief /bin/true; done"])
-    assert seen.total(WAIT, owner=lambda owner: owner.workload.name == "brief").count >= 100
-    assert seen.total(WAIT).count >= 300
+    """They share their parent's CPU: one that starts on an idle CPU never waits."""
+    seen = watch(pinned(["sh", "-c", "for n in $(seq 300); do OTEL_SERVICE_NAME=brief /bin/true; done"]))
+    assert seen.total(WAIT, owner=lambda owner: owner.workload.name == "brief").count >= 300
     maps = watch.sensor.shared.kernel.maps
     watch.until(
         lambda _: not any(any(maps[f"cpu_{name}"].items()) for name in ("threads", "usage", "causes"))
