@@ -176,13 +176,14 @@ def test_a_daemons_listener_keeps_the_identity_of_the_parent_that_made_it(watch,
     drop("input", "tcp sport 7000 tcp flags & psh != 0 numgen inc mod 9 == 0")
     monkeypatch.setattr(owners, "_SWEEP_S", 0)
     monkeypatch.setattr(owners, "_LINGER_S", 0)
-    parent = watch.start(python(program), stdin=subprocess.PIPE)
+    parent = watch.start(python(program), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     parent.wait()
     watch.until(lambda _: not watch.sensor.shared.kernel.maps["processes"].get(parent.pid))
     watch.read()
     with socket.create_connection(("127.0.0.1", 7000)) as client:
         parent.stdin.close()
         client.recv(1)
+        parent.stdout.read()  # until the daemon exits: the tracepoint fires after the packet has left
     assert {tally.owner.pid for tally in watch.read().of(RETRANSMIT)} == {parent.pid}
 
 
