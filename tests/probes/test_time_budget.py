@@ -57,7 +57,7 @@ def error(budget, part):
 
 
 def undisturbed(measure, is_right):
-    """A hypervisor's pause is in none of a thread's clocks, so a measurement that is off is made again."""
+    """A busy host or a hypervisor's pause stretches a scenario, so one that is off is measured again."""
     for _ in range(8):
         if is_right(result := measure()):
             return result
@@ -65,7 +65,10 @@ def undisturbed(measure, is_right):
 
 
 def accurate(measure, part):
-    return undisturbed(measure, lambda budget: error(budget, part) < 0.05)
+    """The median of five, as the best could hide an error that most of them have."""
+    budget = sorted((measure() for _ in range(5)), key=lambda budget: error(budget, part))[2]
+    assert error(budget, part) < 0.05, budget
+    return budget
 
 
 @pytest.mark.parametrize(

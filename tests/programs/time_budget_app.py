@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import contextvars
+import ctypes
 import json
 import mmap
 import os
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -23,9 +25,17 @@ tracer = TracerProvider(resource=Resource({"service.name": "budgeted"})).get_tra
 told = []
 
 
-def clocks():
+def task_clock():
+    """perf's count of this thread's time on a CPU, which is taken at each switch. `thread_time` is not: what
+    a thread does between waking another and giving way to it can be charged to the other."""
+    perf_event_open = {"x86_64": 298, "aarch64": 241}[os.uname().machine]
+    software_task_clock = struct.pack("IIQ48x", 1, 64, 1)
+    return open(ctypes.CDLL(None).syscall(perf_event_open, software_task_clock, 0, -1, -1, 0), "rb", 0)
+
+
+def clocks(on_cpu):
     with open("/proc/thread-self/schedstat") as stat:
-        return time.thread_time(), int(stat.read().split()[1]) / 1e9
+        return struct.unpack("Q", on_cpu.read(8))[0] / 1e9, int(stat.read().split()[1]) / 1e9
 
 
 def tell(name, span, **more):
@@ -35,10 +45,10 @@ def tell(name, span, **more):
 
 @contextlib.contextmanager
 def measured(name, **more):
-    with tracer.start_as_current_span(name) as span:
-        before = clocks()
+    with task_clock() as on_cpu, tracer.start_as_current_span(name) as span:
+        before = clocks(on_cpu)
         yield span
-        cpu, runqueue = (now - then for now, then in zip(clocks(), before, strict=True))
+        cpu, runqueue = (now - then for now, then in zip(clocks(on_cpu), before, strict=True))
     tell(name, span, cpu=cpu, runqueue=runqueue, **more)
 
 
