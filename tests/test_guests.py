@@ -44,12 +44,7 @@ def boot(kernel, loader, cgroups):
         "--timeout=1500",
         *map(str, files),
     ]
-    options = {"timeout": TIMEOUT_S, "env": {"LENS_TEST_LOADER": loader}, "cgroups": cgroups}
-    try:
-        return guests.run(kernel, command, **options)
-    except guests.EmulatorFault as fault:
-        print(f"QEMU broke the {kernel} guest, which is booted once more:\n{fault}", file=sys.stderr)
-        return guests.run(kernel, command, **options)
+    return guests.run(kernel, command, timeout=TIMEOUT_S, env={"LENS_TEST_LOADER": loader}, cgroups=cgroups)
 
 
 @pytest.fixture(scope="module")

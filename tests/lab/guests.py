@@ -12,7 +12,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 if __name__ == "__main__":
@@ -31,13 +30,6 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 INIT = CHECKOUT / "tests/lab/guest_init.sh"
 SHARE = "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"
 KERNEL_OPTIONS = "console=ttyS1 loglevel=5 panic=-1 mitigations=off cryptomgr.notests no_timer_check"
-#: A kernel patches its code through a breakpoint. If the other CPU is running that code, QEMU can keep the
-#: breakpoint in its translation after it has gone from memory. The guest then panics, or traps for ever.
-STALE_BREAKPOINT = re.compile(rb"int3: 0000 \[#|RIP: 0010:asm_exc_int3\+")
-
-
-class EmulatorFault(Exception):
-    """It says nothing about the command. Its argument is the kernel's last words."""
 
 
 def _mirror():
@@ -46,8 +38,8 @@ def _mirror():
     return re.search(r"'(\S+)/debian/dists/", sources)[1]
 
 
-def _unpack(suite, meta_packages, target):
-    """Unpacks the linux-* packages that meta-packages lead to. The machine's apt state is left alone."""
+def _unpack(suite, packages, wanted, target):
+    """Of packages and their dependencies, unpacks those that match `wanted`. Nothing is installed."""
     with tempfile.TemporaryDirectory() as work:
         keyring = "[arch=amd64 signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]"
         Path(work, "sources.list").write_text(f"deb {keyring} {_mirror()}/{suite} main\n")
@@ -67,17 +59,30 @@ def _unpack(suite, meta_packages, target):
             return subprocess.check_output([tool, *options, *arguments], cwd=work, text=True)
 
         apt("apt-get", "update", "--error-on=any")
-        tree = apt("apt-cache", "depends", "--recurse", "--important", *meta_packages)
-        apt("apt-get", "download", *re.findall(r"^linux-(?:image|headers)-\S+", tree, re.MULTILINE))
+        tree = apt("apt-cache", "depends", "--recurse", "--important", *packages)
+        apt("apt-get", "download", *re.findall(rf"^(?:{wanted})\S*", tree, re.MULTILINE))
         for package in Path(work).glob("*.deb"):
             subprocess.run(["dpkg", "-x", package, target], check=True)
+
+
+def emulator():
+    """The `usr` folder of a backported QEMU, which runs on the libraries that Debian 12's own has brought.
+
+    A kernel patches its code through a breakpoint. If the other CPU is running that code, QEMU before 8.1
+    can keep the breakpoint in its translation after it has gone from memory, and the guest panics or hangs.
+    """
+
+    def fill(folder):
+        _unpack("debian bookworm-backports", ["qemu-system-x86"], "qemu-system-|seabios", folder)
+
+    return cache.folder("qemu", fill) / "usr"
 
 
 def image(kernel):
     """The kernel's vmlinuz, with its modules beside it."""
 
     def fill(folder):
-        _unpack(*PACKAGES[kernel], folder)
+        _unpack(*PACKAGES[kernel], "linux-image-|linux-headers-", folder)
         if not (folder / "lib").exists():
             (folder / "lib").symlink_to("usr/lib")
         (modules,) = folder.glob("lib/modules/*")
@@ -105,9 +110,8 @@ def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", live=F
     `cgroups` is "v2" or "v1", and only that one is mounted. `live` prints the output as it comes, untimed.
     With `icount` it has one CPU, and its clocks advance a nanosecond for each instruction.
     The status is 255 if the guest died, and the kernel's last words are then printed.
-    Unless it is `live`, a guest that QEMU itself has broken raises `EmulatorFault`.
     """
-    vmlinuz = image(kernel)
+    vmlinuz, qemu = image(kernel), emulator()
     for sources in ("src", "tests/lab"):  # emulation is some thirty times slower at this
         compileall.compile_dir(CHECKOUT / sources, quiet=2)
     variables = {
@@ -132,8 +136,11 @@ def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", live=F
         boot = [
             *(Path(sys.executable).with_name("virtme-run"), "--kimg", vmlinuz, "--mods=use"),
             *("--disable-kvm", "--force-9p", f"--cpus={1 if icount else 2}", "--memory=2G"),
+            *("--qemu-bin", qemu / "bin/qemu-system-x86_64"),
             "--script-sh=true",  # sets up the ports for output and status
             *("--qemu-opts", "-cpu", "Nehalem", "-virtfs", SHARE, "-serial", f"file:{console}"),
+            *("-L", qemu / "share/qemu", "-L", qemu / "share/seabios"),
+            *("-audio", "none"),  # else it tries the installed QEMU's modules, and complains
             *(("-icount", "shift=0") if icount else ()),
             *("-append", f"{KERNEL_OPTIONS} {append or ''} init=/bin/busybox -- sh {script}"),
         ]
@@ -150,9 +157,7 @@ def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", live=F
             try:
                 while live and (character := guest.stdout.read(1)):
                     print(character, end="", flush=True)
-                stdout, stderr = (
-                    guest.communicate(timeout=timeout) if live else _wait(guest, console, timeout)
-                )
+                stdout, stderr = guest.communicate(timeout=timeout)
             except BaseException:
                 if guest.returncode is None:
                     os.killpg(guest.pid, signal.SIGKILL)  # QEMU is a child of virtme
@@ -161,21 +166,6 @@ def run(kernel, command, *, timeout, env=None, append=None, cgroups="v2", live=F
         if guest.returncode == 255 and console.exists():
             print(console.read_text(errors="replace"), file=sys.stderr)
     return subprocess.CompletedProcess(command, guest.returncode, stdout, stderr)
-
-
-def _wait(guest, console, timeout):
-    began = time.monotonic()
-    while True:
-        try:
-            output = guest.communicate(timeout=2)
-        except subprocess.TimeoutExpired:
-            output = None
-        if console.exists() and STALE_BREAKPOINT.search(words := console.read_bytes()):
-            raise EmulatorFault(words.decode(errors="replace"))
-        if output:
-            return output
-        if timeout and time.monotonic() - began > timeout:
-            raise subprocess.TimeoutExpired(guest.args, timeout)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from lab import backends, cpu, cuda, guests, kubernetes, shop
 
+print(guests.emulator(), flush=True)
 for kernel in guests.KERNELS:
     print(guests.image(kernel), flush=True)
 for program in backends.PROGRAMS:

@@ -49,8 +49,8 @@ def run(cases, variants, tell):
 
 
 def _hold_a_quota(top):
-    """The first CPU quota, and the end of the last, make the kernel patch its scheduler. Under load that
-    risks `guests.STALE_BREAKPOINT`."""
+    """The first CPU quota, and the end of the last, make the kernel patch its scheduler. Holding one keeps
+    that out of the trials."""
     for parent in top.parent, top:
         (parent / "cgroup.subtree_control").write_text("+cpu")
     (top / "empty").mkdir()
