@@ -65,16 +65,27 @@ def test_a_process_that_is_moved_changes_its_workload(watch, hierarchy):
 
 
 def test_a_reused_pid_is_a_new_process(tmp_path):
-    """The agent has a pid namespace of its own, in which the test may choose pids."""
+    """The agent has a pid namespace of its own, in which the test may choose pids.
+
+    clone3 gives the very pid that is asked for. One offered by ns_last_pid may go to an agent's thread.
+    """
+    program = """
+        import ctypes, os, signal, sys
+        syscall, CLONE3, pid = ctypes.PyDLL(None).syscall, 435, ctypes.c_int(500)
+        # struct clone_args, with exit_signal, set_tid and set_tid_size
+        arguments = (ctypes.c_uint64 * 10)(0, 0, 0, 0, signal.SIGCHLD, 0, 0, 0, ctypes.addressof(pid), 1)
+        for port, folder in enumerate(sys.argv[1:], 1):
+            os.mkdir(folder)
+            if syscall(CLONE3, arguments, ctypes.sizeof(arguments)) == 0:
+                os.write(os.open(folder + "/cgroup.procs", os.O_WRONLY), b"0")
+                os.execlp("busybox", "busybox", "nc", "127.0.0.1", str(port))
+            os.waitpid(pid.value, 0)
+    """
+    output, apart = tmp_path / "recording", ("unshare", "--pid", "--fork", "--mount-proc")
     with cgroups.scratch() as top:
-        script = ""
-        for port, container in ((1, ONE), (2, OTHER)):
-            (folder := top / f"docker-{container}.scope").mkdir()
-            script += "echo 499 >/proc/sys/kernel/ns_last_pid; "
-            script += f"sh -c 'echo 0 >{folder}/cgroup.procs; exec busybox nc 127.0.0.1 {port}'; "
-        apart = ("unshare", "--pid", "--fork", "--mount-proc")
-        output = tmp_path / "recording"
-        lens.call("run", "--probes=tcp", "--output", output, "sh", "-c", script, prefix=apart)
+        command = python(program, top / f"docker-{ONE}.scope", top / f"docker-{OTHER}.scope")
+        result = lens.call("run", "--probes=tcp", "--output", output, *command, prefix=apart)
+    assert result.returncode == 0, result.stderr
     spans = sorted(lens.Recording(output).spans("tcp connect"), key=lambda span: span.start)
     assert [(span.attributes["process.pid"], span.resource["container.id"]) for span in spans] == [
         (500, ONE),
