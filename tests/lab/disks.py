@@ -36,7 +36,7 @@ def loop(size=64 << 20):
     with scratch_disk(size) as (device, memory):
         disk = Disk(os.path.basename(os.readlink(f"/proc/self/fd/{device}")))
         disk.memory = memory
-        with withheld.witnessed(disk):
+        with withheld.requests(disk):
             yield disk
 
 

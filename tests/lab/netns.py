@@ -5,6 +5,8 @@ import ctypes
 import os
 import subprocess
 
+from lab import withheld
+
 CLONE_NEWNET = 0x40000000
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -21,6 +23,7 @@ def entered():
         _check(libc.unshare(CLONE_NEWNET))
         try:
             subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-            yield
+            with withheld.connects():
+                yield
         finally:
             _check(libc.setns(home.fileno(), CLONE_NEWNET))

@@ -1,15 +1,48 @@
-"""Proof that the kernel completed a disk's request without running BPF programs, which no probe can see."""
+"""Proof that the kernel ended an operation without running BPF programs, which no probe can see."""
 
 import contextlib
 import os
+from collections import Counter
 from ctypes import byref, c_uint32, c_uint64, c_void_p
 
 from lab import compile
 
 from otel_lens.bpf.libbpf import checked, library
 
-#: By disk, since this was last cleared.
-completions = {}
+#: By disk, or "connects", since this was last cleared.
+completions = Counter()
+
+
+def _wanted():
+    """Guests need no witness, and benchmarks would be slowed by one."""
+    return "PYTEST_CURRENT_TEST" in os.environ and "LENS_TEST_GUEST" not in os.environ
+
+
+@contextlib.contextmanager
+def _counting(name, tracepoint, subject):
+    """Attaches a bare program, and yields a function that reads its count for this subject."""
+    flags = ("-target", "bpfel-freestanding", "-g", "-c", "-DLENS_ARCH_x86_64")
+    built = compile.program(f"{name}.o", *flags, f"{name}.bpf.c", compiler=compile.ZIG)
+    key, count, libbpf = c_uint32(subject), c_uint64(), library()
+    with contextlib.ExitStack() as held:
+        witness = libbpf.bpf_object__open_file(bytes(built), None)
+        held.callback(libbpf.bpf_object__close, witness)
+        checked(libbpf.bpf_object__load(witness))
+        counts = libbpf.bpf_object__find_map_fd_by_name(c_void_p(witness), b"counts")
+        checked(libbpf.bpf_map_update_elem(counts, byref(key), byref(count), 0))
+        program = libbpf.bpf_program__fd(libbpf.bpf_object__next_program(witness, None))
+        held.callback(os.close, checked(libbpf.bpf_raw_tracepoint_open(tracepoint, program)))
+
+        def read():
+            checked(libbpf.bpf_map_lookup_elem(counts, byref(key), byref(count)))
+            return count.value
+
+        yield read
+
+
+def _note(what, missing):
+    if missing > 0:
+        completions[what] += missing
 
 
 def _completed(disk):
@@ -19,30 +52,30 @@ def _completed(disk):
 
 
 @contextlib.contextmanager
-def witnessed(disk):
-    """Compares the disk's statistics with a bare program's count. Guests need none, and benchmarks would be
-    slowed by it."""
-    if "LENS_TEST_GUEST" in os.environ or "PYTEST_CURRENT_TEST" not in os.environ:
+def requests(disk):
+    """Compares the disk's statistics with the completions that ran a hook."""
+    if not _wanted():
         yield
         return
-    flags = ("-target", "bpfel-freestanding", "-g", "-c", "-DLENS_ARCH_x86_64")
-    built = compile.program("completions.o", *flags, "completions.bpf.c", compiler=compile.ZIG)
     major, minor = map(int, (disk.sysfs / "dev").read_text().split(":"))
-    device, count, libbpf = c_uint32(major << 20 | minor), c_uint64(), library()
-    with contextlib.ExitStack() as held:
-        witness = libbpf.bpf_object__open_file(bytes(built), None)
-        held.callback(libbpf.bpf_object__close, witness)
-        checked(libbpf.bpf_object__load(witness))
-        counts = libbpf.bpf_object__find_map_fd_by_name(c_void_p(witness), b"completions")
-        checked(libbpf.bpf_map_update_elem(counts, byref(device), byref(count), 0))
-        program = libbpf.bpf_program__fd(libbpf.bpf_object__next_program(witness, None))
-        held.callback(os.close, checked(libbpf.bpf_raw_tracepoint_open(b"block_rq_complete", program)))
+    with _counting("completions", b"block_rq_complete", major << 20 | minor) as hooked:
         before = _completed(disk)
         try:
             yield
         finally:
             # The hook comes before the statistics, so a request in flight cannot look withheld.
-            completed = _completed(disk) - before
-            checked(libbpf.bpf_map_lookup_elem(counts, byref(device), byref(count)))
-            if completed > count.value:
-                completions[disk.name] = completed - count.value
+            _note(disk.name, _completed(disk) - before - hooked())
+
+
+@contextlib.contextmanager
+def connects():
+    """Those of the calling thread's network namespace."""
+    if not _wanted():
+        yield
+        return
+    namespace = os.stat("/proc/thread-self/ns/net").st_ino
+    with _counting("connect_ends", b"inet_sock_set_state", namespace) as unhooked:
+        try:
+            yield
+        finally:
+            _note("connects", unhooked())

@@ -7,14 +7,14 @@ struct request_queue { struct gendisk *disk; };
 struct request { struct request_queue *q; };
 KERNEL_TYPES_END
 
-LENS_MAP(completions, MAP_HASH, u32, u64, 1); /* by device */
+LENS_MAP(counts, MAP_HASH, u32, u64, 1); /* by device */
 
 LENS_HOOK(block_rq_complete, 3)
 {
 	struct request_queue *queue = KREAD((struct request *)ctx[0], q);
 	struct gendisk *disk = KREAD(queue, disk);
 	u32 device = KREAD(disk, major) << 20 | KREAD(disk, first_minor);
-	u64 *count = bpf_map_lookup_elem(MAP(completions), &device);
+	u64 *count = bpf_map_lookup_elem(MAP(counts), &device);
 
 	if (count)
 		ADD(*count, 1);

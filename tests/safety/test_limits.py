@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,7 @@ from lab.watching import Watcher, python
 
 from otel_lens.bpf import attach
 from otel_lens.bpf.objects import ProbeObject
-from otel_lens.model import Owner
+from otel_lens.model import Drop, Owner
 from otel_lens.semconv.block import REQUEST
 from otel_lens.semconv.common import COUNT, ERROR_TYPE, OVERFLOW
 from otel_lens.semconv.tcp import CONNECT
@@ -138,3 +139,45 @@ def test_requests_that_end_with_no_hook_run_are_counted(monkeypatch):
     assert not seen.of(REQUEST)
     # A loss is found when its bio's address is used again.
     assert lost(seen, "never_completed") > 500 and all(drop.lossy for drop in seen.drops)
+
+
+@pytest.mark.portable("5.10")
+@pytest.mark.parametrize(
+    ("unseen", "later", "connects"),
+    [
+        ("listener.listen(5); select.select([], [late], [])", "late.close()", 1),
+        ("late.shutdown(socket.SHUT_RDWR)", "late.connect_ex(('127.0.0.1', 1))", 2),
+    ],
+    ids=["closed", "reused"],
+)
+def test_a_connect_that_ends_with_no_hook_run_is_counted(monkeypatch, unseen, later, connects):
+    usual, hooks = attach.raw_tracepoint, {}
+
+    def raw_tracepoint(program, name):
+        hooks[name] = program, usual(program, name)
+        return hooks[name][1]
+
+    code = f"""
+        import select, socket
+        listener = socket.create_server(("127.0.0.1", 0), backlog=0)
+        first, late = socket.create_connection(listener.getsockname()), socket.socket()
+        late.setblocking(False)
+        late.connect_ex(listener.getsockname())
+        input("?")
+        {unseen}
+        input("?")
+        {later}
+    """
+    monkeypatch.setattr(attach, "raw_tracepoint", raw_tracepoint)
+    with contextlib.closing(Watcher({"probes": "tcp"})) as watch:
+        program, link = hooks["inet_sock_set_state"]
+        with watch.start(python(code), stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as child:
+            child.stdout.read(1)
+            os.dup2(program, link, inheritable=False)  # detaches it, and leaves the agent a descriptor
+            child.stdin.write(b"\n")
+            child.stdout.read(1)
+            with open(usual(program, "inet_sock_set_state")):
+                child.communicate(b"\n")
+        seen = watch.read()
+    assert (child.returncode, seen.total(CONNECT).count) == (0, connects)
+    assert [drop for drop in seen.drops if drop.reason != "hook_busy"] == [Drop("tcp", "never_completed", 1)]

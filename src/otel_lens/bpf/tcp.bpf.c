@@ -188,6 +188,19 @@ LENS_FUNC int end_connect(u64 socket, int failed)
 	return 0;
 }
 
+/* At a socket's close, or when its address is used again: a connect that is still pending ended unseen. */
+LENS_INLINE void forget_unended(u64 socket)
+{
+	struct lens_state *lens;
+
+	if (!connects_find(socket))
+		return;
+	connects_forget(socket);
+	lens = lens_state();
+	if (lens)
+		lens_drop(lens, DROP_NEVER_COMPLETED);
+}
+
 LENS_FUNC int keep_listener(u64 socket, u64 owner)
 {
 	struct listener_key key = listener_key((void *)socket);
@@ -231,12 +244,12 @@ LENS_FUNC int open_socket(u64 socket, int listening)
 	struct connecting connecting = {};
 	u64 task = bpf_get_current_task();
 
+	forget_unended(socket);
 	if (!lens || !is_tcp(socket) || !lens_origin(lens, &connecting.origin)) {
 		u32 pid = lens ? lens_pid(lens) : 0;
 		struct lens_process *process = bpf_map_lookup_elem(MAP(processes), &pid);
 
-		connects_forget(socket); /* a reused address inherits no owner */
-		LENS_DISCARD(connections, &socket);
+		LENS_DISCARD(connections, &socket); /* a reused address inherits no owner */
 		if (process && process->role == ROLE_AGENT && !listening)
 			bpf_map_update_elem(MAP(connections), &socket, &(struct connection){AGENTS_OWN}, MAP_REPLACE);
 	} else if (listening) {
@@ -272,8 +285,8 @@ LENS_INLINE void close_socket(u64 socket, int listening)
 			bpf_map_delete_elem(MAP(listeners), &key);
 	} else {
 		catch_up(socket, connection);
-		if (connection->port) /* in case its connect's end was missed */
-			connects_forget(socket);
+		if (connection->port)
+			forget_unended(socket);
 	}
 	bpf_map_delete_elem(MAP(connections), &socket);
 }
