@@ -41,9 +41,13 @@ def judged(watch, load):
         before = counts("softirqs")
         watch.read()
         process.communicate(b"\n")
-    seen, judge = watch.read(), Watch(whole_life=True)
-    received = counts("softirqs")["NET_RX"][1] - before["NET_RX"][1]
-    assert seen.total(HANDLER, {CPU: 1, VECTOR: "NET_RX"}).count == received
+
+    def meets_the_kernels_count(seen):
+        received = counts("softirqs")["NET_RX"][1] - before["NET_RX"][1]
+        return seen.total(HANDLER, {CPU: 1, VECTOR: "NET_RX"}).count == received
+
+    # ksoftirqd may still be receiving a backlog after the sender has ended.
+    seen, judge = watch.until(meets_the_kernels_count), Watch(whole_life=True)
     return judge.tick(*seen.tallies, ns=seen.duration_ns) + judge.finish()
 
 
