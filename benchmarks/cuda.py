@@ -22,8 +22,8 @@ from lab import cuda
 from lab.receiver import Receiver
 from measure import Row, Target, added, ask, microseconds, ratio
 
-from otel_lens.bpf import attach
-from otel_lens.bpf.maps import Map, MapSpec
+from otel_lens.loader import attach
+from otel_lens.loader.maps import Map, MapSpec
 from otel_lens.workload import elf
 
 ROUNDS, LAUNCHES, BURSTS, STEPS = 60, 1000, 9, 20

@@ -23,8 +23,8 @@ from lab import disks, guests
 from lab.watching import Seen, Watcher
 from measure import Row, Target, added, ask, ratio
 
-from otel_lens.probes.shared.scope import Targets
 from otel_lens.semconv import block, cpu, tcp
+from otel_lens.sensor.scope import Targets
 
 #: Bursts are short, so that most hold no timer tick or deferred freeing. All that tcpconnlat prints must fit
 #: in a pipe.

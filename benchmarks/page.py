@@ -24,7 +24,7 @@ from otel_lens.model import Interval, Owner, SpanRef
 from otel_lens.model.records import Point
 from otel_lens.report.top.board import Board
 from otel_lens.report.top.layout import Layout, Watching
-from otel_lens.semconv import block, cpu, time_budget
+from otel_lens.semconv import block, cpu, timeline
 
 OWNERS = [Owner(samples.workload(f"service-{n}"), 1000 + n, "python3") for n in range(100)]
 
@@ -36,8 +36,8 @@ def request(end_ns):
     for _ in range(4):
         read = samples.READ | {"lens.count": 1, "lens.io.size": 4096, "lens.busy_time": random.random()}
         yield Interval("block read", owner, random.randrange(start_ns, end_ns), end_ns, read, parent)
-    parts = {key: random.random() for key in time_budget.TIME.values()}
-    yield Interval(time_budget.BUDGET_SPAN, owner, start_ns, end_ns, parts, parent)
+    parts = {key: random.random() for key in timeline.TIME.values()}
+    yield Interval(timeline.BUDGET_SPAN, owner, start_ns, end_ns, parts, parent)
 
 
 def write(path, megabytes):

@@ -15,8 +15,8 @@ from pathlib import Path
 from otel_lens import config
 from otel_lens.agent import Agent
 from otel_lens.export import metrics
-from otel_lens.probes.shared import owners
-from otel_lens.probes.shared.scope import Targets
+from otel_lens.sensor import owners
+from otel_lens.sensor.scope import Targets
 
 PROCESSES = 10_000
 KEPT_S = 2

@@ -72,7 +72,7 @@ def worker():
 
 def main():
     from otel_lens import context
-    from otel_lens.workload import span_log
+    from otel_lens.timeline import span_log
 
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     command = [sys.executable, __file__, "worker"]

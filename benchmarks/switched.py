@@ -15,8 +15,8 @@ from pathlib import Path
 
 import measure
 
-from otel_lens.bpf.libbpf import checked, library
 from otel_lens.cli import main
+from otel_lens.loader.libbpf import checked, library
 
 
 class Agent:

@@ -10,7 +10,7 @@ import measure  # noqa: F401
 from lab import cgroups, netns, run_time
 from lab.watching import Watcher, python
 
-from otel_lens.probes.shared.scope import Targets
+from otel_lens.sensor.scope import Targets
 
 PACKETS = 50_000
 WORKLOAD = """

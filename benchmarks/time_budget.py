@@ -11,9 +11,9 @@ import sys
 import time
 
 from otel_lens import config
-from otel_lens.bpf.libbpf import checked, library
-from otel_lens.probes.shared.scope import Targets
-from otel_lens.probes.shared.sensor import Sensor
+from otel_lens.loader.libbpf import checked, library
+from otel_lens.sensor.scope import Targets
+from otel_lens.sensor.sensor import Sensor
 
 #: The places of `run_time_ns` and `run_cnt` among the 64-bit words of bpf_prog_info.
 RUN_TIME, RUN_COUNT = 24, 25

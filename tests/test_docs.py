@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from otel_lens import config
-from otel_lens.probes import PROBES
+from otel_lens.sensor.catalog import PROBES
 
 CHECKOUT = Path(__file__).parents[1]
 DOCS = CHECKOUT / "docs"

@@ -17,7 +17,7 @@ BOOTS = {
 TIMEOUT_S = 2400
 #: Lockdown cannot be lifted, so it ends this boot, the shortest.
 UNDER_V1 = [
-    "tests/probes/test_owners.py::test_a_brief_process_keeps_its_identity",
+    "tests/sensor/test_owners.py::test_a_brief_process_keeps_its_identity",
     "tests/deploy/slurm.py",
     "tests/deploy/lockdown.py",
 ]

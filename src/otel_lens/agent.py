@@ -17,10 +17,10 @@ from otel_lens.jobs import Accounts
 from otel_lens.model import Owner
 from otel_lens.model.records import Record
 from otel_lens.model.settings import Settings
-from otel_lens.probes.shared.scope import Targets
-from otel_lens.probes.shared.sensor import Sensor
 from otel_lens.run_trace import RunTrace
-from otel_lens.verdicts import Judge
+from otel_lens.sensor.scope import Targets
+from otel_lens.sensor.sensor import Sensor
+from otel_lens.verdicts.judge import Judge
 from otel_lens.workload import procfs
 from otel_lens.workload.identity import identify
 

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from otel_lens import health, verdicts
+from otel_lens import health
 from otel_lens.model import LensError
 from otel_lens.model.override import Override, pattern
 from otel_lens.model.settings import Setting, Settings, choice, duration, number, size
-from otel_lens.probes import PROBES
+from otel_lens.sensor.catalog import PROBES
+from otel_lens.verdicts.catalog import SETTINGS as _OF_VERDICTS
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -83,13 +84,12 @@ SETTINGS = {
         Setting("spans.per_second", number, 100, "The span budget, with 10 s of burst. Under `run`, 5000."),
         *health.SETTINGS,
         *(setting for probe in PROBES.values() for setting in probe.settings),
-        *verdicts.SETTINGS,
+        *_OF_VERDICTS,
     )
 }
 
 _OF_OVERRIDES = {
-    setting.key: setting
-    for setting in (*(Setting(key, pattern, "", "") for key in _WHERE), *verdicts.SETTINGS)
+    setting.key: setting for setting in (*(Setting(key, pattern, "", "") for key in _WHERE), *_OF_VERDICTS)
 }
 
 RUN_DEFAULTS = {"spans.level": "all", "spans.per_second": 5000, "recording.rotate_size": 0}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from otel_lens.bpf.objects import FOLDER, ProbeObject
+from otel_lens.loader.objects import FOLDER, ProbeObject
 
 ARRAYS = {2, 6}  # plain and per-CPU
 #: map_lookup_elem, smp_processor_id, pid_tgid, probe_read_kernel and its _str, ktime_get_boot_ns

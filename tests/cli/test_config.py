@@ -3,7 +3,7 @@ from lab import lens
 
 from otel_lens import config
 from otel_lens.model import LensError
-from otel_lens.probes import PROBES
+from otel_lens.sensor.catalog import PROBES
 
 FILE = """
 probes = ["tcp"]

@@ -8,7 +8,7 @@ from otel_lens import config
 from otel_lens.explain import explain, explanations, terminal
 from otel_lens.lang import LANGUAGES, translator
 from otel_lens.semconv import VERDICT_KINDS
-from otel_lens.verdicts.rule import RULES
+from otel_lens.verdicts.catalog import RULES
 
 DEFAULTS = config.load(None, {}, {}, {})
 

@@ -19,7 +19,7 @@ from otel_lens import __version__, config, semconv
 from otel_lens.cli import main
 from otel_lens.export.recording import read
 from otel_lens.model import Interval, Totals, Verdict
-from otel_lens.verdicts import reworded
+from otel_lens.verdicts.wording import reworded
 
 HERE = Path(__file__).parent
 RELEASES = sorted(folder for folder in HERE.iterdir() if folder.name[0].isdigit())

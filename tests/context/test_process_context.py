@@ -6,7 +6,8 @@ from elftools.elf.elffile import ELFFile
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 from otel_lens import context
-from otel_lens.workload import mappings, memory, process_context, thread_context
+from otel_lens.timeline import process_context, thread_context
+from otel_lens.workload import mappings, memory
 
 PRELUDE = """
 import os

@@ -7,9 +7,9 @@ import time
 import pytest
 
 from otel_lens import context
-from otel_lens.workload import span_log
+from otel_lens.timeline import span_log
+from otel_lens.timeline.span_log import Current, Ended, Started
 from otel_lens.workload.failure import ReadError
-from otel_lens.workload.span_log import Current, Ended, Started
 
 PRELUDE = """
 import asyncio, contextvars, json, os, threading

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from lab.hosts import findings, refusals_seen
 
-from otel_lens.bpf import Kernel, host
+from otel_lens.loader import Kernel, host
 from otel_lens.model import LensError
 
 pytestmark = pytest.mark.guest("6.1")

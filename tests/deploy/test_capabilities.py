@@ -10,7 +10,7 @@ from lab.hosts import findings
 from lab.users import CAPABILITIES, CHECKOUT, directive
 
 from otel_lens import context
-from otel_lens.probes import PROBES
+from otel_lens.sensor.catalog import PROBES
 
 
 def test_the_unit_grants_what_the_manual_says_and_no_more():

@@ -11,7 +11,7 @@ from lab import guests, lens
 from lab.hosts import findings, refusals_seen
 from lab.users import CAPABILITIES, UNIT, directive
 
-from otel_lens.bpf import host
+from otel_lens.loader import host
 
 PARANOID = Path("/proc/sys/kernel/perf_event_paranoid")
 GUEST = os.environ.get("LENS_TEST_GUEST")

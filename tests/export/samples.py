@@ -4,11 +4,12 @@ from bisect import bisect_left
 
 from otel_lens.model import Batch, Drop, Interval, Owner, Reading, SpanRef, Tally, Totals, Verdict, Workload
 from otel_lens.semconv import block, common, tcp
+from otel_lens.semconv.common import IO_DIRECTION
 
 SECOND = 10**9
 NOW = 1_800_000_000 * SECOND
 PARENT = SpanRef(bytes(range(16)), bytes(range(8)))
-READ = {block.DEVICE: "nvme0n1", block.DIRECTION: "read", block.OPERATION: "read"}
+READ = {block.DEVICE: "nvme0n1", IO_DIRECTION: "read", block.OPERATION: "read"}
 REFUSED = {tcp.PEER_ADDRESS: "10.2.0.7", tcp.PEER_PORT: 6379, common.ERROR_TYPE: "ECONNREFUSED"}
 
 

@@ -14,17 +14,17 @@ from fuzz.draw import Draw
 from lab import holdings
 
 from otel_lens import config
-from otel_lens.bpf import Kernel
 from otel_lens.export import otlp_json, otlp_proto
 from otel_lens.export.encoding import CUMULATIVE, Packer
 from otel_lens.export.metrics import Metrics
 from otel_lens.export.verdict_span import to_span
+from otel_lens.loader import Kernel
 from otel_lens.model import Owner
-from otel_lens.probes import PROBES
-from otel_lens.probes.shared.discovery import Discovery
-from otel_lens.probes.shared.scope import Targets
-from otel_lens.probes.shared.sensor import Sensor
-from otel_lens.verdicts import Judge
+from otel_lens.sensor.catalog import PROBES
+from otel_lens.sensor.discovery import Discovery
+from otel_lens.sensor.scope import Targets
+from otel_lens.sensor.sensor import Sensor
+from otel_lens.verdicts.judge import Judge
 
 _NO_SUCH_PID = 2**22 + 1
 #: The kernel's own clock and sums, which no record can steer. They stay in their ranges.

@@ -17,8 +17,8 @@ from otel_lens.model import LensError, Verdict
 from otel_lens.report.html import Page
 from otel_lens.semconv import METRICS, common
 from otel_lens.semconv.catalog import ATTRIBUTES, SPANS
-from otel_lens.verdicts import reworded
-from otel_lens.verdicts.rule import RULES
+from otel_lens.verdicts.catalog import RULES
+from otel_lens.verdicts.wording import reworded
 
 HOSTILE = "<script>\x1b[2J\u202e[/bold]{0}"
 WORDS = ("read", "write", "", "launch", "sync", "cpu", "opened", "closed", "warning", "on", HOSTILE)

@@ -9,7 +9,7 @@ from fuzz.draw import Draw
 
 from otel_lens.model.records import Point
 from otel_lens.report import Report
-from otel_lens.semconv import METRICS, cuda, drop, memory, mpi, nccl
+from otel_lens.semconv import METRICS, cuda, memory, mpi, nccl, tcp
 from otel_lens.semconv.common import OVERFLOW
 
 ZEROS = Draw(b"")
@@ -44,15 +44,15 @@ def test_a_number_without_a_name_is_counted_and_the_total_stays_whole(records, s
 
 @pytest.mark.parametrize(("reason", "case"), [(1, "listener"), (2, "receiver")])
 def test_a_full_socket_without_a_port_gets_its_verdict(records, reason, case):
-    records.add("totals", drop.DROP, ZEROS, reason=reason)[1].count = 23
+    records.add("totals", tcp.DROP, ZEROS, reason=reason)[1].count = 23
     (verdict,) = records.tick()[1]
     assert (verdict.kind, verdict.case, verdict.evidence["drops"]) == ("net_drop", case, 23)
 
 
 def test_a_recorded_drop_with_a_port_but_no_address_is_reported():
-    (metric,) = (metric for metric in METRICS.values() if metric.signal == drop.DROP)
+    (metric,) = (metric for metric in METRICS.values() if metric.signal == tcp.DROP)
     report, text = Report(), io.StringIO()
-    attributes = {drop.REASON: "SOCKET_RCVBUFF", drop.LOCAL_PORT: 53}
+    attributes = {tcp.REASON: "SOCKET_RCVBUFF", tcp.LOCAL_PORT: 53}
     report.add(Point(metric, samples.OWNER.workload, attributes, 1, 2, 23))
     report.print(text)
     assert "SOCKET_RCVBUFF" in text.getvalue()

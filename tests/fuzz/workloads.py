@@ -13,13 +13,14 @@ from lab import publishers
 from otel_lens import config
 from otel_lens.model import LensError
 from otel_lens.model.text import decode
-from otel_lens.probes.time_budget.ledger import Ledger, keep_slowest
-from otel_lens.probes.time_budget.logs import Process
-from otel_lens.probes.time_budget.sieve import Sieve
-from otel_lens.workload import elf, identify, process_context, tls_objects, traceparent
+from otel_lens.timeline import process_context, tls_objects
+from otel_lens.timeline.ledger import Ledger, keep_slowest
+from otel_lens.timeline.logs import Process
+from otel_lens.timeline.sieve import Sieve
+from otel_lens.timeline.span_log import HEADER, MAGIC, RECORD, SpanLog
+from otel_lens.workload import elf, identify, traceparent
 from otel_lens.workload.cgroup_names import parse
 from otel_lens.workload.failure import ReadError
-from otel_lens.workload.span_log import HEADER, MAGIC, RECORD, SpanLog
 
 
 @contextlib.contextmanager

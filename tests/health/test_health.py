@@ -19,10 +19,10 @@ from otel_lens.agent import Agent
 from otel_lens.health import endpoint
 from otel_lens.health.vitals import Vitals
 from otel_lens.model import LensError
-from otel_lens.probes import PROBES
-from otel_lens.probes.shared.scope import Targets
-from otel_lens.probes.shared.sensor import Sensor
 from otel_lens.semconv.agent import PROBE_STATUS
+from otel_lens.sensor.catalog import PROBES
+from otel_lens.sensor.scope import Targets
+from otel_lens.sensor.sensor import Sensor
 
 pytestmark = pytest.mark.usefixtures("netns")
 

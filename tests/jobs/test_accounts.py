@@ -15,13 +15,13 @@ from otel_lens.export.recording import jobs_folder, read
 from otel_lens.jobs import Accounts
 from otel_lens.jobs.privacy import HIDDEN, Privacy
 from otel_lens.model import Drop, Interval, LensError, Owner, Tally, Verdict
-from otel_lens.model.cpu import CpuHeld, CpuUse
 from otel_lens.model.jobs import Job
-from otel_lens.model.process import Exit, OutOfMemory, Sender
 from otel_lens.model.records import Point
 from otel_lens.semconv import file
 from otel_lens.semconv.common import ERROR_TYPE
 from otel_lens.semconv.cpu import HOLDER, WAIT
+from otel_lens.signals.cpu.facts import CpuHeld, CpuUse
+from otel_lens.signals.process.facts import Exit, OutOfMemory, Sender
 from otel_lens.workload.identity import identify, names_of
 
 

@@ -13,7 +13,7 @@ from jobs.users import ALICE, BOB, as_user, open_folder, readers
 from lab import backends, cgroups, disks, lens
 from lab.watching import Watcher
 
-from otel_lens.probes.shared import jobs
+from otel_lens.sensor import jobs
 
 V2 = "system.slice/slurmstepd.scope"
 SLUID = "s7M2QHTB4XC900"

@@ -14,7 +14,7 @@ from lab.watching import Seen
 
 from otel_lens.model import Owner, Workload
 from otel_lens.semconv.cpu import WAIT
-from otel_lens.verdicts import Judge
+from otel_lens.verdicts.judge import Judge
 
 CPUS = sorted(os.sched_getaffinity(0))
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from otel_lens.bpf.libbpf import checked, library
+from otel_lens.loader.libbpf import checked, library
 
 
 @contextlib.contextmanager

@@ -11,9 +11,9 @@ import time
 
 from otel_lens import config
 from otel_lens.model import Batch, Totals
-from otel_lens.probes import PROBES
-from otel_lens.probes.shared.scope import Targets
-from otel_lens.probes.shared.sensor import Sensor
+from otel_lens.sensor.catalog import PROBES
+from otel_lens.sensor.scope import Targets
+from otel_lens.sensor.sensor import Sensor
 
 
 def python(code, *arguments):

@@ -7,7 +7,7 @@ from ctypes import byref, c_uint32, c_uint64, c_void_p
 
 from lab import compile
 
-from otel_lens.bpf.libbpf import checked, library
+from otel_lens.loader.libbpf import checked, library
 
 #: By disk, or "connects", since this was last cleared.
 completions = Counter()

@@ -8,7 +8,7 @@ import otel_lens
 from otel_lens.explain import explanations
 from otel_lens.report import tables
 from otel_lens.semconv import VERDICT_KINDS
-from otel_lens.verdicts.rule import RULES
+from otel_lens.verdicts.catalog import RULES
 
 SOURCE = Path(otel_lens.__file__).parent
 _IN_A_TEMPLATE = re.compile(r"""\b_\(\s*("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')""")

@@ -11,7 +11,7 @@ from otel_lens import config
 from otel_lens.lang import ENGLISH, LANGUAGES, placeholders, texts_in, translator
 from otel_lens.model.text import is_wide
 from otel_lens.report import tables
-from otel_lens.verdicts.time_budget import WORDED_CULPRITS
+from otel_lens.signals.time_budget.rules import WORDED_CULPRITS
 
 MESSAGES = messages()
 #: Formats that change a value's meaning or safety. The others are each language's own business.

@@ -7,21 +7,22 @@ from dataclasses import replace
 import pytest
 from export.samples import NOW, OWNER, READ, REFUSED, SECOND, tally, verdict, workload
 from rich.cells import cell_len
+from signals.time_budget.test_rules import slow
+from signals.vm.test_rules import end
 from verdicts.batches import AGENT, APP, MS, Watch, connects, process, requests
-from verdicts.test_time_budget_rules import slow
-from verdicts.test_vm_rules import end
 
 from otel_lens import config
 from otel_lens.export import Exporter
 from otel_lens.export.recording import read
 from otel_lens.lang import translator
 from otel_lens.model import Batch, Drop, Verdict
-from otel_lens.model.block import DiskLoad
 from otel_lens.model.records import Point
 from otel_lens.report import Report
 from otel_lens.report.wrapping import wrap
 from otel_lens.semconv import block, common, tcp
-from otel_lens.verdicts import Judge, reworded
+from otel_lens.signals.block.facts import DiskLoad
+from otel_lens.verdicts.judge import Judge
+from otel_lens.verdicts.wording import reworded
 
 
 def japanese(told):

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from otel_lens.probes.cuda import driver
-from otel_lens.probes.gpu.nvml import Nvml
+from otel_lens.signals.cuda import driver
+from otel_lens.signals.gpu.nvml import Nvml
 from otel_lens.workload import elf
 
 pytestmark = pytest.mark.real_gpu

@@ -15,6 +15,7 @@ from otel_lens.export import Exporter
 from otel_lens.model import Owner, Reading
 from otel_lens.report.html import Page
 from otel_lens.semconv import agent, block
+from otel_lens.semconv.common import IO_DIRECTION
 
 HOSTILE = "<script>alert(1)</script>\"'><img src=x>\x1b[2J\u202e"
 SPELLED_OUT = "<script>alert(1)</script>\"'><img src=x>\\x1b[2J\\u202e"
@@ -159,7 +160,7 @@ def test_a_process_named_as_markup_or_escapes_stays_text(browser, tmp_path):
 def test_every_text_of_a_recording_stays_text(browser, tmp_path):
     owner = Owner(samples.workload(HOSTILE), 1, HOSTILE)
     owner.workload.resource["host.name"] = HOSTILE
-    attributes = {block.DEVICE: HOSTILE, block.DIRECTION: HOSTILE, "error.type": HOSTILE}
+    attributes = {block.DEVICE: HOSTILE, IO_DIRECTION: HOSTILE, "error.type": HOSTILE}
     status = {"lens.probe": HOSTILE, agent.STATE: "off", agent.REASON: HOSTILE}
     batch = samples.batch(
         tallies=[samples.tally(attributes=attributes, owner=owner)],

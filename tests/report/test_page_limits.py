@@ -17,7 +17,7 @@ from otel_lens.report.html.histograms import histograms
 from otel_lens.report.html.timeline import MOST_SLOTS, Timeline
 from otel_lens.report.html.traces import KEPT_TRACES, SHOWN_LANES, Traces
 from otel_lens.report.html.waterfall import waterfall
-from otel_lens.semconv import METRICS, Metric, block, gpu, time_budget
+from otel_lens.semconv import METRICS, Metric, block, gpu, timeline
 
 _ = translator("en")
 MIB = 1 << 20
@@ -115,7 +115,7 @@ def test_the_slowest_traces_survive_a_flood_with_all_their_spans():
     for n, duration in enumerate(durations):
         traces.add(span(0, n * SECOND, n * SECOND + 1000))  # as the trace of a run goes on throughout
         traces.add(span(n + 1, 0, 500))
-        traces.add(span(n + 1, 0, duration, time_budget.BUDGET_SPAN, {}))
+        traces.add(span(n + 1, 0, duration, timeline.BUDGET_SPAN, {}))
     *requests, run = traces.slowest()
     assert [one.duration_ns for one in requests] == sorted(durations, reverse=True)[: KEPT_TRACES[True]]
     assert {one.spans for one in requests} == {2}
@@ -157,13 +157,13 @@ def test_what_is_held_does_not_grow():
 
 @pytest.mark.parametrize("number", [0, -1, 1e-300, 2**63, float("nan"), float("inf"), "text"])
 def test_odd_numbers_and_times_still_make_a_page(number):
-    attributes = dict.fromkeys(("lens.count", "lens.busy_time", *time_budget.TIME.values()), number)
-    backwards = span(1, 5, 0, time_budget.BUDGET_SPAN, attributes)
+    attributes = dict.fromkeys(("lens.count", "lens.busy_time", *timeline.TIME.values()), number)
+    backwards = span(1, 5, 0, timeline.BUDGET_SPAN, attributes)
     own_parent = span(2, 0, 0)
     own_parent.parent = own_parent.ref
     records = [backwards, own_parent]
     if isinstance(number, int) or number == 1e-300:  # the reader lets no others into a point
-        for metric in block.IO, gpu.POWER, gpu.UTILIZATION, time_budget.SPAN_TIME:
+        for metric in block.IO, gpu.POWER, gpu.UTILIZATION, timeline.SPAN_TIME:
             records += [Point(metric, samples.AGENT, {}, 0, at, number) for at in (0, NOW, 2**64 - 1)]
     page = gathered(Page, records).html()
     assert page.count('class="card trace"') == 2

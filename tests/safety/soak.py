@@ -21,7 +21,7 @@ from lab import compile, disks, guests, holdings, lens, publishers
 from lab.gpus import Gpus
 from lab.receiver import Receiver, attributes
 
-from otel_lens.probes import PROBES
+from otel_lens.sensor.catalog import PROBES
 
 #: Linux 6.1 checks copies from user memory under a lock, and full preemption interleaves programs most.
 KERNEL = "6.1"

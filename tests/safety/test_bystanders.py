@@ -12,7 +12,7 @@ from lab import backends, compile, holdings, lens
 from lab.gpus import Gpus
 
 from otel_lens import context
-from otel_lens.semconv.time_budget import PARTIAL
+from otel_lens.semconv.timeline import PARTIAL
 from otel_lens.workload import mappings
 
 pytestmark = pytest.mark.usefixtures("netns")

@@ -10,13 +10,13 @@ from export.samples import AGENT
 from lab import disks
 from lab.watching import Watcher, python
 
-from otel_lens.bpf import attach
-from otel_lens.bpf.objects import ProbeObject
+from otel_lens.loader import attach
+from otel_lens.loader.objects import ProbeObject
 from otel_lens.model import Drop, Owner
 from otel_lens.semconv.block import REQUEST
 from otel_lens.semconv.common import COUNT, ERROR_TYPE, OVERFLOW
 from otel_lens.semconv.tcp import CONNECT
-from otel_lens.verdicts import Judge
+from otel_lens.verdicts.judge import Judge
 
 pytestmark = pytest.mark.usefixtures("netns")
 

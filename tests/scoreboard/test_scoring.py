@@ -1,7 +1,7 @@
 import pytest
 from scoreboard import catalogue, scoring, tables
 
-from otel_lens.verdicts import RULES
+from otel_lens.verdicts.catalog import RULES
 
 CASES = {case.name: case for case in catalogue.load()}
 #: Its alarm, `gpu_starved`, is scored instead.

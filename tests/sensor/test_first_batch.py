@@ -2,8 +2,8 @@ import contextlib
 
 from lab.watching import Watcher
 
-from otel_lens.probes.shared.clock import boot_ns
-from otel_lens.probes.tcp import Tcp
+from otel_lens.sensor.clock import boot_ns
+from otel_lens.signals.tcp.probe import Tcp
 
 
 def test_the_first_batch_leaves_out_the_loading_of_probes(monkeypatch):

@@ -9,8 +9,8 @@ import pytest
 from lab import cgroups, lens
 from lab.watching import Watcher, python
 
-from otel_lens.probes.shared.scope import Targets
 from otel_lens.semconv.tcp import CONNECT
+from otel_lens.sensor.scope import Targets
 
 PROBES = "tcp"
 pytestmark = pytest.mark.usefixtures("netns")

@@ -7,13 +7,11 @@ import random
 
 import pytest
 
-from otel_lens.probes.time_budget import ledger as module
-from otel_lens.probes.time_budget.ledger import Ledger
-from otel_lens.probes.time_budget.logs import Process
-from otel_lens.probes.time_budget.sieve import Sieve
-from otel_lens.probes.time_budget.waits import Waits
-from otel_lens.workload import memfd
-from otel_lens.workload.span_log import (
+from otel_lens.timeline import ledger as module
+from otel_lens.timeline.ledger import Ledger
+from otel_lens.timeline.logs import Process
+from otel_lens.timeline.sieve import Sieve
+from otel_lens.timeline.span_log import (
     END,
     HEADER,
     MAGIC,
@@ -25,6 +23,8 @@ from otel_lens.workload.span_log import (
     SpanLog,
     Started,
 )
+from otel_lens.timeline.waits import Waits
+from otel_lens.workload import memfd
 
 UNIX, LATER = 10**18, 10**9
 

@@ -7,7 +7,8 @@ from lab import publishers
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, KeyValue
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
-from otel_lens.workload import mappings, memory, process_context
+from otel_lens.timeline import process_context
+from otel_lens.workload import mappings, memory
 from otel_lens.workload.failure import ReadError
 
 

@@ -10,8 +10,8 @@ import sys
 import pytest
 
 from otel_lens import context
-from otel_lens.workload import span_log
-from otel_lens.workload.span_log import CURRENT, HEADER, MAGIC, RECORD, Handover, SpanLog, SpanLogError
+from otel_lens.timeline import span_log
+from otel_lens.timeline.span_log import CURRENT, HEADER, MAGIC, RECORD, Handover, SpanLog, SpanLogError
 
 
 class Writer:

@@ -4,7 +4,8 @@ import shutil
 import pytest
 from lab import compile, publishers
 
-from otel_lens.workload import mappings, process_context, thread_context, tls_objects
+from otel_lens.timeline import process_context, thread_context, tls_objects
+from otel_lens.workload import mappings
 from otel_lens.workload.failure import ReadError
 
 # The model that each build must really have, and whether it goes through the DTV.

@@ -4,8 +4,10 @@ from bisect import bisect_left
 
 from otel_lens.model import Batch, Owner, Tally, Totals, Workload
 from otel_lens.semconv import block, tcp
-from otel_lens.semconv.common import BOUNDS_NS, ERROR_TYPE
-from otel_lens.verdicts import SETTINGS, Judge, word
+from otel_lens.semconv.common import BOUNDS_NS, ERROR_TYPE, IO_DIRECTION
+from otel_lens.verdicts.catalog import SETTINGS
+from otel_lens.verdicts.judge import Judge
+from otel_lens.verdicts.wording import word
 
 MS = 10**6
 SECOND = 10**9
@@ -29,7 +31,7 @@ def requests(count, ms, owner=APP, *, op="read", size=4096, queue_ms=0, error=No
     attributes = {
         block.DEVICE: device,
         block.OPERATION: op,
-        block.DIRECTION: op in ("read", "write") and op,
+        IO_DIRECTION: op in ("read", "write") and op,
         block.WRITEBACK: back,
         ERROR_TYPE: error,
     }

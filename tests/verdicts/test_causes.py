@@ -5,7 +5,8 @@ from verdicts.batches import APP, NEIGHBOUR, Watch, connects, retransmits
 
 from otel_lens.model import SpanRef
 from otel_lens.semconv.tcp import NET_CONNECT_FAIL, RETRANSMIT
-from otel_lens.verdicts.rule import RULES, Finding, Wording, rule
+from otel_lens.verdicts.catalog import RULES
+from otel_lens.verdicts.rule import Finding, Wording, rule
 
 
 @pytest.fixture

@@ -6,11 +6,11 @@ import pytest
 from verdicts.batches import APP, MS, NEIGHBOUR, SECOND, Watch, connects, process, requests, retransmits
 
 from otel_lens.model import Batch, Drop, Interval, Owner, Tally, Totals
-from otel_lens.model.block import DiskLoad
 from otel_lens.semconv import VERDICT_KINDS, block, tcp
 from otel_lens.semconv.common import OVERFLOW
+from otel_lens.signals.block.facts import DiskLoad
+from otel_lens.verdicts.catalog import RULES
 from otel_lens.verdicts.incidents import MOST_INCIDENTS
-from otel_lens.verdicts.rule import RULES
 from otel_lens.verdicts.window import LIFE_SUMS, Life, Part
 
 REFUSED = "ECONNREFUSED"

@@ -5,9 +5,9 @@ from verdicts.batches import AGENT, APP, NEIGHBOUR, Watch, connects, process, re
 
 from otel_lens import config
 from otel_lens.model import Owner, Workload
-from otel_lens.model.gpu import GpuHealth
 from otel_lens.model.override import Pattern
-from otel_lens.verdicts import Judge
+from otel_lens.signals.gpu.facts import GpuHealth
+from otel_lens.verdicts.judge import Judge
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import pytest
 from elftools.elf.elffile import ELFFile
 from lab import compile, publishers
 
-from otel_lens.workload import elf, mappings, tls_objects
+from otel_lens.timeline import tls_objects
+from otel_lens.workload import elf, mappings
 from otel_lens.workload.failure import ReadError
 
 

@@ -39,8 +39,8 @@ def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **o
     from otel_lens.agent import Agent
     from otel_lens.export import endpoint_is_set
     from otel_lens.model import Verdict
-    from otel_lens.probes.shared.scope import Targets
     from otel_lens.semconv.vm import VM_DOWN
+    from otel_lens.sensor.scope import Targets
 
     def log_verdict(record: "Record") -> None:
         if not isinstance(record, Verdict) or record.level == "ok":

@@ -70,7 +70,7 @@ def _failed(name: str, error: LensError) -> Finding:
 
 
 def _host(loader: str) -> Iterator[Finding]:
-    from otel_lens.bpf import libbpf
+    from otel_lens.loader import libbpf
 
     for name, look in (("privileges", _privileges), ("kernel", lambda: _kernel(loader))):
         try:
@@ -85,7 +85,7 @@ def _host(loader: str) -> Iterator[Finding]:
 
 
 def _privileges() -> Finding:
-    from otel_lens.bpf import host
+    from otel_lens.loader import host
 
     host.require_privileges()
     detail = "This process may load eBPF probes"
@@ -96,7 +96,7 @@ def _privileges() -> Finding:
 
 
 def _kernel(wanted: str) -> Finding:
-    from otel_lens.bpf import host
+    from otel_lens.loader import host
 
     host.require_kernel_reads()
     loader = host.choose_loader(wanted)
@@ -111,9 +111,9 @@ def _kernel(wanted: str) -> Finding:
 
 def _probes(settings: Settings) -> Iterator[Finding]:
     """Loads and attaches them, with nothing to watch."""
-    from otel_lens.probes import PROBES
-    from otel_lens.probes.shared.scope import Targets
-    from otel_lens.probes.shared.sensor import Sensor
+    from otel_lens.sensor.catalog import PROBES
+    from otel_lens.sensor.scope import Targets
+    from otel_lens.sensor.sensor import Sensor
 
     try:
         sensor = Sensor({**settings, "probes": dict.fromkeys(settings["probes"], False)}, Targets())
@@ -144,7 +144,7 @@ def _endpoints() -> Iterator[Finding]:
 
 
 def _process(pid: int) -> Finding:
-    from otel_lens.workload import correlation
+    from otel_lens.timeline import correlation
 
     name = f"process {pid}"
     try:

@@ -26,7 +26,7 @@ def kinds(_context: click.Context, _parameter: click.Parameter, typed: str) -> l
 
 def probes(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
     """The last name in a list such as `block,+dn`."""
-    from otel_lens.probes import PROBES
+    from otel_lens.sensor.catalog import PROBES
 
     *earlier, last = typed.split(",")
     begun, named = last.removeprefix("+"), {word.removeprefix("+") for word in earlier}

@@ -23,7 +23,7 @@ def report(recordings: tuple[Path, ...], html: Path | None, **options: Any) -> N
     """Print the report of a recording, or of several together. Needs no privileges."""
     from otel_lens.export.recording import read_showing_progress
     from otel_lens.model import Verdict
-    from otel_lens.verdicts import reworded
+    from otel_lens.verdicts.wording import reworded
 
     lang = settings_from(options)["lang"]
     recordings = tuple({os.path.realpath(path): path for path in recordings}.values())  # each counts once

@@ -78,8 +78,8 @@ def _watch(
     from otel_lens import invoker
     from otel_lens.agent import Agent
     from otel_lens.export import endpoint_is_set
-    from otel_lens.probes.shared.scope import Targets
     from otel_lens.run_trace import RunTrace
+    from otel_lens.sensor.scope import Targets
     from otel_lens.workload import procfs
 
     mask = hold(_PASSED_ON)

@@ -36,9 +36,9 @@ def top(pids: tuple[int, ...], cgroups: tuple[Path, ...], **options: Any) -> Non
     from otel_lens.agent import Agent
     from otel_lens.export import endpoint_is_set
     from otel_lens.lang import translator
-    from otel_lens.probes.shared.scope import Targets
     from otel_lens.report.top.layout import Watching
     from otel_lens.report.top.screen import Screen, require_terminal
+    from otel_lens.sensor.scope import Targets
 
     require_terminal()
     # The daemon's config file and variables may be in force: its recordings and its pace are not for top.

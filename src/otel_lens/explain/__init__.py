@@ -16,7 +16,8 @@ from otel_lens.lang import Translator, parsed, texts_in
 from otel_lens.model import Level
 from otel_lens.model.settings import Settings, duration
 from otel_lens.semconv import VERDICT_KINDS
-from otel_lens.verdicts.rule import RULES, Rule
+from otel_lens.verdicts.catalog import RULES
+from otel_lens.verdicts.rule import Rule
 
 _MOST_CASES_NAMED = 3
 

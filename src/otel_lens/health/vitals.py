@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from otel_lens.bpf.libbpf import checked, library
+from otel_lens.loader.libbpf import checked, library
 from otel_lens.model import Attributes, LensError, Reading, Workload
 from otel_lens.model.records import Point, Record
-from otel_lens.probes.shared.sensor import Sensor
 from otel_lens.semconv import Metric, agent
-from otel_lens.semconv.common import DROP_REASON, DROPPED, PROBE
-from otel_lens.semconv.cpu import MODE
+from otel_lens.semconv.common import CPU_MODE, DROP_REASON, DROPPED, PROBE
+from otel_lens.sensor.sensor import Sensor
 
 _TICKS_BETWEEN_LOOKS = 10
 _BPF_STATS_RUN_TIME = 0
@@ -120,7 +119,7 @@ class Vitals:
                 yield self._reading(agent.PROBE_TIME, (ns - ns_before) / 1e9, {PROBE: name})
                 yield self._reading(agent.PROBE_RUNS, runs - runs_before, {PROBE: name})
         for mode, seconds in now.cpu.items():
-            yield self._reading(agent.CPU_TIME, seconds - before.cpu.get(mode, 0), {MODE: mode})
+            yield self._reading(agent.CPU_TIME, seconds - before.cpu.get(mode, 0), {CPU_MODE: mode})
         yield self._reading(agent.MEMORY, now.resident_bytes, {})
 
     def _reading(self, metric: Metric, value: int | float, attributes: Attributes) -> Reading:

@@ -13,7 +13,7 @@ from otel_lens.jobs.summary import Summary
 from otel_lens.model import Batch, Drop, Interval, Verdict, Workload
 from otel_lens.model.jobs import Job
 from otel_lens.model.settings import Settings
-from otel_lens.probes.shared.jobs import Roster
+from otel_lens.sensor.jobs import Roster
 
 #: Between the points of a recording that is full.
 _SPARSE_NS = 3600 * 10**9

@@ -8,8 +8,7 @@ from otel_lens.model.jobs import Job
 from otel_lens.model.records import Point
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.semconv import jobs
-from otel_lens.semconv.block import DIRECTION
-from otel_lens.semconv.common import ERROR_TYPE, VERDICT_LEVEL, VERDICTS
+from otel_lens.semconv.common import ERROR_TYPE, IO_DIRECTION, VERDICT_LEVEL, VERDICTS
 
 _TOTAL = jobs.TOTAL.removesuffix("*")
 
@@ -29,7 +28,7 @@ class Summary:
                 self._totals[f"{name}_sum"] += amount.busy_ns / 1e9
                 name, amount = f"{name}_count", amount.count
             self._totals[name] += amount
-            if direction := point.attributes.get(DIRECTION):
+            if direction := point.attributes.get(IO_DIRECTION):
                 self._totals[f"{name}_{direction}"] += amount
             if ERROR_TYPE in point.attributes:
                 self._totals[f"{name}_failed"] += amount

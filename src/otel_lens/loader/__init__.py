@@ -1,7 +1,7 @@
-"""The C probes, and what loads them."""
+"""Loads the C of `bpf/` into the kernel, with libbpf or BCC, and attaches it."""
 
-from otel_lens.bpf.kernel import Kernel
-from otel_lens.bpf.maps import Map
-from otel_lens.bpf.objects import ProbeObject
+from otel_lens.loader.kernel import Kernel
+from otel_lens.loader.maps import Map
+from otel_lens.loader.objects import ProbeObject
 
 __all__ = ["Kernel", "Map", "ProbeObject"]

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Sequence
 from pathlib import Path
 
-from otel_lens.bpf.libbpf import checked, last_error, libc, library
+from otel_lens.loader.libbpf import checked, last_error, libc, library
 
 _PERF_TRACEPOINT = 2
 _SOURCES = Path("/sys/bus/event_source/devices")

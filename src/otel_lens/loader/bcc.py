@@ -11,10 +11,10 @@ import platform
 from collections.abc import Collection, Iterator, Mapping
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint, c_void_p
 
-from otel_lens.bpf import attach
-from otel_lens.bpf.libbpf import libc
-from otel_lens.bpf.maps import Map
-from otel_lens.bpf.objects import FOLDER, ProbeObject, Program
+from otel_lens.loader import attach
+from otel_lens.loader.libbpf import libc
+from otel_lens.loader.maps import Map
+from otel_lens.loader.objects import FOLDER, ProbeObject, Program
 from otel_lens.model import LensError
 
 

@@ -7,8 +7,8 @@ import re
 import resource
 from pathlib import Path
 
-from otel_lens.bpf import bcc
-from otel_lens.bpf.attach import PerfDenied
+from otel_lens.loader import bcc
+from otel_lens.loader.attach import PerfDenied
 from otel_lens.model import LensError
 
 BTF = Path("/sys/kernel/btf/vmlinux")

@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO
 
-from otel_lens.bpf import attach, bcc, host
-from otel_lens.bpf.libbpf import checked, library
-from otel_lens.bpf.maps import Barrier, Map, Ring
-from otel_lens.bpf.objects import ProbeObject, Program
+from otel_lens.loader import attach, bcc, host
+from otel_lens.loader.libbpf import checked, library
+from otel_lens.loader.maps import Barrier, Map, Ring
+from otel_lens.loader.objects import ProbeObject, Program
 from otel_lens.model import LensError
 
 #: Places among the 64-bit words of bpf_prog_info.

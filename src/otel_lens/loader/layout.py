@@ -4,7 +4,7 @@ import ctypes
 from enum import IntEnum
 from typing import Any
 
-from otel_lens.bpf.libbpf import checked, library
+from otel_lens.loader.libbpf import checked, library
 
 _INT, _ARRAY, _STRUCT, _ENUM = 1, 3, 4, 6
 _SIGNED = {1: ctypes.c_int8, 2: ctypes.c_int16, 4: ctypes.c_int32, 8: ctypes.c_int64}

@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from otel_lens.bpf import attach
-from otel_lens.bpf.layout import Layouts
-from otel_lens.bpf.libbpf import checked, library
-from otel_lens.bpf.maps import Map, MapSpec
+from otel_lens.loader import attach
+from otel_lens.loader.layout import Layouts
+from otel_lens.loader.libbpf import checked, library
+from otel_lens.loader.maps import Map, MapSpec
 from otel_lens.model import LensError
 
-FOLDER = Path(__file__).parent
+FOLDER = Path(__file__).parents[1] / "bpf"
 
 
 @dataclass(frozen=True)

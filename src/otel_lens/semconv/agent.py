@@ -1,8 +1,7 @@
 """What the agent says about itself, on its own resource."""
 
 from otel_lens.semconv.catalog import Metric, attribute, metric
-from otel_lens.semconv.common import DROPPED, PROBE
-from otel_lens.semconv.cpu import MODE
+from otel_lens.semconv.common import CPU_MODE, DROPPED, PROBE
 
 STATE = attribute("lens.probe.state", "string", "`on`, `limited` (some of it is unseen here) or `off`.")
 REASON = attribute("lens.probe.reason", "string", "Why the probe is limited or off.")
@@ -31,7 +30,7 @@ PROBE_TIME = metric(
 PROBE_RUNS = metric(
     Metric("lens.agent.probe.runs", "counter", "{run}", "Runs of those programs, likewise.", (PROBE,))
 )
-CPU_TIME = metric(Metric("process.cpu.time", "counter", "s", "The agent's own time on a CPU.", (MODE,)))
+CPU_TIME = metric(Metric("process.cpu.time", "counter", "s", "The agent's own time on a CPU.", (CPU_MODE,)))
 MEMORY = metric(Metric("process.memory.usage", "updowncounter", "By", "The agent's own resident memory."))
 
 #: These say nothing of what was watched.

@@ -1,12 +1,11 @@
 """Names of the `block` probe."""
 
 from otel_lens.semconv.catalog import Metric, attribute, metric, span, verdict_kind
-from otel_lens.semconv.common import BUSY_TIME, COUNT, ERROR_TYPE, SIZE
+from otel_lens.semconv.common import BUSY_TIME, COUNT, ERROR_TYPE, IO_DIRECTION, SIZE
 
 REQUEST = "block.request"
 
 DEVICE = attribute("system.device", "string", "The disk, as in `/sys/block`.")
-DIRECTION = attribute("disk.io.direction", "string", "`read` or `write`. Absent for flushes and discards.")
 OPERATION = attribute("lens.block.operation", "string", "`read`, `write`, `flush` or `discard`.")
 QUEUE_TIME = attribute("lens.block.queue_time", "double", "Seconds queued before issue, summed.")
 WRITEBACK = attribute("lens.block.writeback", "boolean", "True where the kernel wrote back the page cache.")
@@ -26,10 +25,10 @@ IO = metric(
         "counter",
         "By",
         "Bytes read and written.",
-        by=(DEVICE, DIRECTION, WRITEBACK),
+        by=(DEVICE, IO_DIRECTION, WRITEBACK),
         signal=REQUEST,
         measure="size",
-        requires=(DIRECTION,),
+        requires=(IO_DIRECTION,),
     )
 )
 DURATION = metric(
@@ -38,7 +37,7 @@ DURATION = metric(
         "histogram",
         "s",
         "Time from a request's issue to its completion.",
-        by=(DEVICE, DIRECTION, OPERATION, WRITEBACK, ERROR_TYPE),
+        by=(DEVICE, IO_DIRECTION, OPERATION, WRITEBACK, ERROR_TYPE),
         signal=REQUEST,
         measure="duration",
     )
@@ -49,7 +48,7 @@ QUEUED = metric(
         "counter",
         "s",
         "Time that requests waited before issue.",
-        by=(DEVICE, DIRECTION, OPERATION, WRITEBACK),
+        by=(DEVICE, IO_DIRECTION, OPERATION, WRITEBACK),
         signal=REQUEST,
         measure="queue_time",
     )

@@ -15,6 +15,8 @@ ERROR_TYPE = attribute("error.type", "string", "The errno's name, such as `ECONN
 COUNT = attribute("lens.count", "int", "How many events the span stands for.")
 SIZE = attribute("lens.io.size", "int", "Bytes, summed over the span's events.")
 BUSY_TIME = attribute("lens.busy_time", "double", "Seconds, summed over the span's events.")
+IO_DIRECTION = attribute("disk.io.direction", "string", "`read` or `write`. Absent for flushes and discards.")
+CPU_MODE = attribute("cpu.mode", "string", "`user` or `system`.")
 OVERFLOW = attribute("otel.metric.overflow", "boolean", "Marks the series that takes what is past a limit.")
 
 PROBE = attribute("lens.probe", "string", "The probe, or `agent` or `export` for what is no probe's.")

@@ -1,12 +1,11 @@
 """Names of the `cpu` probe."""
 
 from otel_lens.semconv.catalog import Metric, attribute, metric, span, verdict_kind
-from otel_lens.semconv.common import BUSY_TIME, COUNT
+from otel_lens.semconv.common import BUSY_TIME, COUNT, CPU_MODE
 
 #: Its events are waits in a run queue, one for each time that a thread got a CPU.
 WAIT = "cpu.wait"
 
-MODE = attribute("cpu.mode", "string", "`user` or `system`.")
 HOLDER = attribute("lens.cpu.holder", "string", "The name of a process that held the CPU meanwhile.")
 THROTTLED = attribute("lens.cpu.throttled", "boolean", "True if a cgroup's CPU quota caused the wait.")
 
@@ -24,7 +23,7 @@ WAIT_DURATION = metric(
         measure="duration",
     )
 )
-TIME = metric(Metric("lens.cpu.time", "counter", "s", "Time on a CPU.", by=(MODE,)))
+TIME = metric(Metric("lens.cpu.time", "counter", "s", "Time on a CPU.", by=(CPU_MODE,)))
 THROTTLED_TIME = metric(
     Metric("lens.cpu.throttled.time", "counter", "s", "The part of the wait that a CPU quota caused.")
 )

@@ -1,8 +1,7 @@
 """Names of the `file` probe."""
 
-from otel_lens.semconv.block import DIRECTION
 from otel_lens.semconv.catalog import Metric, attribute, metric, span, verdict_kind
-from otel_lens.semconv.common import BUSY_TIME, COUNT, ERROR_TYPE, SIZE
+from otel_lens.semconv.common import BUSY_TIME, COUNT, ERROR_TYPE, IO_DIRECTION, SIZE
 
 CALL = "file.call"
 
@@ -40,10 +39,10 @@ IO = metric(
         "counter",
         "By",
         "Bytes read from and written to files.",
-        by=(MOUNT_POINT, FILESYSTEM, DIRECTION),
+        by=(MOUNT_POINT, FILESYSTEM, IO_DIRECTION),
         signal=CALL,
         measure="size",
-        requires=(DIRECTION,),
+        requires=(IO_DIRECTION,),
     )
 )
 CALLS = metric(

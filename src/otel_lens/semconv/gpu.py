@@ -59,4 +59,3 @@ GPU_STARVED = verdict_kind("gpu_starved", "A GPU stays nearly idle while its pro
 GPU_STALLED = verdict_kind("gpu_stalled", "A CUDA or NCCL call does not return.")
 VRAM_FULL = verdict_kind("vram_full", "GPU memory is filling up, or an allocation failed.")
 GPU_THROTTLED = verdict_kind("gpu_throttled", "Heat or a hardware brake cuts a GPU's clocks.")
-COLLECTIVE_STRAGGLER = verdict_kind("collective_straggler", "One rank keeps entering collectives last.")

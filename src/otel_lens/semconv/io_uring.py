@@ -1,8 +1,7 @@
 """Names of the `io_uring` probe."""
 
 from otel_lens.semconv.catalog import Metric, attribute, metric, span, verdict_kind
-from otel_lens.semconv.common import BUSY_TIME, COUNT, ERROR_TYPE, SIZE
-from otel_lens.semconv.cpu import MODE
+from otel_lens.semconv.common import BUSY_TIME, COUNT, CPU_MODE, ERROR_TYPE, SIZE
 
 SUBMISSION = "io_uring.submission"
 COMPLETION = "io_uring.completion"
@@ -77,7 +76,7 @@ CPU_TIME = metric(
         "counter",
         "s",
         "CPU time of threads while they submit requests. Divide by `lens.io_uring.io` for the time a byte.",
-        by=(MODE,),
+        by=(CPU_MODE,),
     )
 )
 PINNED_PAGES = metric(

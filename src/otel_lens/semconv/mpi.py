@@ -1,7 +1,7 @@
 """Names of the `mpi` probe."""
 
-from otel_lens.semconv import nccl
 from otel_lens.semconv.catalog import Metric, attribute, metric, span
+from otel_lens.semconv.collectives import RANK
 from otel_lens.semconv.common import BUSY_TIME, COUNT, ERROR_TYPE, SIZE
 
 #: Calls, by JOB, RANK, OPERATION, KIND, SIZING and ERROR_TYPE.
@@ -10,7 +10,6 @@ CALL = "mpi.call"
 #: for other ranks nor for a CPU. Its size is the nanoseconds of CPU time in that.
 WORK = "mpi.work"
 
-RANK = nccl.RANK
 JOB = attribute("lens.mpi.job.id", "string", "What the launcher calls the job.")
 OPERATION = attribute(
     "lens.mpi.operation", "string", "The function in lower case, such as `allreduce` or `file_write_at`."

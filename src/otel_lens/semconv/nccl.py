@@ -1,13 +1,13 @@
 """Names of the `nccl` probe."""
 
 from otel_lens.semconv.catalog import Metric, attribute, metric, span
+from otel_lens.semconv.collectives import RANK
 from otel_lens.semconv.common import BUSY_TIME, COUNT, ERROR_TYPE, SIZE
 
 #: Calls, by OPERATION, RANK and ERROR_TYPE. They return once their work is queued on the GPU.
 CALL = "nccl.call"
 
 OPERATION = attribute("lens.nccl.operation", "string", "Such as `all_reduce`, `send` or `group_end`.")
-RANK = attribute("lens.rank", "int", "The caller's rank, where it is known.")
 
 SPAN = span(
     "nccl <operation>",

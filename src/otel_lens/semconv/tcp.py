@@ -41,3 +41,29 @@ RETRANSMITS = metric(
 NET_CONNECT_SLOW = verdict_kind("net_connect_slow", "Connections are slow to open, or a SYN was lost.")
 NET_CONNECT_FAIL = verdict_kind("net_connect_fail", "Connections fail.")
 NET_RETRANS = verdict_kind("net_retrans", "TCP segments are lost and sent again.")
+
+# Packets that this host dropped.
+DROP = "tcp.drop"
+
+LISTEN_OVERFLOW = "TCP_LISTEN_OVERFLOW"
+
+REASON = attribute(
+    "lens.net.drop.reason", "string", f"The kernel's name for it, such as `{LISTEN_OVERFLOW}`."
+)
+LOCAL_ADDRESS = attribute(
+    "network.local.address", "string", "The address of the socket whose queue was full."
+)
+LOCAL_PORT = attribute("network.local.port", "int", "The port of the socket whose queue was full.")
+
+DROPS = metric(
+    Metric(
+        "lens.net.drops",
+        "counter",
+        "{packet}",
+        "Packets that this host dropped for a harmful reason.",
+        by=(REASON, LOCAL_ADDRESS, LOCAL_PORT),
+        signal=DROP,
+    )
+)
+
+NET_DROP = verdict_kind("net_drop", "This host drops packets, such as at a listener whose queue is full.")

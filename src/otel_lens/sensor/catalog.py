@@ -1,12 +1,6 @@
-"""One module a signal. Each has a `Probe` subclass named `PROBE`, and is found by being here."""
+"""Every signal's probe, by name."""
 
-import importlib
-import pkgutil
+from otel_lens import signals
+from otel_lens.sensor.probe import Probe
 
-from otel_lens.probes.shared.probe import Probe
-
-PROBES: dict[str, type[Probe]] = {
-    module.name: importlib.import_module(f"{__name__}.{module.name}").PROBE
-    for module in pkgutil.iter_modules(__path__)
-    if module.name != "shared"
-}
+PROBES: dict[str, type[Probe]] = {module.PROBE.name: module.PROBE for module in signals.modules("probe.py")}

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from otel_lens.bpf import Kernel
-from otel_lens.probes.shared.notices import Notices
+from otel_lens.loader import Kernel
+from otel_lens.sensor.notices import Notices
 from otel_lens.workload import mappings
 from otel_lens.workload.failure import ReadError
 

@@ -9,13 +9,13 @@ import threading
 from collections import OrderedDict
 from typing import NamedTuple
 
-from otel_lens.bpf import Kernel
+from otel_lens.loader import Kernel
 from otel_lens.model import Workload
 from otel_lens.model.jobs import Job
 from otel_lens.model.text import decode
-from otel_lens.probes.shared.clock import boot_ns, boot_to_unix_ns
-from otel_lens.probes.shared.losses import Losses
 from otel_lens.semconv.resource import USER_ID, USER_NAME
+from otel_lens.sensor.clock import boot_ns, boot_to_unix_ns
+from otel_lens.sensor.losses import Losses
 from otel_lens.workload.identity import identify, names_of
 
 MOST_JOBS = 1024

@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 from otel_lens.model import LensError
 from otel_lens.model.text import decode, printable
-from otel_lens.probes.shared.probe import Probe
+from otel_lens.sensor.probe import Probe
 from otel_lens.workload import elf, mappings, memfd
 from otel_lens.workload.failure import ReadError
 

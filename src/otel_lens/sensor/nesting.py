@@ -4,11 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from otel_lens.bpf import Kernel
+from otel_lens.loader import Kernel
 from otel_lens.model import Batch, Interval, Owner, SpanRef
-from otel_lens.probes.shared.clock import boot_ns
 from otel_lens.semconv.common import COUNT
 from otel_lens.semconv.nesting import INCOMPLETE
+from otel_lens.sensor.clock import boot_ns
 
 #: As in `bpf/lens.h`: an event that takes longer never folds.
 _FOLDABLE_NS = 400_000_000

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from otel_lens.bpf import Kernel
+from otel_lens.loader import Kernel
 
 
 class Notices:

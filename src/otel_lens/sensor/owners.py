@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from otel_lens.bpf import Kernel
+from otel_lens.loader import Kernel
 from otel_lens.model import Owner, SpanRef
 from otel_lens.model.text import decode
-from otel_lens.probes.shared.clock import boot_ns
-from otel_lens.probes.shared.jobs import Roster
-from otel_lens.probes.shared.losses import Losses
-from otel_lens.probes.shared.notices import Notices
-from otel_lens.probes.shared.scope import hierarchy_in
+from otel_lens.sensor.clock import boot_ns
+from otel_lens.sensor.jobs import Roster
+from otel_lens.sensor.losses import Losses
+from otel_lens.sensor.notices import Notices
+from otel_lens.sensor.scope import hierarchy_in
 from otel_lens.workload import identify, procfs, traceparent
 
 #: The kernel reads the sampled flag from the first.

@@ -2,18 +2,19 @@
 
 import contextlib
 import errno
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from otel_lens.bpf import Kernel
+from otel_lens.loader import Kernel
 from otel_lens.model import Attributes, Batch, Interval, LensError, Owner
 from otel_lens.model.settings import Setting, Settings, duration
-from otel_lens.probes.shared.discovery import Discovery
-from otel_lens.probes.shared.losses import Losses
-from otel_lens.probes.shared.notices import Notices
-from otel_lens.probes.shared.owners import Owners
-from otel_lens.probes.shared.scope import Scope
+from otel_lens.sensor.discovery import Discovery
+from otel_lens.sensor.losses import Losses
+from otel_lens.sensor.notices import Notices
+from otel_lens.sensor.owners import Owners
+from otel_lens.sensor.scope import Scope
 
 
 def errno_name(number: int) -> str:
@@ -54,6 +55,8 @@ class Shared:
     losses: Losses
     #: Closed when the agent ends, before the kernel's objects are.
     held: contextlib.ExitStack
+    #: Set once threads that use our publisher announce themselves before their first span, as under `run`.
+    announcing: threading.Event = field(default_factory=threading.Event)
 
 
 class Probe:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from otel_lens.bpf import Kernel
+from otel_lens.loader import Kernel
 from otel_lens.model import LensError
 from otel_lens.workload import procfs
 

@@ -3,20 +3,20 @@
 import contextlib
 from collections.abc import Callable, Mapping
 
-from otel_lens.bpf import Kernel
-from otel_lens.bpf.libbpf import trim_heap
+from otel_lens.loader import Kernel
+from otel_lens.loader.libbpf import trim_heap
 from otel_lens.model import Batch, LensError
 from otel_lens.model.settings import Settings
-from otel_lens.probes import PROBES
-from otel_lens.probes.shared.budget import Budget
-from otel_lens.probes.shared.discovery import Discovery
-from otel_lens.probes.shared.losses import Losses
-from otel_lens.probes.shared.notices import Notices
-from otel_lens.probes.shared.owners import Owners
-from otel_lens.probes.shared.probe import Probe, Shared
-from otel_lens.probes.shared.scope import Scope, Targets
-from otel_lens.probes.shared.tables import Tables
 from otel_lens.semconv.common import COUNT
+from otel_lens.sensor.catalog import PROBES
+from otel_lens.sensor.discovery import Discovery
+from otel_lens.sensor.losses import Losses
+from otel_lens.sensor.notices import Notices
+from otel_lens.sensor.owners import Owners
+from otel_lens.sensor.probe import Probe, Shared
+from otel_lens.sensor.scope import Scope, Targets
+from otel_lens.sensor.span_budget import Budget
+from otel_lens.sensor.tables import Tables
 
 
 class Sensor:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from otel_lens.model import Attributes, Batch, Drop, Interval, SpanRef, Tally, Totals
-from otel_lens.probes.shared.clock import boot_ns, boot_to_unix_ns
-from otel_lens.probes.shared.nesting import Nesting
-from otel_lens.probes.shared.probe import Probe, Shared, Signal
 from otel_lens.semconv import common
+from otel_lens.sensor.clock import boot_ns, boot_to_unix_ns
+from otel_lens.sensor.nesting import Nesting
+from otel_lens.sensor.probe import Probe, Shared, Signal
 
 #: The kernel's reasons that change no total.
 _HARMLESS = ("spans_full", "span_budget", "context_unmapped")

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from otel_lens.bpf import attach, host
+from otel_lens.loader import attach, host
 from otel_lens.model import LensError
 from otel_lens.workload import memfd
 

@@ -1,7 +1,8 @@
 """Whether the agent would find a process's own spans, in words for `check --pid`."""
 
 from otel_lens.model import LensError
-from otel_lens.workload import mappings, process_context, procfs, thread_context, traceparent
+from otel_lens.timeline import process_context, thread_context
+from otel_lens.workload import mappings, procfs, traceparent
 from otel_lens.workload.failure import process_gone
 
 _FOR_PYTHON = (

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from otel_lens.timeline.tls_objects import AARCH64, Loaded
 from otel_lens.workload import memory
 from otel_lens.workload.failure import ReadError
-from otel_lens.workload.tls_objects import AARCH64, Loaded
 
 MAX_MODULE = 1 << 16
 _MAX_STATE_WORDS = 2048

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Container, Iterator
 
 from otel_lens.model import Owner, SpanRef
-from otel_lens.probes.time_budget.ledger import MOST_OPEN, Budget, Unfinished
-from otel_lens.probes.time_budget.waits import NEVER, OTHER, Waited, Waits, scaled
+from otel_lens.timeline.ledger import MOST_OPEN, Budget, Unfinished
+from otel_lens.timeline.waits import NEVER, OTHER, Waited, Waits, scaled
 
 #: With a tick of a second, a budget leaves within 2 s of its span's last wait.
 _QUIET_NS = 800_000_000

@@ -11,9 +11,9 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from otel_lens.model import SpanRef
-from otel_lens.probes.shared.clock import boot_ns
-from otel_lens.probes.time_budget.waits import AWAIT, CPU, OTHER, Causes, Waited, Waits, merge, scaled
-from otel_lens.workload.span_log import Current, Ended, Record, Started
+from otel_lens.sensor.clock import boot_ns
+from otel_lens.timeline.span_log import Current, Ended, Record, Started
+from otel_lens.timeline.waits import AWAIT, CPU, OTHER, Causes, Waited, Waits, merge, scaled
 
 #: In all processes together.
 MOST_OPEN = 16_384

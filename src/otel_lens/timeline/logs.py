@@ -3,15 +3,14 @@
 from collections import deque
 from dataclasses import dataclass
 
-from otel_lens.probes.context import announcing
-from otel_lens.probes.shared.clock import boot_ns
-from otel_lens.probes.shared.probe import Shared
-from otel_lens.probes.time_budget.ledger import MOST_COPIES, Ledger, make_room
-from otel_lens.probes.time_budget.procfs import alive, clock_lead_ns, uses_our_library
-from otel_lens.probes.time_budget.sieve import Sieve
-from otel_lens.probes.time_budget.waits import NEVER
-from otel_lens.workload import span_log
-from otel_lens.workload.span_log import Handover, SpanLog, SpanLogError
+from otel_lens.sensor.clock import boot_ns
+from otel_lens.sensor.probe import Shared
+from otel_lens.timeline import span_log
+from otel_lens.timeline.ledger import MOST_COPIES, Ledger, make_room
+from otel_lens.timeline.procfs import alive, clock_lead_ns, uses_our_library
+from otel_lens.timeline.sieve import Sieve
+from otel_lens.timeline.span_log import Handover, SpanLog, SpanLogError
+from otel_lens.timeline.waits import NEVER
 
 #: Each takes a descriptor.
 MOST_LOGS = 512
@@ -76,7 +75,7 @@ class Logs:
             if len(self._found) >= MOST_LOGS:
                 self._shared.losses.add(_PROBE, "span_logs_full")
                 return
-            announced = self._shared.kernel in announcing and uses_our_library(pid)
+            announced = self._shared.announcing.is_set() and uses_our_library(pid)
             lead_ns = clock_lead_ns(pid)
             # It is asked last, since a process that has exited gives false answers to the others.
             if alive(pid) and (log := span_log.find(pid)):
@@ -130,7 +129,7 @@ class Logs:
         if not self._handover:
             return
         # Until `find` knows better. It never does of a process that exits at once.
-        since = 0 if self._shared.kernel in announcing and not self._saw_other_library else NEVER
+        since = 0 if self._shared.announcing.is_set() and not self._saw_other_library else NEVER
         for _ in range(MOST_LOGS // span_log.MAX_HANDOVERS):
             handed, dropped = self._handover.receive()
             for reason, count in dropped.items():

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Container, Iterator
 
-from otel_lens.workload.span_log import CURRENT, END, START
+from otel_lens.timeline.span_log import CURRENT, END, START
 
 #: A record's tag, span, parent, start and end.
 _GLANCE = struct.Struct("=4xI8x8s8s16xQQ")

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from otel_lens.workload import dtv, memory, tls_objects
-from otel_lens.workload.dtv import Dtv
+from otel_lens.timeline import dtv, tls_objects
+from otel_lens.timeline.dtv import Dtv
+from otel_lens.timeline.tls_objects import AARCH64, SYMBOL, Access, Definition, Loaded, Model
+from otel_lens.workload import memory
 from otel_lens.workload.failure import ReadError
 from otel_lens.workload.mappings import Mapping
-from otel_lens.workload.tls_objects import AARCH64, SYMBOL, Access, Definition, Loaded, Model
 
 MAX_OFFSET = 1 << 31
 

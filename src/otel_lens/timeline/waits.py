@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from otel_lens.model.text import decode
-from otel_lens.model.time_budget import Cause
+from otel_lens.model.timeline import Cause
 
 CPU, RUNQUEUE, AWAIT, OTHER = (("cpu", ""), ("runqueue", ""), ("await", ""), ("other", ""))
 NEVER = 2**63

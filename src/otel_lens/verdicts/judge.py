@@ -8,9 +8,10 @@ from otel_lens.model.settings import Settings
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.semconv.common import INCIDENTS_OPEN, VERDICT_KIND, VERDICT_LEVEL
 from otel_lens.verdicts import examples
+from otel_lens.verdicts.catalog import RULES
 from otel_lens.verdicts.incidents import MOST_INCIDENTS, Found, Incident, Incidents, Topic
 from otel_lens.verdicts.measures import by_workload, count, culprits, heaviest
-from otel_lens.verdicts.rule import RULES, Finding, Rule
+from otel_lens.verdicts.rule import Finding, Rule
 from otel_lens.verdicts.tuning import Tuning
 from otel_lens.verdicts.window import Alarm, Life, Part, Recent, Window
 from otel_lens.verdicts.wording import CLOSED, word

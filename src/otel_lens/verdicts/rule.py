@@ -76,7 +76,7 @@ class Rule:
     @property
     def depth(self) -> int:
         """More than that of any rule that it explains."""
-        return max((RULES[kind].depth + 1 for kind in self.explains if kind in RULES), default=0)
+        return max((DECLARED[kind].depth + 1 for kind in self.explains if kind in DECLARED), default=0)
 
     def settings(self) -> Iterator[Setting]:
         key = f"verdicts.{self.kind}"
@@ -93,7 +93,8 @@ class Rule:
         return Limits(warning, warning) if caution is None else Limits(caution, max(caution, warning))
 
 
-RULES: dict[str, Rule] = {}
+#: The rules of the modules imported so far. `catalog.RULES` is this once it is complete.
+DECLARED: dict[str, Rule] = {}
 
 
 def rule(
@@ -121,7 +122,7 @@ def rule(
     """
 
     def declare(find: Find) -> Find:
-        RULES[kind] = Rule(
+        DECLARED[kind] = Rule(
             kind,
             probe,
             reads,

@@ -10,7 +10,7 @@ from otel_lens.model.override import Pattern
 from otel_lens.model.settings import Settings
 from otel_lens.semconv import dns, resource
 from otel_lens.semconv.tcp import PEER_ADDRESS
-from otel_lens.verdicts import peers
+from otel_lens.signals.tcp import peers
 from otel_lens.verdicts.incidents import Found
 from otel_lens.verdicts.measures import heaviest
 from otel_lens.verdicts.rule import Finding, Limits, Rule

@@ -2,7 +2,7 @@ import pytest
 from verdicts.batches import APP, MS, NEIGHBOUR, SECOND, Watch, process, requests, steady
 
 from otel_lens.model import Owner
-from otel_lens.model.block import DiskLoad
+from otel_lens.signals.block.facts import DiskLoad
 
 KERNEL = Owner(process("kernel").workload)
 IOSTATS_OFF = DiskLoad("sda", 0, 0, 0, 0)

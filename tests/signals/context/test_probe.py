@@ -11,7 +11,7 @@ import pytest
 from lab import compile, disks, lens, publishers
 from lab.watching import Watcher, python
 
-from otel_lens.probes.shared.scope import Targets
+from otel_lens.sensor.scope import Targets
 
 PROBES = "tcp"
 SETTINGS = {"spans.level": "traced"}

@@ -6,7 +6,7 @@ import pytest
 from lab import compile, lens
 from lab.cpu import facts, judged, load, pinned, running, waited
 
-from otel_lens.model.cpu import ThreadPool
+from otel_lens.signals.cpu.facts import ThreadPool
 
 PROBES = ["cpu"]
 KIND = "thread_oversubscription"

@@ -11,10 +11,10 @@ from lab.cpu import facts, judged, load, pinned, running, waited
 from lab.watching import Watcher, python
 
 from otel_lens.model import LensError
-from otel_lens.model.cpu import CpuHeld, CpuThrottled, CpuUse, SystemCall
-from otel_lens.probes import cpu as probe
-from otel_lens.probes.shared.scope import Targets
 from otel_lens.semconv.cpu import HOLDER, THROTTLED, THROTTLED_TIME, TIME, WAIT
+from otel_lens.sensor.scope import Targets
+from otel_lens.signals.cpu import probe
+from otel_lens.signals.cpu.facts import CpuHeld, CpuThrottled, CpuUse, SystemCall
 
 PROBES = ["cpu"]
 

@@ -4,8 +4,8 @@ import pytest
 from verdicts.batches import APP, MS, NEIGHBOUR, Watch, process, steady, totals
 
 from otel_lens.model import Owner, Tally, Workload
-from otel_lens.model.cpu import CpuHeld, CpuThrottled, CpuUse, SystemCall, ThreadPool
 from otel_lens.semconv.cpu import WAIT
+from otel_lens.signals.cpu.facts import CpuHeld, CpuThrottled, CpuUse, SystemCall, ThreadPool
 
 
 def second(count, ms, *, ran_ms=400, owner=APP, holders=(NEIGHBOUR,), own=False, system=0.0):

@@ -13,10 +13,10 @@ import pytest
 from lab import cgroups, compile, cuda, holdings, lens
 from lab.watching import Watcher
 
-from otel_lens.model.cuda import DriverUser, OpenCall
-from otel_lens.probes.shared.scope import Targets
 from otel_lens.semconv.common import ERROR_TYPE
 from otel_lens.semconv.cuda import CALL, CPU_IN_CALLS, ESTIMATED, OPERATION
+from otel_lens.sensor.scope import Targets
+from otel_lens.signals.cuda.facts import DriverUser, OpenCall
 
 PROBES = "cuda"
 LAUNCH = {OPERATION: "launch"}

@@ -7,8 +7,6 @@ import textwrap
 import pytest
 from lab import compile, cuda, lens
 
-from otel_lens.model.cuda import DriverUser, OpenCall
-from otel_lens.probes.cuda import kernel_names
 from otel_lens.semconv.common import COUNT, ERROR_TYPE, SIZE
 from otel_lens.semconv.cuda import (
     CALL,
@@ -20,6 +18,8 @@ from otel_lens.semconv.cuda import (
     OPERATION,
     STREAM,
 )
+from otel_lens.signals.cuda import kernel_names
+from otel_lens.signals.cuda.facts import DriverUser, OpenCall
 
 PROBES = "cuda"
 SETTINGS = {"cuda.time_launches": True}

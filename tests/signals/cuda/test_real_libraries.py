@@ -8,10 +8,10 @@ from collections import Counter
 import pytest
 from lab import cuda
 
-from otel_lens.probes.cuda import driver
 from otel_lens.semconv import nccl
 from otel_lens.semconv.common import ERROR_TYPE
 from otel_lens.semconv.cuda import CALL, FUNCTION
+from otel_lens.signals.cuda import driver
 from otel_lens.workload import elf
 
 PROBES = "cuda,nccl"

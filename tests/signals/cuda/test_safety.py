@@ -11,11 +11,11 @@ import pytest
 from lab import compile, cuda
 from lab.watching import Watcher
 
-from otel_lens.bpf import host
-from otel_lens.bpf.libbpf import library
-from otel_lens.probes.shared import uprobe_support
+from otel_lens.loader import host
+from otel_lens.loader.libbpf import library
 from otel_lens.semconv.common import COUNT, SIZE, TID
 from otel_lens.semconv.cuda import CALL, DIRECTION, ESTIMATED, OPERATION, STREAM
+from otel_lens.sensor import uprobe_support
 
 PROBES = "cuda,nccl"
 SETTINGS = {"cuda.time_launches": True}

@@ -8,7 +8,7 @@ from lab import filesystems
 from lab.watching import python
 
 from otel_lens.model import Owner, Workload
-from otel_lens.verdicts import Judge
+from otel_lens.verdicts.judge import Judge
 
 PROBES = "file"
 SETTINGS = {"spans.level": "off"}

@@ -14,8 +14,8 @@ from lab import cuda, lens
 from lab.gpus import Gpus
 from lab.watching import Watcher, python
 
-from otel_lens.probes.gpu import nvml
 from otel_lens.semconv import gpu, tcp
+from otel_lens.signals.gpu import nvml
 
 GIB = 1 << 30
 

@@ -4,12 +4,12 @@ import pytest
 from verdicts.batches import AGENT, APP, MS, NEIGHBOUR, SECOND, Watch, process, steady
 
 from otel_lens.model import Tally, Totals
-from otel_lens.model.cuda import Collective, OpenCall, RankEntry
-from otel_lens.model.gpu import GpuHealth, GpuShare, HostWait, HostWork
-from otel_lens.probes.gpu.health import Health
-from otel_lens.probes.gpu.users import _own_gpus
 from otel_lens.semconv import cuda, nccl
-from otel_lens.verdicts import gpu_wording
+from otel_lens.signals.cuda.facts import Collective, OpenCall, RankEntry
+from otel_lens.signals.gpu import wording as gpu_wording
+from otel_lens.signals.gpu.facts import GpuHealth, GpuShare, HostWait, HostWork
+from otel_lens.signals.gpu.health import Health
+from otel_lens.signals.gpu.users import _own_gpus
 
 GIB = 1 << 30
 

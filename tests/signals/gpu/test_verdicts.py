@@ -16,8 +16,8 @@ from lab.gpus import Gpus, workloads
 from lab.watching import Watcher
 from verdicts.batches import AGENT
 
-from otel_lens.model.gpu import GpuHealth
-from otel_lens.verdicts import Judge
+from otel_lens.signals.gpu.facts import GpuHealth
+from otel_lens.verdicts.judge import Judge
 
 DEMO = [sys.executable, "-m", "otel_lens.demo", "trainer"]
 STATES = {"gpu_idle", "gpu_transfer_bound", "gpu_bound", "gpu_mixed", "gpu_cpu_bound", "gpu_waiting"}

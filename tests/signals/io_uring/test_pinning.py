@@ -8,9 +8,9 @@ import pytest
 from lab import disks
 
 from otel_lens.model import Owner, Workload
-from otel_lens.model.io_uring import Submitter
 from otel_lens.semconv.io_uring import COMPLETION, IO_PAGE_PINNING
-from otel_lens.verdicts import Judge
+from otel_lens.signals.io_uring.facts import Submitter
+from otel_lens.verdicts.judge import Judge
 
 PROBES = "io_uring,block"
 SETTINGS = {"spans.level": "verdicts"}

@@ -9,11 +9,11 @@ from lab import disks
 from lab.compile import PROGRAMS
 from lab.watching import Watcher
 
-from otel_lens.bpf import Kernel
+from otel_lens.loader import Kernel
 from otel_lens.model import LensError
-from otel_lens.model.io_uring import Submitter
 from otel_lens.semconv import block, io_uring
 from otel_lens.semconv.io_uring import BUFFERS, COMPLETION, OPERATION, SUBMISSION
+from otel_lens.signals.io_uring.facts import Submitter
 
 PROBES = "io_uring,block"
 SETTINGS = {"io_uring.slow": "1h"}

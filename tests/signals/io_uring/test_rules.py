@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 from verdicts.batches import APP, NEIGHBOUR, SECOND, Watch, requests, steady
 
-from otel_lens.model.block import DiskLoad
-from otel_lens.model.io_uring import Submitter
+from otel_lens.signals.block.facts import DiskLoad
+from otel_lens.signals.io_uring.facts import Submitter
 
 MIB, GIB = 1 << 20, 1 << 30
 

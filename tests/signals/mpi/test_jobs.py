@@ -10,12 +10,13 @@ from lab import lens, mpi
 from lab.watching import Watcher
 
 from otel_lens.model import Owner
-from otel_lens.probes.mpi.ranks import identify
-from otel_lens.probes.shared.scope import Targets
 from otel_lens.semconv import file
+from otel_lens.semconv.collectives import RANK
 from otel_lens.semconv.common import PID, SIZE
-from otel_lens.semconv.mpi import CALL, JOB, OPERATION, RANK, WORK
-from otel_lens.verdicts import Judge
+from otel_lens.semconv.mpi import CALL, JOB, OPERATION, WORK
+from otel_lens.sensor.scope import Targets
+from otel_lens.signals.mpi.ranks import identify
+from otel_lens.verdicts.judge import Judge
 
 PROBES = "mpi,file"
 pytestmark = pytest.mark.usefixtures("netns")

@@ -9,8 +9,9 @@ import pytest
 from lab import mpi
 from lab.watching import Watcher
 
+from otel_lens.semconv.collectives import RANK
 from otel_lens.semconv.common import COUNT, ERROR_TYPE, SIZE
-from otel_lens.semconv.mpi import CALL, OPERATION, RANK, SIZING
+from otel_lens.semconv.mpi import CALL, OPERATION, SIZING
 
 PROBES = "mpi"
 pytestmark = pytest.mark.usefixtures("netns")

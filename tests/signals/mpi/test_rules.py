@@ -5,11 +5,12 @@ from verdicts.batches import Watch, process, steady, totals
 
 from otel_lens.model import Tally
 from otel_lens.semconv import file, mpi
+from otel_lens.semconv.collectives import RANK
 
 
 def rank(number, work_ms, cpu_ms=None, *, steps=10, job="a", wait_ms=None, **other_ms):
     """A second of equal steps. What is not work is spent in the collective, unless told otherwise."""
-    owner, whose = process("solver", hash((job, number)) % 9999), {mpi.JOB: job, mpi.RANK: number}
+    owner, whose = process("solver", hash((job, number)) % 9999), {mpi.JOB: job, RANK: number}
     cpu_ns = round((work_ms if cpu_ms is None else cpu_ms) * 1e6)
     yield Tally(mpi.WORK, owner, whose, totals(steps, work_ms, cpu_ns))
     waits = 1000 / steps - work_ms if wait_ms is None else wait_ms

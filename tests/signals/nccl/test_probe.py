@@ -5,9 +5,10 @@ import contextlib
 import pytest
 from lab import cuda, lens
 
-from otel_lens.model.cuda import Collective, OpenCall
+from otel_lens.semconv.collectives import RANK
 from otel_lens.semconv.common import ERROR_TYPE
-from otel_lens.semconv.nccl import CALL, OPERATION, RANK
+from otel_lens.semconv.nccl import CALL, OPERATION
+from otel_lens.signals.cuda.facts import Collective, OpenCall
 
 PROBES = "nccl"
 RANK_STEPS = """

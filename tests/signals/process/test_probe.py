@@ -11,10 +11,10 @@ from lab.cpu import facts, judged, running
 from lab.memory import MIB
 from lab.watching import Watcher, python
 
-from otel_lens.model.process import Exit
-from otel_lens.probes.shared import owners
 from otel_lens.semconv.memory import CAUSE, RECLAIM
 from otel_lens.semconv.process import EXEC, EXIT, OOM_KILLS, OUTCOME, SIGNAL
+from otel_lens.sensor import owners
+from otel_lens.signals.process.facts import Exit
 
 PROBES = "process,memory"
 SEGFAULT = python("import ctypes; ctypes.string_at(0)")
@@ -177,7 +177,7 @@ def test_an_agent_makes_spans_only_of_traced_processes():
 
 
 def test_a_hook_that_the_kernel_lacks_turns_off_that_part_alone(monkeypatch):
-    from otel_lens.bpf import attach
+    from otel_lens.loader import attach
 
     real = attach.raw_tracepoint
     lacking = ("signal_generate", "mm_vmscan_memcg_reclaim_end")

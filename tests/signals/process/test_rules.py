@@ -1,7 +1,7 @@
 import pytest
 from verdicts.batches import APP, SECOND, Watch, process
 
-from otel_lens.model.process import CRASH_SIGNALS, Exit, OutOfMemory, Sender
+from otel_lens.signals.process.facts import CRASH_SIGNALS, Exit, OutOfMemory, Sender
 
 
 def killed(signal, owner=APP, **more):

@@ -1,9 +1,9 @@
 import pytest
 from verdicts.batches import APP, Watch, connects, process, retransmits, steady
 
-from otel_lens.bpf.objects import ProbeObject
+from otel_lens.loader.objects import ProbeObject
 from otel_lens.model import Tally, Totals
-from otel_lens.semconv.drop import DROP, LISTEN_OVERFLOW, LOCAL_ADDRESS, LOCAL_PORT, REASON
+from otel_lens.semconv.tcp import DROP, LISTEN_OVERFLOW, LOCAL_ADDRESS, LOCAL_PORT, REASON
 
 SERVER = process("server", 9)
 

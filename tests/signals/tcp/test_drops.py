@@ -10,8 +10,8 @@ import pytest
 from lab import cgroups, lens
 from lab.watching import Watcher, python
 
-from otel_lens.probes.shared.scope import Targets
-from otel_lens.semconv.drop import DROP, LISTEN_OVERFLOW, LOCAL_ADDRESS, LOCAL_PORT, REASON
+from otel_lens.semconv.tcp import DROP, LISTEN_OVERFLOW, LOCAL_ADDRESS, LOCAL_PORT, REASON
+from otel_lens.sensor.scope import Targets
 
 PROBES = "tcp"
 pytestmark = pytest.mark.usefixtures("netns")

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from lab.watching import python
 
-from otel_lens.probes.shared import owners
 from otel_lens.semconv.tcp import CONNECT, RETRANSMIT
+from otel_lens.sensor import owners
 
 PROBES = "tcp"
 pytestmark = [pytest.mark.portable, pytest.mark.bcc, pytest.mark.usefixtures("netns")]

@@ -13,11 +13,11 @@ from lab.watching import Watcher
 
 from otel_lens import context
 from otel_lens.model import LensError
-from otel_lens.model.time_budget import SlowSpan
-from otel_lens.probes.shared.scope import Targets
-from otel_lens.probes.time_budget.sieve import Sieve
-from otel_lens.semconv.time_budget import PARTIAL, SPAN_TIME, TIME
-from otel_lens.workload.span_log import END, RECORD
+from otel_lens.semconv.timeline import PARTIAL, SPAN_TIME, TIME
+from otel_lens.sensor.scope import Targets
+from otel_lens.signals.time_budget.facts import SlowSpan
+from otel_lens.timeline.sieve import Sieve
+from otel_lens.timeline.span_log import END, RECORD
 
 PROBES = ["block"]
 APP = [sys.executable, str(compile.PROGRAMS / "time_budget_app.py")]

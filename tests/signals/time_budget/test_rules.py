@@ -2,10 +2,10 @@ import pytest
 from verdicts.batches import APP, MS, NEIGHBOUR, Watch, connects, requests
 
 from otel_lens.model import Interval, SpanRef
-from otel_lens.model.block import DiskLoad
-from otel_lens.model.time_budget import SlowSpan
-from otel_lens.semconv.time_budget import TIME
-from otel_lens.verdicts.time_budget import MOST_A_WORKLOAD
+from otel_lens.semconv.timeline import TIME
+from otel_lens.signals.block.facts import DiskLoad
+from otel_lens.signals.time_budget.facts import SlowSpan
+from otel_lens.signals.time_budget.rules import MOST_A_WORKLOAD
 
 
 def slow(owner=APP, *, partial=False, **parts):

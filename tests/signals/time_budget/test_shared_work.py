@@ -3,8 +3,8 @@ import time
 from collections import defaultdict
 
 from otel_lens.model import Batch, Owner, SpanRef, Tally, Totals, Workload
-from otel_lens.probes.time_budget.elsewhere import Elsewhere
-from otel_lens.probes.time_budget.ledger import Budget
+from otel_lens.signals.time_budget.shared_work import Elsewhere
+from otel_lens.timeline.ledger import Budget
 
 SECOND = 10**9
 

@@ -13,9 +13,9 @@ from lab.cpu import facts, judged, load, pinned, running, waited
 
 from otel_lens.export.metrics import IDLE_NS, Metrics
 from otel_lens.model import Batch, Workload
-from otel_lens.model.vm import VmEnd
-from otel_lens.probes import vm as probe
 from otel_lens.semconv.vm import UP
+from otel_lens.signals.vm import probe
+from otel_lens.signals.vm.facts import VmEnd
 
 PROBES = "vm"
 QEMU = ("qemu-system-x86_64", "-nodefaults", "-display", "none")

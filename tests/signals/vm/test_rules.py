@@ -1,8 +1,8 @@
 import pytest
 from verdicts.batches import MS, SECOND, Watch, process
 
-from otel_lens.model.process import Exit, OutOfMemory, Sender
-from otel_lens.model.vm import VmEnd
+from otel_lens.signals.process.facts import Exit, OutOfMemory, Sender
+from otel_lens.signals.vm.facts import VmEnd
 
 SHELL = Sender("bash", 3)
 

@@ -8,7 +8,7 @@ from otel_lens.lang import message
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
 from otel_lens.report.html.names import OTHERS
-from otel_lens.semconv.time_budget import PART
+from otel_lens.semconv.timeline import PART
 
 KEPT_WORKLOADS = 1000
 SHOWN_WORKLOADS = 12

@@ -12,7 +12,7 @@ from otel_lens.report.html import axes, names
 from otel_lens.report.html.budgets import PARTS
 from otel_lens.report.html.timeline import SECOND_NS, Key, Series, Timeline, Track, merged
 from otel_lens.semconv import Metric
-from otel_lens.semconv.time_budget import PART
+from otel_lens.semconv.timeline import PART
 
 COLOURS = 8
 LATENCY_SERIES = 4

@@ -20,7 +20,8 @@ from otel_lens.report.html.timeline import SECOND_NS, Timeline
 from otel_lens.report.html.traces import Traces
 from otel_lens.report.html.waterfall import waterfall
 from otel_lens.semconv import agent
-from otel_lens.semconv.time_budget import SPAN_TIME, TIME_BUDGET
+from otel_lens.semconv.time_budget import TIME_BUDGET
+from otel_lens.semconv.timeline import SPAN_TIME
 
 SHOWN_FINDINGS = 200
 SHOWN_ROWS = 25

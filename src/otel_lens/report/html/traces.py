@@ -8,7 +8,7 @@ from otel_lens.model import Attributes, Interval, Verdict
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.semconv.common import BUSY_TIME, COUNT, ERROR_TYPE
 from otel_lens.semconv.cpu import HOLDER
-from otel_lens.semconv.time_budget import BUDGET_SPAN
+from otel_lens.semconv.timeline import BUDGET_SPAN
 
 #: Traces with a time budget, which are the application's, and those without. They are ranked apart,
 #: as the trace of a `run` lasts longer than any request in it.

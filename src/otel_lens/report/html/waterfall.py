@@ -6,7 +6,7 @@ from otel_lens.model import Interval
 from otel_lens.report.html import axes, budgets
 from otel_lens.report.html.names import SEPARATOR
 from otel_lens.report.html.traces import Lane, Trace, details
-from otel_lens.semconv import time_budget
+from otel_lens.semconv import timeline
 from otel_lens.semconv.common import ERROR_TYPE
 
 _DEEPEST = 3
@@ -50,7 +50,7 @@ class Waterfall(NamedTuple):
 def waterfall(trace: Trace) -> Waterfall:
     lanes = trace.rows()
     chief = trace.budget or (lanes[0][1] if lanes else next(iter(trace.lanes.values()))).first
-    budget = budgets.slices({part: chief.attributes.get(key) for part, key in time_budget.TIME.items()})
+    budget = budgets.slices({part: chief.attributes.get(key) for part, key in timeline.TIME.items()})
     rows = [_row(trace, chief, depth, lane) for depth, lane in lanes]
     left_out = trace.spans - trace.verdicts - sum(row.lane.spans for row in rows)
     title = chief.owner.label if trace.budget else f"{chief.name}{SEPARATOR}{chief.owner.label}"
@@ -60,7 +60,7 @@ def waterfall(trace: Trace) -> Waterfall:
 def _row(trace: Trace, chief: Interval, depth: int, lane: Lane) -> Row:
     span, scale = lane.first, 100 / trace.duration_ns
     error = str(span.attributes.get(ERROR_TYPE, ""))
-    said = {error, *span.name.split(), chief.attributes.get(time_budget.SUMMARY)}
+    said = {error, *span.name.split(), chief.attributes.get(timeline.SUMMARY)}
     words = [word for word in details(span) if word not in said]
     if span.owner.workload.name != chief.owner.workload.name:
         words.insert(0, span.owner.workload.name)

@@ -1,11 +1,11 @@
 """Tables of evidence. Each module here holds one: a subclass of `Row`, which is found automatically."""
 
 import importlib
-import pkgutil
 from abc import ABC, abstractmethod
 from collections import Counter
 from typing import ClassVar
 
+from otel_lens import signals
 from otel_lens.lang import ENGLISH, Translator, message, translator
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
@@ -72,8 +72,8 @@ class Table:
 
 
 def discover() -> list[Table]:
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
+    importlib.import_module(f"{__name__}.drops")
+    signals.modules("*view.py")
     return [Table(kind) for kind in sorted(Row.__subclasses__(), key=lambda kind: (kind.place, kind.title))]
 
 

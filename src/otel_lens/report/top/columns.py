@@ -8,9 +8,9 @@ from otel_lens.lang import message
 from otel_lens.model.records import Point
 from otel_lens.model.text import seconds, size
 from otel_lens.report.tables import count
-from otel_lens.report.tables.tcp import Peer
 from otel_lens.semconv import Metric, block, cpu, gpu, tcp
-from otel_lens.semconv.common import ERROR_TYPE
+from otel_lens.semconv.common import ERROR_TYPE, IO_DIRECTION
+from otel_lens.signals.tcp.view import Peer
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,8 +90,8 @@ PANELS = (
             Column(message("Requests"), block.DURATION, "rate", _rate, spark=10),
             Column(message("p99"), block.DURATION, "p99", seconds, spark=0.01),
             Column(message("Failed"), block.DURATION, "faults", count, _failed),
-            Column(message("Read"), block.IO, "rate", _speed, _where(block.DIRECTION, "read")),
-            Column(message("Written"), block.IO, "rate", _speed, _where(block.DIRECTION, "write")),
+            Column(message("Read"), block.IO, "rate", _speed, _where(IO_DIRECTION, "read")),
+            Column(message("Written"), block.IO, "rate", _speed, _where(IO_DIRECTION, "write")),
         ),
     ),
     Panel(

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from otel_lens.model import Attributes, Batch, Value
-from otel_lens.model.block import DiskLoad
 from otel_lens.model.text import decode
-from otel_lens.probes.shared.probe import Probe, Signal, errno_name, slow
 from otel_lens.semconv import block, common
+from otel_lens.semconv.common import IO_DIRECTION
+from otel_lens.sensor.probe import Probe, Signal, errno_name, slow
+from otel_lens.signals.block.facts import DiskLoad
 
 _DISKSTATS = Path("/proc/diskstats")
 #: NVMe multipath sends the requests of nvme0n1 through hidden disks such as nvme0c1n1.
@@ -72,7 +73,7 @@ class Block(Probe):
             block.OPERATION: operation,
         }
         if operation in ("read", "write"):
-            attributes[block.DIRECTION] = operation
+            attributes[IO_DIRECTION] = operation
         if request.writeback:
             attributes[block.WRITEBACK] = True
         return block.SPANS[operation], attributes

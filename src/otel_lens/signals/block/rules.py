@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import cached_property, partial
 
 from otel_lens.model import Level, Owner, Tally, Value
-from otel_lens.model.block import DiskLoad
-from otel_lens.semconv.block import DEVICE, DIRECTION, DISK_ERROR, DISK_SLOW, OPERATION, REQUEST, WRITEBACK
-from otel_lens.semconv.common import ERROR_TYPE
-from otel_lens.verdicts.io_uring import bound_by_pinning
+from otel_lens.semconv.block import DEVICE, DISK_ERROR, DISK_SLOW, OPERATION, REQUEST, WRITEBACK
+from otel_lens.semconv.common import ERROR_TYPE, IO_DIRECTION
+from otel_lens.signals.block.facts import DiskLoad
+from otel_lens.signals.io_uring.rules import bound_by_pinning
 from otel_lens.verdicts.measures import (
     any_slow,
     by_process,
@@ -130,7 +130,7 @@ def disk_slow(window: Window, limits: Limits) -> Iterator[Finding]:
 
 def _slow(disk: _Disk, limits: Limits, tallies: list[Tally]) -> Finding | None:
     # Flushes and discards are slow on healthy disks.
-    moved = [t for t in tallies if DIRECTION in t.attributes and ERROR_TYPE not in t.attributes]
+    moved = [t for t in tallies if IO_DIRECTION in t.attributes and ERROR_TYPE not in t.attributes]
     if not (found := _latency(moved, limits)):
         return None
     level, device_ns, evidence = found

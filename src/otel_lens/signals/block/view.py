@@ -5,8 +5,8 @@ from collections import defaultdict
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
 from otel_lens.report.tables import Row, count, percentile, volume
-from otel_lens.semconv.block import DEVICE, DIRECTION, DURATION, IO
-from otel_lens.semconv.common import ERROR_TYPE
+from otel_lens.semconv.block import DEVICE, DURATION, IO
+from otel_lens.semconv.common import ERROR_TYPE, IO_DIRECTION
 
 
 class Disk(Row):
@@ -29,7 +29,7 @@ class Disk(Row):
             self._requests.add(point.value)
             self._failed += point.value.count if ERROR_TYPE in point.attributes else 0
         else:
-            self._bytes[point.attributes.get(DIRECTION)] += point.value
+            self._bytes[point.attributes.get(IO_DIRECTION)] += point.value
 
     def weight(self) -> tuple[float, ...]:
         return self._failed, self._requests.busy_ns // 1000

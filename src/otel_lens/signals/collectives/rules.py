@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from otel_lens.model.cuda import Collective
-from otel_lens.semconv.gpu import COLLECTIVE_STRAGGLER
+from otel_lens.semconv.collectives import COLLECTIVE_STRAGGLER
 from otel_lens.semconv.mpi import WORK
-from otel_lens.verdicts import mpi, nccl
+from otel_lens.signals.cuda.facts import Collective
+from otel_lens.signals.mpi import rules as mpi
+from otel_lens.signals.nccl import rules as nccl
 from otel_lens.verdicts.rule import Finding, Limits, rule
 from otel_lens.verdicts.window import Window
 

@@ -2,23 +2,19 @@
 
 import collections
 import contextlib
-import weakref
 
 from otel_lens import context
-from otel_lens.bpf import Kernel
 from otel_lens.model import LensError
-from otel_lens.probes.shared.probe import Probe
-from otel_lens.workload import elf, mappings, process_context, thread_context
+from otel_lens.sensor.probe import Probe
+from otel_lens.timeline import process_context, thread_context
+from otel_lens.timeline.process_context import ProcessContext
+from otel_lens.workload import elf, mappings
 from otel_lens.workload.failure import ReadError
-from otel_lens.workload.process_context import ProcessContext
 
 #: What a process that is still starting to publish can cause.
 _PASSING = ("context_torn", "tls_unresolved", "no_thread_context", "no_tls_symbol")
 _RETRIES_S = (0.05, 0.1, 0.25, *[0.5] * 9, *[5.0] * 12)
 _MOST_PUBLISHERS = 4096
-
-#: Those in which threads that use `context.LIBRARY` announce themselves before their first span.
-announcing: weakref.WeakSet[Kernel] = weakref.WeakSet()
 
 
 class Context(Probe):
@@ -42,7 +38,7 @@ class Context(Probe):
             self.shared.held.enter_context(
                 kernel.attach_uprobes(self.object, library, {"thread_ready": offsets})
             )
-            announcing.add(kernel)
+            self.shared.announcing.set()
         return context.environment(variables)
 
     def prepare(self) -> None:

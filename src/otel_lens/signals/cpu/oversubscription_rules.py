@@ -8,12 +8,12 @@ from typing import Any
 
 from otel_lens.lang import Translator, message
 from otel_lens.model import Owner, Tally, Value, Workload
-from otel_lens.model.cpu import CpuThrottled, CpuUse, SystemCall, ThreadPool
 from otel_lens.semconv.cpu import CPU_THROTTLED, CPU_WAIT, THREAD_OVERSUBSCRIPTION, WAIT
+from otel_lens.signals.cpu.facts import CpuThrottled, CpuUse, SystemCall, ThreadPool
 from otel_lens.verdicts.measures import busy_ns
+from otel_lens.verdicts.phrases import phrases
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
-from otel_lens.verdicts.wording import phrases
 
 #: Threads ready to run for each CPU.
 CROWDED = 1.5

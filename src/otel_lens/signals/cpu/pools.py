@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from otel_lens.model import Owner
-from otel_lens.model.cpu import ThreadPool
-from otel_lens.probes.shared.discovery import Discovery
+from otel_lens.sensor.discovery import Discovery
+from otel_lens.signals.cpu.facts import ThreadPool
 from otel_lens.workload import mappings, memory
 from otel_lens.workload.failure import ReadError
 

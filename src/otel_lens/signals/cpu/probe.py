@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from otel_lens.model import Attributes, Batch, LensError, Owner, Reading, Tally, Totals
-from otel_lens.model.cpu import CpuHeld, CpuThrottled, CpuUse, SystemCall
 from otel_lens.model.text import decode
-from otel_lens.probes.cpu.pools import Pools
-from otel_lens.probes.cpu.syscalls import syscall_name
-from otel_lens.probes.shared.clock import boot_ns
-from otel_lens.probes.shared.probe import Probe, Signal, slow
 from otel_lens.semconv import cpu
+from otel_lens.semconv.common import CPU_MODE
+from otel_lens.sensor.clock import boot_ns
+from otel_lens.sensor.probe import Probe, Signal, slow
+from otel_lens.signals.cpu.facts import CpuHeld, CpuThrottled, CpuUse, SystemCall
+from otel_lens.signals.cpu.pools import Pools
+from otel_lens.signals.cpu.syscalls import syscall_name
 from otel_lens.workload import identify, procfs
 
 _SCHEDSTAT = Path("/proc/self/schedstat")
@@ -128,7 +129,7 @@ class _Sums:
         batch.facts.append(use)
         for mode, ns in (("user", use.user_ns), ("system", use.system_ns)):
             if ns:
-                batch.readings.append(Reading(cpu.TIME, owner.workload, {cpu.MODE: mode}, ns / 1e9))
+                batch.readings.append(Reading(cpu.TIME, owner.workload, {CPU_MODE: mode}, ns / 1e9))
 
 
 PROBE = Cpu

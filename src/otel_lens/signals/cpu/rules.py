@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from otel_lens.model import Owner, Tally, Totals, Workload
-from otel_lens.model.cpu import CpuHeld, CpuThrottled, CpuUse
-from otel_lens.model.vm import is_qemu
+from otel_lens.model.vm import is_vm
 from otel_lens.semconv.cpu import CPU_THROTTLED, CPU_WAIT, WAIT
-from otel_lens.semconv.resource import CGROUP, SLURM_JOB_ID, SLURM_SLUID, VM_NAME
+from otel_lens.semconv.resource import CGROUP, SLURM_JOB_ID, SLURM_SLUID
+from otel_lens.signals.cpu.facts import CpuHeld, CpuThrottled, CpuUse
+from otel_lens.signals.cpu.oversubscription_rules import CROWDED, crowds
 from otel_lens.verdicts.measures import busy_ns, by_process, by_workload, culprits, grouped, tail, total
-from otel_lens.verdicts.oversubscription import CROWDED, crowds
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
@@ -41,10 +41,6 @@ _POOL = Wording(
     _WAITED + "behind its own thread pools.",
     "Make the pools smaller: set {variable} so that the threads of all its processes fit its CPUs.",
 )
-
-
-def is_vm(owner: Owner) -> bool:
-    return is_qemu(owner) or VM_NAME in owner.workload.resource
 
 
 def _job(owner: Owner) -> str | None:

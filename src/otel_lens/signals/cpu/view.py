@@ -5,7 +5,8 @@ from collections import defaultdict
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
 from otel_lens.report.tables import Row, duration, percentile
-from otel_lens.semconv.cpu import MODE, THROTTLED_TIME, TIME, WAIT_DURATION
+from otel_lens.semconv.common import CPU_MODE
+from otel_lens.semconv.cpu import THROTTLED_TIME, TIME, WAIT_DURATION
 
 
 class Cpu(Row):
@@ -26,7 +27,7 @@ class Cpu(Row):
         if isinstance(point.value, Totals):
             self._waits.add(point.value)
         else:
-            self._seconds[point.attributes.get(MODE, "throttled")] += point.value
+            self._seconds[point.attributes.get(CPU_MODE, "throttled")] += point.value
 
     def weight(self) -> tuple[float, ...]:
         return (round(self._seconds["user"] + self._seconds["system"] + self._waits.busy_ns / 1e9, 6),)

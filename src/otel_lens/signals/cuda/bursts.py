@@ -10,8 +10,8 @@ import threading
 from typing import Any
 
 from otel_lens.model import LensError
-from otel_lens.probes.shared.gpu_calls import GpuLibraryProbe
 from otel_lens.semconv import cuda
+from otel_lens.signals.cuda.gpu_calls import GpuLibraryProbe
 
 log = logging.getLogger(__name__)
 

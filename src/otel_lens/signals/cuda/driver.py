@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from typing import BinaryIO
 
-from otel_lens.probes.shared import libraries
+from otel_lens.sensor import libraries
 
 _TWINS = ("", "_ptsz", "_ptds")
 #: `cmpl $0x321cba00, flag(%rip)`, a short or near `je` that is taken once the driver has shut down, and then

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, BinaryIO, ClassVar
 
-from otel_lens.bpf.libbpf import trim_heap
+from otel_lens.loader.libbpf import trim_heap
 from otel_lens.model import Batch, Owner
-from otel_lens.model.cuda import OpenCall
-from otel_lens.probes.shared import uprobe_support
-from otel_lens.probes.shared.clock import boot_ns
-from otel_lens.probes.shared.libraries import Libraries, Offsets
-from otel_lens.probes.shared.probe import Probe
+from otel_lens.sensor import uprobe_support
+from otel_lens.sensor.clock import boot_ns
+from otel_lens.sensor.libraries import Libraries, Offsets
+from otel_lens.sensor.probe import Probe
+from otel_lens.signals.cuda.facts import OpenCall
 
 
 class GpuLibraryProbe(Probe):

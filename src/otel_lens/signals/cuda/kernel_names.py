@@ -7,7 +7,7 @@ from typing import Any
 
 from otel_lens.model import Owner
 from otel_lens.model.text import decode
-from otel_lens.probes.shared.owners import Owners
+from otel_lens.sensor.owners import Owners
 
 MOST_KERNELS = 4096
 LONGEST_NAME = 512

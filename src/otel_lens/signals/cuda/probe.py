@@ -6,16 +6,16 @@ import re
 from typing import Any, BinaryIO
 
 from otel_lens.model import Attributes, Batch, Owner, Tally, Totals, Value
-from otel_lens.model.cuda import DriverUser
 from otel_lens.model.settings import Setting, boolean
 from otel_lens.model.text import decode
-from otel_lens.probes.cuda import driver
-from otel_lens.probes.cuda.bursts import LAUNCH_RETURNED, Bursts
-from otel_lens.probes.cuda.kernel_names import KernelNames
-from otel_lens.probes.shared.gpu_calls import GpuLibraryProbe, everywhere
-from otel_lens.probes.shared.libraries import Offsets
-from otel_lens.probes.shared.probe import Signal, slow
 from otel_lens.semconv import common, cuda
+from otel_lens.sensor.libraries import Offsets
+from otel_lens.sensor.probe import Signal, slow
+from otel_lens.signals.cuda import driver
+from otel_lens.signals.cuda.bursts import LAUNCH_RETURNED, Bursts
+from otel_lens.signals.cuda.facts import DriverUser
+from otel_lens.signals.cuda.gpu_calls import GpuLibraryProbe, everywhere
+from otel_lens.signals.cuda.kernel_names import KernelNames
 from otel_lens.workload import identify, procfs
 
 _STREAMS = {0: "default", 1: "legacy", 2: "per_thread"}

@@ -8,9 +8,9 @@ from typing import Any, BinaryIO
 
 from otel_lens.model import Attributes, LensError
 from otel_lens.model.text import decode
-from otel_lens.probes.shared import libraries, uprobe_support
-from otel_lens.probes.shared.probe import Probe, Signal, slow
 from otel_lens.semconv import dns
+from otel_lens.sensor import libraries, uprobe_support
+from otel_lens.sensor.probe import Probe, Signal, slow
 from otel_lens.workload import mappings
 
 #: glibc, glibc before 2.34, and musl on Alpine and on Debian.

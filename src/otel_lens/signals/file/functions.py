@@ -11,8 +11,8 @@ import platform
 from collections.abc import Iterator
 from pathlib import Path
 
-from otel_lens.bpf import Kernel, attach
-from otel_lens.bpf.kernel import explained
+from otel_lens.loader import Kernel, attach
+from otel_lens.loader.kernel import explained
 from otel_lens.model import LensError
 
 CALLS_AT_ONCE = 2048

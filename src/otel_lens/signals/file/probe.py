@@ -5,9 +5,10 @@ from typing import Any, ClassVar
 from otel_lens.model import Attributes, LensError, Owner, Value
 from otel_lens.model.settings import Setting, choice
 from otel_lens.model.text import decode
-from otel_lens.probes.file import functions
-from otel_lens.probes.shared.probe import Probe, Signal, slow
-from otel_lens.semconv import block, common, file
+from otel_lens.semconv import common, file
+from otel_lens.semconv.common import IO_DIRECTION
+from otel_lens.sensor.probe import Probe, Signal, slow
+from otel_lens.signals.file import functions
 
 
 class File(Probe):
@@ -68,7 +69,7 @@ class File(Probe):
         if mount:
             attributes[file.FILESYSTEM] = decode(mount.filesystem)
         if operation in ("read", "write"):
-            attributes[block.DIRECTION] = operation
+            attributes[IO_DIRECTION] = operation
         if detail.path:
             attributes[file.PATH] = _text(self._paths.get(detail.path))
         return file.SPANS[operation], attributes

@@ -5,8 +5,7 @@ from collections import defaultdict
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
 from otel_lens.report.tables import Row, count, percentile, volume
-from otel_lens.semconv.block import DIRECTION
-from otel_lens.semconv.common import ERROR_TYPE
+from otel_lens.semconv.common import ERROR_TYPE, IO_DIRECTION
 from otel_lens.semconv.file import CALLS, DURATION, IO, MOUNT_POINT
 
 
@@ -29,7 +28,7 @@ class Mount(Row):
         if isinstance(point.value, Totals):
             self._calls.add(point.value)
         elif point.metric.name == IO.name:
-            self._bytes[point.attributes.get(DIRECTION)] += point.value
+            self._bytes[point.attributes.get(IO_DIRECTION)] += point.value
         elif point.attributes.get(ERROR_TYPE, "ENOENT") != "ENOENT":  # programs search for files by opening
             self._failed += point.value
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from otel_lens.model import Owner, Tally, Value
-from otel_lens.model.cuda import OpenCall
-from otel_lens.model.gpu import DiskUse, GpuShare, HostWait, HostWork
 from otel_lens.semconv import cuda, gpu
 from otel_lens.semconv.common import ERROR_TYPE
+from otel_lens.signals.cuda.facts import OpenCall
+from otel_lens.signals.gpu.facts import DiskUse, GpuShare, HostWait, HostWork
 from otel_lens.verdicts.window import Window
 
 #: `OpenCall` is read too, but left out of this so that a life, which would sum its ages, does not keep it.

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
-from otel_lens.model.gpu import HostWait, HostWork
+from otel_lens.signals.gpu.facts import HostWait, HostWork
 from otel_lens.workload import procfs
 
 _TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")

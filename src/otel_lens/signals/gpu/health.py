@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from otel_lens.model import Owner
-from otel_lens.model.gpu import GpuHealth, Growth
-from otel_lens.probes.gpu.nvml import Sample
 from otel_lens.semconv.gpu import REASONS
+from otel_lens.signals.gpu.facts import GpuHealth, Growth
+from otel_lens.signals.gpu.nvml import Sample
 
 _IDLE = 0x1
 #: A leak is this many rises in a row, each of at least this share of the memory.

@@ -6,11 +6,11 @@ from collections import defaultdict
 
 from otel_lens.model import Batch, LensError
 from otel_lens.model.settings import Setting, duration
-from otel_lens.probes.gpu.health import Health
-from otel_lens.probes.gpu.nvml import Nvml, Sample
-from otel_lens.probes.gpu.readings import Readings, name_of
-from otel_lens.probes.gpu.users import Users
-from otel_lens.probes.shared.probe import Probe, Shared
+from otel_lens.sensor.probe import Probe, Shared
+from otel_lens.signals.gpu.health import Health
+from otel_lens.signals.gpu.nvml import Nvml, Sample
+from otel_lens.signals.gpu.readings import Readings, name_of
+from otel_lens.signals.gpu.users import Users
 from otel_lens.workload import identify, procfs
 
 #: A tick waits this long for its own sample. One that comes later serves the next tick.

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from otel_lens.model import Attributes, Owner, Reading, Workload
-from otel_lens.probes.gpu.nvml import Sample
 from otel_lens.semconv import Metric, gpu
 from otel_lens.semconv.common import ERROR_TYPE
+from otel_lens.signals.gpu.nvml import Sample
 
 #: A sample's field, its metric, what to multiply it by, and the attributes that it adds.
 _FIELDS: tuple[tuple[str, Metric, float, Attributes], ...] = (

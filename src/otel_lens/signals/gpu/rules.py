@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from otel_lens.model import Value
-from otel_lens.model.cuda import OpenCall
-from otel_lens.model.gpu import GpuHealth
 from otel_lens.semconv import cuda, gpu
 from otel_lens.semconv.common import ERROR_TYPE
+from otel_lens.signals.cuda.facts import OpenCall
+from otel_lens.signals.gpu.facts import GpuHealth
 from otel_lens.verdicts.measures import count, grouped
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window

@@ -5,8 +5,8 @@ from typing import Any
 
 from otel_lens.model import Attributes, Level
 from otel_lens.semconv import cuda, gpu
-from otel_lens.verdicts import gpu_wording as wording
-from otel_lens.verdicts.gpu_activity import QUIET, READS, Activity, activities, commonest
+from otel_lens.signals.gpu import wording
+from otel_lens.signals.gpu.activity import QUIET, READS, Activity, activities, commonest
 from otel_lens.verdicts.measures import grouped
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window

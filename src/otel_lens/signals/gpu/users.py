@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from otel_lens.model import Batch, Owner, Tally
-from otel_lens.model.cuda import DriverUser, OpenCall
-from otel_lens.model.gpu import DiskUse, GpuShare, HostWork
-from otel_lens.probes.gpu.family import Family, Lineage
-from otel_lens.probes.gpu.nvml import Sample
-from otel_lens.probes.gpu.readings import name_of
 from otel_lens.semconv import block, cuda
 from otel_lens.semconv.common import ERROR_TYPE
+from otel_lens.signals.cuda.facts import DriverUser, OpenCall
+from otel_lens.signals.gpu.facts import DiskUse, GpuShare, HostWork
+from otel_lens.signals.gpu.family import Family, Lineage
+from otel_lens.signals.gpu.nvml import Sample
+from otel_lens.signals.gpu.readings import name_of
 
 MOST_USERS = 256
 

@@ -5,10 +5,11 @@ from collections import Counter
 from typing import Any, ClassVar
 
 from otel_lens.model import Attributes, Batch, LensError, Reading, Workload
-from otel_lens.model.io_uring import Submitter
-from otel_lens.probes.shared.clock import boot_ns
-from otel_lens.probes.shared.probe import Probe, Signal, slow
-from otel_lens.semconv import common, cpu, io_uring
+from otel_lens.semconv import common, io_uring
+from otel_lens.semconv.common import CPU_MODE
+from otel_lens.sensor.clock import boot_ns
+from otel_lens.sensor.probe import Probe, Signal, slow
+from otel_lens.signals.io_uring.facts import Submitter
 
 #: How long an idle thread is remembered, and how often dead processes' rings are looked for.
 _IDLE_NS = 10 * 10**9
@@ -99,7 +100,7 @@ class IoUring(Probe):
             user_ns = one.ran_ns * one.user_ns // ticked_ns if ticked_ns else 0
             for mode, ns in (("user", user_ns), ("system", one.ran_ns - user_ns)):
                 if ns:
-                    readings.append(Reading(io_uring.CPU_TIME, workload, {cpu.MODE: mode}, ns / 1e9))
+                    readings.append(Reading(io_uring.CPU_TIME, workload, {CPU_MODE: mode}, ns / 1e9))
             if one.pinned_pages:
                 readings.append(Reading(io_uring.PINNED_PAGES, workload, {}, one.pinned_pages))
         for workload, submitted in (+requests).items():

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import fields
 
 from otel_lens.model import Owner, Value
-from otel_lens.model.io_uring import Submitter
 from otel_lens.semconv.io_uring import BUFFERS, COMPLETION, IO_PAGE_PINNING
+from otel_lens.signals.io_uring.facts import Submitter
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from otel_lens.bpf.libbpf import library
+from otel_lens.loader.libbpf import library
 from otel_lens.model import Attributes, Batch, Tally, Totals
 from otel_lens.model.text import decode
-from otel_lens.probes.shared.probe import Probe
-from otel_lens.probes.shared.scope import cgroup_id
 from otel_lens.semconv import irq
+from otel_lens.sensor.probe import Probe
+from otel_lens.sensor.scope import cgroup_id
 
 _SOFT = ("HI", "TIMER", "NET_TX", "NET_RX", "BLOCK", "IRQ_POLL", "TASKLET", "SCHED", "HRTIMER", "RCU")
 

@@ -3,8 +3,8 @@
 from typing import Any, ClassVar
 
 from otel_lens.model import Attributes, LensError
-from otel_lens.probes.shared.probe import Probe, Signal, slow
 from otel_lens.semconv import lock
+from otel_lens.sensor.probe import Probe, Signal, slow
 
 
 class Lock(Probe):

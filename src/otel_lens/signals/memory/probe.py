@@ -3,9 +3,9 @@
 from typing import Any, ClassVar
 
 from otel_lens.model import Attributes
-from otel_lens.probes.shared.clock import boot_ns
-from otel_lens.probes.shared.probe import Probe, Signal, slow
 from otel_lens.semconv import memory
+from otel_lens.sensor.clock import boot_ns
+from otel_lens.sensor.probe import Probe, Signal, slow
 
 
 def _reclaim(kind: str) -> tuple[str, ...]:

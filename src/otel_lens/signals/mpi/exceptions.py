@@ -9,8 +9,8 @@ import logging
 import os
 from typing import Any
 
-from otel_lens.probes.shared.libraries import Libraries
-from otel_lens.probes.shared.probe import Shared
+from otel_lens.sensor.libraries import Libraries
+from otel_lens.sensor.probe import Shared
 from otel_lens.workload import mappings
 
 log = logging.getLogger(__name__)

@@ -6,13 +6,13 @@ from typing import Any, BinaryIO
 
 from otel_lens.model import Attributes, Batch, Interval
 from otel_lens.model.settings import Setting, boolean
-from otel_lens.probes.mpi import abi
-from otel_lens.probes.mpi.exceptions import Guard
-from otel_lens.probes.mpi.functions import FUNCTIONS, HANDLER_MAKERS
-from otel_lens.probes.mpi.ranks import Ranks
-from otel_lens.probes.shared import libraries, uprobe_support
-from otel_lens.probes.shared.probe import Probe, Signal, slow
 from otel_lens.semconv import common, mpi
+from otel_lens.sensor import libraries, uprobe_support
+from otel_lens.sensor.probe import Probe, Signal, slow
+from otel_lens.signals.mpi import abi
+from otel_lens.signals.mpi.exceptions import Guard
+from otel_lens.signals.mpi.functions import FUNCTIONS, HANDLER_MAKERS
+from otel_lens.signals.mpi.ranks import Ranks
 from otel_lens.workload import elf, mappings, memory
 from otel_lens.workload.failure import ReadError
 

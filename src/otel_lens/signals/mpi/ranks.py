@@ -15,9 +15,10 @@ from typing import Any
 
 from otel_lens.model import Attributes, Batch, Interval, Owner, SpanRef
 from otel_lens.model.text import decode
-from otel_lens.probes.shared.clock import boot_to_unix_ns
-from otel_lens.probes.shared.probe import Shared
 from otel_lens.semconv import mpi
+from otel_lens.semconv.collectives import RANK
+from otel_lens.sensor.clock import boot_to_unix_ns
+from otel_lens.sensor.probe import Shared
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Rank:
 
     @property
     def attributes(self) -> Attributes:
-        return {mpi.JOB: self.job} | ({} if self.number is None else {mpi.RANK: self.number})
+        return {mpi.JOB: self.job} | ({} if self.number is None else {RANK: self.number})
 
 
 def identify(variables: Mapping[str, str], pid: int) -> Rank:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from otel_lens.model import Owner, Tally, Totals
 from otel_lens.semconv import file, mpi
+from otel_lens.semconv.collectives import RANK
 from otel_lens.verdicts.measures import busy_ns
 from otel_lens.verdicts.rule import Finding, Limits, Wording
 from otel_lens.verdicts.window import Window
@@ -80,7 +81,7 @@ def _jobs(window: Window) -> Iterable[list[_Rank]]:
     ranks: dict[Owner, _Rank] = {}
     jobs = defaultdict(list)
     for tally in window.tallies(mpi.WORK):
-        if isinstance(number := tally.attributes.get(mpi.RANK), int):
+        if isinstance(number := tally.attributes.get(RANK), int):
             if tally.owner not in ranks:
                 ranks[tally.owner] = _Rank(tally.owner, number)
                 jobs[tally.attributes[mpi.JOB]].append(ranks[tally.owner])

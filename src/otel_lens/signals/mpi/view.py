@@ -5,6 +5,7 @@ from otel_lens.model.records import Point
 from otel_lens.model.text import seconds, size
 from otel_lens.report.tables import NOTHING, Row, count
 from otel_lens.semconv import mpi
+from otel_lens.semconv.collectives import RANK
 from otel_lens.semconv.common import ERROR_TYPE
 
 
@@ -21,7 +22,7 @@ class MpiCalls(Row):
 
     @staticmethod
     def label(point: Point) -> tuple[str, ...]:
-        rank, operation = point.attributes.get(mpi.RANK, NOTHING), point.attributes.get(mpi.OPERATION, "")
+        rank, operation = point.attributes.get(RANK, NOTHING), point.attributes.get(mpi.OPERATION, "")
         return point.workload.name, str(rank), str(operation)
 
     def add(self, point: Point) -> None:

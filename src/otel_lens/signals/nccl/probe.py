@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from otel_lens.model import Attributes, Batch, Owner, Value
-from otel_lens.model.cuda import Collective, RankEntry
-from otel_lens.probes.shared import libraries
-from otel_lens.probes.shared.gpu_calls import GpuLibraryProbe
-from otel_lens.probes.shared.libraries import Offsets
-from otel_lens.probes.shared.probe import Signal, slow
 from otel_lens.semconv import common, nccl
+from otel_lens.semconv.collectives import RANK
+from otel_lens.sensor import libraries
+from otel_lens.sensor.libraries import Offsets
+from otel_lens.sensor.probe import Signal, slow
+from otel_lens.signals.cuda.facts import Collective, RankEntry
+from otel_lens.signals.cuda.gpu_calls import GpuLibraryProbe
 
 _ENDINGS = ("ncclCommDestroy", "ncclCommAbort")
 _ERRORS = (
@@ -93,7 +94,7 @@ class Nccl(GpuLibraryProbe):
         operation = self.names_of(detail)[1]
         attributes: dict[str, Value] = {nccl.OPERATION: operation}
         if detail.rank >= 0:
-            attributes[nccl.RANK] = detail.rank
+            attributes[RANK] = detail.rank
         return f"nccl {operation}", attributes
 
 

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from otel_lens.model.cuda import Collective
 from otel_lens.semconv import nccl
+from otel_lens.signals.cuda.facts import Collective
 from otel_lens.verdicts.rule import Finding, Limits, Wording
 from otel_lens.verdicts.window import Window
 

@@ -5,6 +5,7 @@ from otel_lens.model.records import Point
 from otel_lens.model.text import seconds
 from otel_lens.report.tables import NOTHING, Row, count, volume
 from otel_lens.semconv import nccl
+from otel_lens.semconv.collectives import RANK
 from otel_lens.semconv.common import ERROR_TYPE
 
 
@@ -20,7 +21,7 @@ class NcclCalls(Row):
 
     @staticmethod
     def label(point: Point) -> tuple[str, ...]:
-        rank, operation = point.attributes.get(nccl.RANK, NOTHING), point.attributes.get(nccl.OPERATION, "")
+        rank, operation = point.attributes.get(RANK, NOTHING), point.attributes.get(nccl.OPERATION, "")
         return point.workload.name, str(rank), str(operation)
 
     def add(self, point: Point) -> None:

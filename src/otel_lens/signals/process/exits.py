@@ -6,10 +6,10 @@ from collections import OrderedDict, deque
 from typing import Any, NamedTuple
 
 from otel_lens.model import Attributes, Owner, SpanRef
-from otel_lens.model.process import CRASH_SIGNALS, LOOP_S, Exit, OutOfMemory, Sender, signal_name
 from otel_lens.model.text import decode
 from otel_lens.semconv import process
 from otel_lens.semconv.resource import POD_UID
+from otel_lens.signals.process.facts import CRASH_SIGNALS, LOOP_S, Exit, OutOfMemory, Sender, signal_name
 
 _PID_INVISIBLE = 1 << 31
 _MOST_PROGRAMS = 256

@@ -5,15 +5,15 @@ from collections import OrderedDict
 from typing import Any, ClassVar
 
 from otel_lens.model import Attributes, Batch, Owner, Reading, Tally
-from otel_lens.model.process import CRASH_SIGNALS, signal_name
 from otel_lens.model.settings import Setting, boolean
 from otel_lens.model.text import decode
 from otel_lens.model.vm import is_qemu
-from otel_lens.probes.process.exits import Ended, Exits, status_attributes
-from otel_lens.probes.process.spans import spans
-from otel_lens.probes.shared.clock import boot_to_unix_ns
-from otel_lens.probes.shared.probe import Probe, Signal
 from otel_lens.semconv import process
+from otel_lens.sensor.clock import boot_to_unix_ns
+from otel_lens.sensor.probe import Probe, Signal
+from otel_lens.signals.process.exits import Ended, Exits, status_attributes
+from otel_lens.signals.process.facts import CRASH_SIGNALS, signal_name
+from otel_lens.signals.process.spans import spans
 
 _MOST_ARGUMENT_LISTS = 4096
 #: As statuses: those that may be a crash or the OOM killer's work.

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from otel_lens.model import Level, Value
-from otel_lens.model.process import LOOP_S, Exit
 from otel_lens.semconv.process import CRASH, CRASH_LOOP, OOM_KILL
 from otel_lens.semconv.vm import VM_DOWN
+from otel_lens.signals.process.facts import LOOP_S, Exit
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from otel_lens.model import Interval, Owner
-from otel_lens.probes.process.exits import Ended, status_attributes, visible
 from otel_lens.semconv import common, process
+from otel_lens.signals.process.exits import Ended, status_attributes, visible
 
 #: In each tick: those that failed, then the longest.
 _ALONE = 20

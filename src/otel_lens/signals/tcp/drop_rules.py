@@ -3,11 +3,21 @@
 import functools
 
 from otel_lens.model import Tally, Value
-from otel_lens.model.drop import socket_name
-from otel_lens.semconv.drop import DROP, LISTEN_OVERFLOW, LOCAL_ADDRESS, LOCAL_PORT, NET_DROP, REASON
-from otel_lens.semconv.tcp import NET_CONNECT_FAIL, NET_CONNECT_SLOW, NET_RETRANS, RETRANSMIT
+from otel_lens.semconv.tcp import (
+    DROP,
+    LISTEN_OVERFLOW,
+    LOCAL_ADDRESS,
+    LOCAL_PORT,
+    NET_CONNECT_FAIL,
+    NET_CONNECT_SLOW,
+    NET_DROP,
+    NET_RETRANS,
+    REASON,
+    RETRANSMIT,
+)
+from otel_lens.signals.tcp.peers import address, port
+from otel_lens.signals.tcp.sockets import socket_name
 from otel_lens.verdicts.measures import count, culprits, each_workload, heaviest
-from otel_lens.verdicts.peers import address, port
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 

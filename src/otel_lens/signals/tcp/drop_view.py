@@ -1,10 +1,10 @@
 """The packets that this host dropped."""
 
 from otel_lens.model import Totals
-from otel_lens.model.drop import socket_name
 from otel_lens.model.records import Point
 from otel_lens.report.tables import NOTHING, Row, count
-from otel_lens.semconv.drop import DROPS, REASON
+from otel_lens.semconv.tcp import DROPS, REASON
+from otel_lens.signals.tcp.sockets import socket_name
 
 
 class Packets(Row):

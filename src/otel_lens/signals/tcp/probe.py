@@ -4,8 +4,8 @@ import ipaddress
 from typing import Any, ClassVar
 
 from otel_lens.model import Attributes, Batch, LensError, Tally, Totals, Value
-from otel_lens.probes.shared.probe import Probe, Signal, slow
-from otel_lens.semconv import drop, tcp
+from otel_lens.semconv import tcp
+from otel_lens.sensor.probe import Probe, Signal, slow
 
 _REASONS_UNSEEN = "of dropped packets, only those at a full listener or UDP socket are seen"
 
@@ -54,7 +54,7 @@ class Tcp(Probe):
         return (
             Signal(tcp.CONNECT, "SIGNAL_CONNECT", "tcp_peer", _describe),
             Signal(tcp.RETRANSMIT, "SIGNAL_RETRANSMIT", "tcp_peer", _describe),
-            Signal(drop.DROP, "SIGNAL_DROP", "tcp_drop", lambda dropped: ("", self._where(dropped))),
+            Signal(tcp.DROP, "SIGNAL_DROP", "tcp_drop", lambda dropped: ("", self._where(dropped))),
         )
 
     def collect(self, batch: Batch) -> None:
@@ -66,7 +66,7 @@ class Tcp(Probe):
         for socket, listener in crowded:
             if packets := self.shared.kernel.call(self.object, "take_overflows", socket):
                 owner = self.shared.owners[listener.owner]
-                batch.tallies.append(Tally(drop.DROP, owner, self._where(listener.drop), Totals(packets)))
+                batch.tallies.append(Tally(tcp.DROP, owner, self._where(listener.drop), Totals(packets)))
 
     def _socket_owners(self) -> set[int]:
         maps = self.shared.kernel.maps
@@ -77,11 +77,11 @@ class Tcp(Probe):
 
     def _where(self, dropped: Any) -> Attributes:
         attributes: dict[str, Value] = {
-            drop.REASON: self._reasons(dropped.reason).name.removeprefix("REASON_")
+            tcp.REASON: self._reasons(dropped.reason).name.removeprefix("REASON_")
         }
         # A socket that is being disconnected has lost its port.
-        if dropped.port or attributes[drop.REASON] in (drop.LISTEN_OVERFLOW, "SOCKET_RCVBUFF"):
-            attributes |= {drop.LOCAL_ADDRESS: _address(dropped.address), drop.LOCAL_PORT: dropped.port}
+        if dropped.port or attributes[tcp.REASON] in (tcp.LISTEN_OVERFLOW, "SOCKET_RCVBUFF"):
+            attributes |= {tcp.LOCAL_ADDRESS: _address(dropped.address), tcp.LOCAL_PORT: dropped.port}
         return attributes
 
 

@@ -13,6 +13,7 @@ from otel_lens.semconv.tcp import (
     RETRANSMIT,
     SYN_RETRANSMITS,
 )
+from otel_lens.signals.tcp.peers import address, blame, port
 from otel_lens.verdicts.measures import (
     any_slow,
     count,
@@ -23,7 +24,6 @@ from otel_lens.verdicts.measures import (
     tail,
     total,
 )
-from otel_lens.verdicts.peers import address, blame, port
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 

@@ -1,7 +1,7 @@
 """Where packets were dropped."""
 
 from otel_lens.model.observations import Attributes
-from otel_lens.semconv.drop import LOCAL_ADDRESS, LOCAL_PORT
+from otel_lens.semconv.tcp import LOCAL_ADDRESS, LOCAL_PORT
 
 
 def socket_name(attributes: Attributes) -> str:

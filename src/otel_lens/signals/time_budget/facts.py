@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from otel_lens.model.observations import Interval
-
-#: A part of the budget, such as `disk`, and its culprit, such as `nvme0n1`, or "".
-Cause = tuple[str, str]
+from otel_lens.model.timeline import Cause
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,22 +8,22 @@ from collections.abc import Iterator
 from otel_lens import context
 from otel_lens.model import Attributes, Batch, Interval, LensError, Owner, Reading, SpanRef, Workload
 from otel_lens.model.settings import Setting, boolean, duration
-from otel_lens.model.time_budget import SlowSpan
-from otel_lens.probes.shared.probe import Probe
-from otel_lens.probes.time_budget.elsewhere import Elsewhere
-from otel_lens.probes.time_budget.foreign import Foreign
-from otel_lens.probes.time_budget.ledger import Budget, Ledger, Unfinished, keep_slowest
-from otel_lens.probes.time_budget.logs import Logs
-from otel_lens.probes.time_budget.procfs import alive
-from otel_lens.probes.time_budget.waits import Decoder, Waits
-from otel_lens.semconv import time_budget as names
+from otel_lens.semconv import timeline
+from otel_lens.sensor.probe import Probe
+from otel_lens.signals.time_budget.facts import SlowSpan
+from otel_lens.signals.time_budget.shared_work import Elsewhere
+from otel_lens.timeline.foreign import Foreign
+from otel_lens.timeline.ledger import Budget, Ledger, Unfinished, keep_slowest
+from otel_lens.timeline.logs import Logs
+from otel_lens.timeline.procfs import alive
+from otel_lens.timeline.waits import Decoder, Waits
 
 log = logging.getLogger(__name__)
 
 #: By then the `context` probe has looked at the process, so the kernel can read its spans.
 _AFTER_CONTEXT_S = 0.03
-_PARTS = {key: part for part, key in names.TIME.items()}
-_NO_TIME = dict.fromkeys(names.TIME.values(), 0.0)
+_PARTS = {key: part for part, key in timeline.TIME.items()}
+_NO_TIME = dict.fromkeys(timeline.TIME.values(), 0.0)
 
 
 class TimeBudget(Probe):
@@ -100,7 +100,7 @@ class TimeBudget(Probe):
 
     def withdraw(self, batch: Batch, dropped: list[Interval]) -> None:
         """A verdict must not hang from a budget that is not sent."""
-        gone = {span.span_id for span in dropped if span.name == names.BUDGET_SPAN}
+        gone = {span.span_id for span in dropped if span.name == timeline.BUDGET_SPAN}
         batch.facts = [f for f in batch.facts if not (isinstance(f, SlowSpan) and f.budget.span_id in gone)]
 
     def _keep_slowest(self, cut: int) -> None:
@@ -161,19 +161,21 @@ class TimeBudget(Probe):
             counted = outermost * min(observed_ns / (end - start), 1)
             seconds = _NO_TIME.copy()
             for (part, _), ns in causes.items():
-                seconds[names.TIME[part]] += ns / 1e9
+                seconds[timeline.TIME[part]] += ns / 1e9
                 spent[part] += ns * counted
             attributes: Attributes = {
-                names.SUMMARY: _summary(seconds, (end - start) / 1e9),
+                timeline.SUMMARY: _summary(seconds, (end - start) / 1e9),
                 **seconds,
-                names.PARTIAL: partial,
+                timeline.PARTIAL: partial,
             }
-            span = Interval(names.BUDGET_SPAN, owner, start, end, attributes, parent, longest_ns=end - start)
+            span = Interval(
+                timeline.BUDGET_SPAN, owner, start, end, attributes, parent, longest_ns=end - start
+            )
             batch.intervals.append(span)
             if end - start >= slow_ns and not after_the_fact:
                 batch.facts.append(SlowSpan(span, causes, partial))
         batch.readings += [
-            Reading(names.SPAN_TIME, owner.workload, {names.PART: part}, ns / 1e9)
+            Reading(timeline.SPAN_TIME, owner.workload, {timeline.PART: part}, ns / 1e9)
             for part, ns in spent.items()
             if ns
         ]

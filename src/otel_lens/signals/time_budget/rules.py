@@ -6,12 +6,12 @@ from typing import Any
 
 from otel_lens.lang import Translator, message
 from otel_lens.model import Level, Value, Verdict, Workload
-from otel_lens.model.time_budget import SlowSpan
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.semconv.time_budget import TIME_BUDGET
+from otel_lens.signals.time_budget.facts import SlowSpan
+from otel_lens.verdicts.phrases import phrases, quoted_step, step_evidence
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
-from otel_lens.verdicts.wording import phrases, quoted_step, step_evidence
 
 #: Verdicts in one batch, which is a second.
 MOST_A_WORKLOAD, MOST = 20, 50

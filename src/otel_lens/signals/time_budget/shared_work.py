@@ -8,10 +8,10 @@ from collections.abc import Collection, Hashable, Iterator
 from typing import NamedTuple
 
 from otel_lens.model import Attributes, Batch, Interval, Owner, Tally
-from otel_lens.probes.time_budget.ledger import Budget
 from otel_lens.semconv import cpu
 from otel_lens.semconv import time_budget as names
 from otel_lens.semconv.resource import CGROUP
+from otel_lens.timeline.ledger import Budget
 
 _KEPT_TICKS = 120
 _MOST_PROCESSES = 256

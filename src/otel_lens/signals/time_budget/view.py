@@ -6,7 +6,7 @@ from otel_lens.model import Totals
 from otel_lens.model.records import Point
 from otel_lens.model.text import seconds
 from otel_lens.report.tables import Row
-from otel_lens.semconv.time_budget import PART, SPAN_TIME
+from otel_lens.semconv.timeline import PART, SPAN_TIME
 
 _SHOWN_PARTS = 4
 

@@ -8,12 +8,13 @@ from itertools import pairwise
 from typing import Any
 
 from otel_lens.model import Batch, Owner, Reading
-from otel_lens.model.process import Exit
 from otel_lens.model.text import decode, printable
-from otel_lens.model.vm import QEMU, VmEnd
-from otel_lens.probes.shared.probe import Probe, Shared
+from otel_lens.model.vm import QEMU
 from otel_lens.semconv import block, cpu, memory, vm
 from otel_lens.semconv.resource import VM_NAME
+from otel_lens.sensor.probe import Probe, Shared
+from otel_lens.signals.process.facts import Exit
+from otel_lens.signals.vm.facts import VmEnd
 
 LONGEST_NAME = 64
 #: In use at once. A name is in use until its series have expired.

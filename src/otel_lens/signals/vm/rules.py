@@ -5,13 +5,14 @@ from typing import Any
 
 from otel_lens.lang import Translator, message
 from otel_lens.model import Level, Value
-from otel_lens.model.process import Exit
-from otel_lens.model.vm import VmEnd
+from otel_lens.model.vm import is_vm
 from otel_lens.semconv.vm import VM_CPU_WAIT, VM_DOWN
-from otel_lens.verdicts.cpu import WAIT_READS, is_vm, long_waits
+from otel_lens.signals.cpu.rules import WAIT_READS, long_waits
+from otel_lens.signals.process.facts import Exit
+from otel_lens.signals.vm.facts import VmEnd
+from otel_lens.verdicts.phrases import phrases
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
-from otel_lens.verdicts.wording import phrases
 
 #: They end QEMU with SIGTERM once its guest has powered off, as they do when told to stop it.
 _MANAGERS = ("libvirtd", "virtqemud", "qmeventd")

@@ -1,0 +1,7 @@
+"""Names that the `mpi` and `nccl` probes share."""
+
+from otel_lens.semconv.catalog import attribute, verdict_kind
+
+RANK = attribute("lens.rank", "int", "The caller's rank, where it is known.")
+
+COLLECTIVE_STRAGGLER = verdict_kind("collective_straggler", "One rank keeps entering collectives last.")

@@ -1,0 +1,1 @@
+"""Each thread's current application span, which becomes the parent of its events."""

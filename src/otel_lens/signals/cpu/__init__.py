@@ -1,0 +1,1 @@
+"""Time on a CPU, waits for one, and who held it meanwhile."""

@@ -1,0 +1,1 @@
+"""Operations on files, on any filesystem."""

@@ -1,0 +1,3 @@
+"""NVIDIA GPUs, and what limits the processes that use them."""
+
+NEEDS = ("block", "cuda")

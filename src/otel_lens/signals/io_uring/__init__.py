@@ -1,0 +1,3 @@
+"""Requests to io_uring, and what submitting them costs."""
+
+NEEDS = ("block",)

@@ -1,0 +1,1 @@
+"""Waits for application and kernel locks."""

@@ -1,0 +1,3 @@
+"""Time lost to reclaim and major page faults."""
+
+NEEDS = ("block",)

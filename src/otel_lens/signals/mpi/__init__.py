@@ -1,0 +1,3 @@
+"""Calls into MPI libraries."""
+
+NEEDS = ("collectives", "file")

@@ -1,0 +1,3 @@
+"""Calls into NCCL."""
+
+NEEDS = ("collectives", "cuda")

@@ -1,0 +1,1 @@
+"""Execs, exits, crashes and OOM kills."""

@@ -1,0 +1,1 @@
+"""TCP connects, retransmits and dropped packets."""

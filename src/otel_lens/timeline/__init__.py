@@ -1,0 +1,1 @@
+"""Where a thread's time went: how its current span is found, and the ledger of its waits."""
