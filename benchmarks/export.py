@@ -33,7 +33,7 @@ def spans(count):
             | {"lens.count": 1, "lens.io.size": 4096, "lens.busy_time": random.random()}
             | {"lens.block.queue_time": random.random()},
             parent=samples.PARENT,
-            signal="block.request",
+            event="block.request",
             longest_ns=random.randrange(10**7),
         )
         for _ in range(count)

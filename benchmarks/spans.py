@@ -58,7 +58,7 @@ def ours():
     owner, parent = Owner(workload, *PROCESS.values()), SpanRef(os.urandom(16), os.urandom(8))
     exporter = Exporter(workload, output=None, network=True, metric_interval_s=3600)
     span = functools.partial(
-        Interval, "block read", owner, parent=parent, signal=block.REQUEST, longest_ns=5000
+        Interval, "block read", owner, parent=parent, event=block.REQUEST, longest_ns=5000
     )
 
     def send(seen):

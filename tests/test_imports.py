@@ -13,15 +13,18 @@ MAY_IMPORT = {
     "semconv": set(),
     "model": {"semconv"},
     "context": {"semconv"},
-    "bpf": BASE,
+    "loader": BASE,
     "workload": BASE,
     "lang": BASE,
     "invoker": BASE,
-    "probes": BASE | {"bpf", "workload", "context"},
+    "sensor": BASE | {"loader", "workload"},
+    "timeline": BASE | {"loader", "workload", "sensor", "context"},
     "verdicts": BASE | {"lang"},
     "export": BASE | {"invoker"},
     "report": BASE | {"lang", "invoker"},
 }
+#: Asks which signals there are, and names none.
+DISCOVERY = "otel_lens.signals"
 
 
 def imported(file):
@@ -43,6 +46,7 @@ def test_a_part_imports_only_those_beneath_it(part):
         for file in files
         for name in imported(file)
         if name.startswith("otel_lens.")
+        and name != DISCOVERY
         and name.split(".")[1] not in {part, "__version__", *MAY_IMPORT[part]}
     ]
     assert wrong == []
@@ -58,7 +62,7 @@ def test_the_command_line_starts_with_nothing_heavy():
         "google",
         "opentelemetry",
         "ctypes",
-        "otel_lens.probes",
+        "otel_lens.sensor",
         "otel_lens.semconv",
         "otel_lens.verdicts",
     }

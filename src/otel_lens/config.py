@@ -43,7 +43,7 @@ def _probes(value: object) -> dict[str, bool]:
     if not words or set(named) - set(PROBES):
         raise ValueError(f"probes from {', '.join(PROBES)}, or `all`")
     wanted |= dict.fromkeys(named, True)
-    return {need: False for name in wanted for need in PROBES[name].needs} | wanted
+    return {need: False for name in wanted for need in PROBES[name].reads_probes} | wanted
 
 
 def _path(value: object) -> Path | None:

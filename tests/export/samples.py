@@ -23,10 +23,10 @@ AGENT = workload("otel-lens")
 OWNER = Owner(workload("checkout"), 4242, "python3")
 
 
-def tally(signal=block.REQUEST, attributes=READ, count=23, each_ns=3_000_000, owner=OWNER):
+def tally(event=block.REQUEST, attributes=READ, count=23, each_ns=3_000_000, owner=OWNER):
     totals = Totals(count, count * 4096, count * each_ns, count * 1000, each_ns)
     totals.buckets[bisect_left(common.BOUNDS_NS, each_ns)] = count
-    return Tally(signal, owner, attributes, totals)
+    return Tally(event, owner, attributes, totals)
 
 
 def interval(name="block read", attributes=READ, owner=OWNER, **fields):
@@ -56,8 +56,8 @@ def busy_batch(tick=0):
         tick,
         tallies=[tally(), tally(tcp.CONNECT, REFUSED, 7, 40_000), tally(tcp.RETRANSMIT, REFUSED, 3, 0)],
         intervals=[
-            interval(parent=PARENT, signal=block.REQUEST, longest_ns=3_000_000),
-            interval("tcp connect", REFUSED, signal=tcp.CONNECT, longest_ns=40_000),
+            interval(parent=PARENT, event=block.REQUEST, longest_ns=3_000_000),
+            interval("tcp connect", REFUSED, event=tcp.CONNECT, longest_ns=40_000),
         ],
         readings=[Reading(common.INCIDENTS_OPEN, OWNER.workload, {common.VERDICT_KIND: "disk_slow"}, 1)],
         drops=[Drop("block", "ring_full", 2)],

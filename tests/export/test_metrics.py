@@ -35,7 +35,7 @@ def test_a_tally_without_a_required_attribute_is_left_out():
 
 
 def test_a_new_signal_needs_only_its_declaration(monkeypatch):
-    declared = Metric("lens.new.time", "counter", "s", "", ("kind",), signal="new", measure="busy_time")
+    declared = Metric("lens.new.time", "counter", "s", "", ("kind",), event="new", measure="busy_time")
     monkeypatch.setitem(METRICS, declared.name, declared)
     (point,) = totals_after(Metrics(AGENT), batch(tallies=[tally("new", {"kind": "a", "b": 1})]), declared)
     assert (point.attributes, point.value) == ({"kind": "a"}, 0.069)
@@ -83,8 +83,8 @@ def test_totals_stay_whole_past_every_limit_and_room_returns():
 
 
 def test_each_bucket_keeps_its_longest_exemplar_until_collected():
-    spans = [interval(signal=block.REQUEST, longest_ns=ns) for ns in (2_100_000, 3_000_000, 2_500_000, 900)]
-    other_disk = interval(attributes=READ | {block.DEVICE: "sdb"}, signal=block.REQUEST, longest_ns=10**9)
+    spans = [interval(event=block.REQUEST, longest_ns=ns) for ns in (2_100_000, 3_000_000, 2_500_000, 900)]
+    other_disk = interval(attributes=READ | {block.DEVICE: "sdb"}, event=block.REQUEST, longest_ns=10**9)
     metrics = Metrics(AGENT)
     metrics.add_batch(batch(tallies=[tally()]))
     metrics.add_exemplars([*spans, other_disk, interval()])

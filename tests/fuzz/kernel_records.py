@@ -37,7 +37,7 @@ class Records:
     def __init__(self, sensor):
         self._sensor, self._kernel = sensor, sensor.shared.kernel
         self._signals = {
-            signal.name: (probe, signal) for probe in sensor.probes for signal in probe.signals()
+            signal.name: (probe, signal) for probe in sensor.probes for signal in probe.event_kinds()
         }
         self._waiting = {"notices": [], "totals": [], "spans": []}
         self._kernel.barrier.wait = lambda: None
@@ -66,7 +66,7 @@ class Records:
         for name, value in fields.items():
             setattr(detail, name, value)
         series = getattr(key, "series", key)
-        series.signal, sums.count = named(f"{probe.name}_signal")[signal.number], sums.count or 1
+        series.kind, sums.count = named(f"{probe.name}_events")[signal.number], sums.count or 1
         ctypes.memmove(series.detail, bytes(detail), ctypes.sizeof(detail))
         self._waiting[table].append((key, sums))
         return series, sums

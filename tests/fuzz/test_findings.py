@@ -50,7 +50,7 @@ def test_a_full_socket_without_a_port_gets_its_verdict(records, reason, case):
 
 
 def test_a_recorded_drop_with_a_port_but_no_address_is_reported():
-    (metric,) = (metric for metric in METRICS.values() if metric.signal == tcp.DROP)
+    (metric,) = (metric for metric in METRICS.values() if metric.event == tcp.DROP)
     report, text = Report(), io.StringIO()
     attributes = {tcp.REASON: "SOCKET_RCVBUFF", tcp.LOCAL_PORT: 53}
     report.add(Point(metric, samples.OWNER.workload, attributes, 1, 2, 23))

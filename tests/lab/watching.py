@@ -38,7 +38,7 @@ class Seen(Batch):
         return self
 
     def of(self, signal, where=None):
-        return [t for t in self.tallies if t.signal == signal and _matches(t.attributes, where)]
+        return [t for t in self.tallies if t.event == signal and _matches(t.attributes, where)]
 
     def total(self, signal, where=None, *, owner=lambda owner: True):
         totals = Totals()

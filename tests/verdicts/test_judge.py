@@ -117,7 +117,7 @@ def test_overflow_tallies_are_not_judged_but_make_a_verdict_lossy():
 
 def test_examples_are_spans_of_the_events_judged():
     def span(tally, ms):
-        return Interval("tcp connect", tally.owner, 0, 1, tally.attributes, None, tally.signal, ms * MS)
+        return Interval("tcp connect", tally.owner, 0, 1, tally.attributes, None, tally.event, ms * MS)
 
     refused = connects(6, REFUSED)
     longest = span(refused, 2)
@@ -245,6 +245,8 @@ def test_every_rule_is_a_declared_kind():
 
 
 def test_verdicts_import_only_the_model_and_the_names():
-    code = "import sys, otel_lens.verdicts; print(*(m for m in sys.modules if m.startswith('otel_lens.')))"
+    code = (
+        "import sys, otel_lens.verdicts.judge; print(*(m for m in sys.modules if m.startswith('otel_lens.')))"
+    )
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert {module.split(".")[1] for module in modules} == {"verdicts", "model", "semconv", "lang"}
+    assert {module.split(".")[1] for module in modules} == {"verdicts", "signals", "model", "semconv", "lang"}

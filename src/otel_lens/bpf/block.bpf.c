@@ -55,7 +55,7 @@ LENS_INLINE struct gendisk *disk_of(struct bio *bio)
 
 #define BIOS_A_REQUEST LENS_LOOP(512, 128)
 
-enum block_signal { SIGNAL_REQUEST = LENS_SIGNAL(0) };
+enum block_events { EVENT_REQUEST = LENS_EVENT(0) };
 enum block_operation { OPERATION_READ, OPERATION_WRITE, OPERATION_FLUSH, OPERATION_DISCARD, OPERATION_OTHER };
 
 struct block_request {
@@ -64,7 +64,7 @@ struct block_request {
 	u8 writeback;
 };
 
-LENS_EXPORT(enum, block_signal);
+LENS_EXPORT(enum, block_events);
 LENS_EXPORT(enum, block_operation);
 LENS_EXPORT(struct, block_request);
 
@@ -121,7 +121,7 @@ LENS_FUNC u32 complete_bio(u64 address, u32 left, int status, int last)
 		struct block_request *request = LENS_DETAIL(&event, struct block_request);
 
 		/* A flush is never issued itself: the kernel sends one of its own for all who wait. */
-		lens_begin(&event, SIGNAL_REQUEST, &queued->origin, queued->issued ?: queued->queued);
+		lens_begin(&event, EVENT_REQUEST, &queued->origin, queued->issued ?: queued->queued);
 		event.size = queued->merged_bytes + taken;
 		event.queue_ns = event.start > queued->queued ? event.start - queued->queued : 0;
 		event.key.series.error = status;

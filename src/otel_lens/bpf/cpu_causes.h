@@ -85,7 +85,7 @@ LENS_FUNC int record_span(u64 start, u64 end, u64 turn, u64 throttled)
 
 	if (!history || !thread || !lens)
 		return 0;
-	lens_begin(&event, SIGNAL_WAIT, &thread->origin, start);
+	lens_begin(&event, EVENT_WAIT, &thread->origin, start);
 	event.end = end;
 	LENS_DETAIL(&event, struct cpu_wait)->throttled = throttled;
 	if (!throttled)

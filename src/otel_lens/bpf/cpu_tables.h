@@ -6,13 +6,13 @@
 #define TURNS 16
 #define THREAD_SAMPLES 4
 
-enum cpu_signal { SIGNAL_WAIT = LENS_SIGNAL(0) };
+enum cpu_events { EVENT_WAIT = LENS_EVENT(0) };
 enum cpu_reason { REASON_HOLDER, REASON_OWN_JOB, REASON_KERNEL, REASON_QUOTA, REASON_SYSCALL };
 
 struct cpu_wait { u64 throttled; };
 struct cpu_name { char text[16]; };
 
-LENS_EXPORT(enum, cpu_signal);
+LENS_EXPORT(enum, cpu_events);
 LENS_EXPORT(enum, cpu_reason);
 LENS_EXPORT(struct, cpu_wait);
 LENS_EXPORT(struct, cpu_name);

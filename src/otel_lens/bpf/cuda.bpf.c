@@ -3,13 +3,13 @@
 #include "cuda_functions.h"
 #include "time_budget.h"
 
-enum cuda_signal {
-	SIGNAL_LAUNCH = LENS_SIGNAL(OPERATION_LAUNCH),
-	SIGNAL_MEMCPY,
-	SIGNAL_SYNC,
-	SIGNAL_ALLOC,
-	SIGNAL_PIN,
-	SIGNAL_CPU,
+enum cuda_events {
+	EVENT_LAUNCH = LENS_EVENT(OPERATION_LAUNCH),
+	EVENT_MEMCPY,
+	EVENT_SYNC,
+	EVENT_ALLOC,
+	EVENT_PIN,
+	EVENT_CPU,
 	NOTICE_NAME,
 	NOTICE_LAUNCHING,
 };
@@ -50,7 +50,7 @@ struct cuda_launcher {
 	u64 named_for, named, kernels[NAMED_KERNELS];
 };
 
-LENS_EXPORT(enum, cuda_signal);
+LENS_EXPORT(enum, cuda_events);
 LENS_EXPORT(enum, cuda_function);
 LENS_EXPORT(enum, cuda_operation);
 LENS_EXPORT(enum, cuda_end);
@@ -210,7 +210,7 @@ LENS_INLINE int count_launch(u64 function, u64 kernel, u64 stream)
 
 	if (!lens || !state || !lens_origin(lens, &origin))
 		return 0;
-	lens_begin(&event, SIGNAL_LAUNCH, &origin, 0);
+	lens_begin(&event, EVENT_LAUNCH, &origin, 0);
 	event.start = event.end - estimate(lens, state, event.end);
 	*LENS_DETAIL(&event, struct cuda_detail) = (struct cuda_detail){.function = function, .estimated = true};
 	*LENS_NOTE(&event, struct cuda_note) = (struct cuda_note){kernel_in_span(lens, &event, kernel), stream};
@@ -275,7 +275,7 @@ LENS_FUNC int report_name(u64 owner, u64 handle, u64 name, u64 same_as)
 
 LENS_FUNC int count_cpu(u64 owner, u64 ns)
 {
-	struct lens_series series = {.owner = owner, .signal = SIGNAL_CPU};
+	struct lens_series series = {.owner = owner, .kind = EVENT_CPU};
 	struct lens_state *lens = lens_state();
 	struct lens_totals *sums = lens && ns ? lens_totals(lens, &series, lens_epoch(lens)) : NULL;
 
@@ -295,7 +295,7 @@ LENS_INLINE int record(struct gpu_call *call, s16 result, bool timed, bool launc
 		return 0;
 	if (!launches && call->operation == OPERATION_NAME)
 		return timed && !result ? report_name(origin.owner, lens_user_word(call->to), call->from, call->handle) : 0;
-	lens_begin(&event, LENS_SIGNAL(call->operation), &origin, call->start);
+	lens_begin(&event, LENS_EVENT(call->operation), &origin, call->start);
 	event.key.series.error = result;
 	event.size = result && call->operation == OPERATION_MEMCPY ? 0 : call->size;
 	if (launches) {

@@ -9,13 +9,13 @@
 #define NEW_NAMES_A_SECOND 500
 #define MUSL_LOADER 0x2d6c73756d2d646cULL /* "ld-musl-" */
 
-enum dns_signal { SIGNAL_LOOKUP = LENS_SIGNAL(0) };
+enum dns_events { EVENT_LOOKUP = LENS_EVENT(0) };
 
 struct dns_question {
 	u64 name; /* its key in dns_names, or 0 if it was not kept */
 };
 
-LENS_EXPORT(enum, dns_signal);
+LENS_EXPORT(enum, dns_events);
 LENS_EXPORT(struct, dns_question);
 
 struct lookup {
@@ -101,7 +101,7 @@ LENS_FUNC int record_lookup(u64 thread, u64 name, int error)
 
 	if (!lookup || !lens)
 		return 0;
-	lens_begin(&event, SIGNAL_LOOKUP, &lookup->origin, lookup->start);
+	lens_begin(&event, EVENT_LOOKUP, &lookup->origin, lookup->start);
 	event.key.series.error = error;
 	LENS_DETAIL(&event, struct dns_question)->name = name;
 	lens_record(lens, &event);

@@ -4,7 +4,7 @@
 #include "enclose.h"
 #include "file_lookup.h"
 
-enum file_signal { SIGNAL_CALL = LENS_SIGNAL(0) };
+enum file_events { EVENT_CALL = LENS_EVENT(0) };
 enum file_operation { FILE_READ, FILE_WRITE, FILE_FSYNC, FILE_OPEN, FILE_CREATE, FILE_MKDIR, FILE_UNLINK, FILE_RMDIR };
 
 /* Mounts and paths are keys in file_paths. Only the paths that a verdict may name tell totals apart. */
@@ -17,7 +17,7 @@ struct file_note {
 	u64 path;
 };
 
-LENS_EXPORT(enum, file_signal);
+LENS_EXPORT(enum, file_events);
 LENS_EXPORT(enum, file_operation);
 LENS_EXPORT(struct, file_detail);
 LENS_EXPORT(struct, file_note);
@@ -116,7 +116,7 @@ LENS_INLINE void describe(struct lens_event *event, struct file_call *call, bool
 	struct file_target *target = of_source ? &call->source : &call->target;
 
 	*event = (struct lens_event){
-		.key = {.series = {.owner = call->origin.owner, .signal = SIGNAL_CALL}, .origin = call->origin},
+		.key = {.series = {.owner = call->origin.owner, .kind = EVENT_CALL}, .origin = call->origin},
 		.start = call->start,
 		.end = call->end,
 	};

@@ -9,13 +9,13 @@ struct inode___uring { unsigned short i_mode; };
 struct file___uring { struct inode___uring *f_inode; };
 KERNEL_TYPES_END
 
-enum io_uring_signal { SIGNAL_SUBMISSION = LENS_SIGNAL(0), SIGNAL_COMPLETION };
+enum io_uring_events { EVENT_SUBMISSION = LENS_EVENT(0), EVENT_COMPLETION };
 
 struct io_uring_detail {
 	u8 opcode;
 };
 
-LENS_EXPORT(enum, io_uring_signal);
+LENS_EXPORT(enum, io_uring_events);
 LENS_EXPORT(struct, io_uring_detail);
 
 /* Sets of opcodes, numbered as in semconv/io_uring.py. */
@@ -68,7 +68,7 @@ LENS_INLINE struct uring_ring *find_or_add_ring(struct lens_state *lens, u64 add
 
 LENS_FUNC int count_submission(u64 owner, u64 opcode)
 {
-	struct lens_series series = {.owner = owner, .signal = SIGNAL_SUBMISSION, .detail = {opcode}};
+	struct lens_series series = {.owner = owner, .kind = EVENT_SUBMISSION, .detail = {opcode}};
 	struct lens_state *lens = lens_state();
 
 	if (lens)
@@ -127,7 +127,7 @@ LENS_INLINE void record(struct lens_state *lens, struct uring_pending *pending, 
 {
 	struct lens_event event;
 
-	lens_begin(&event, SIGNAL_COMPLETION, &pending->origin, pending->start);
+	lens_begin(&event, EVENT_COMPLETION, &pending->origin, pending->start);
 	if (!pending->start)
 		event.start = event.end;
 	pending->start = event.end; /* for a multishot request's next */

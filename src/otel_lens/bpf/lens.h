@@ -8,7 +8,7 @@
 enum lens_probe { PROBE_NUMBER = LENS_PROBE };
 LENS_EXPORT(enum, lens_probe);
 
-#define LENS_SIGNAL(n) (LENS_PROBE << 8 | (n))
+#define LENS_EVENT(n) (LENS_PROBE << 8 | (n))
 
 /* Events that end in one slice and are short enough fold, so that no folded span lasts over a second. */
 #define SLICE_NS 600000000ULL
@@ -32,10 +32,10 @@ struct lens_event {
 #define LENS_DETAIL(event, type) LENS_AS(type, (event)->key.series.detail)
 #define LENS_NOTE(event, type) LENS_AS(type, (event)->key.note)
 
-LENS_INLINE void lens_begin(struct lens_event *event, u16 signal, const struct lens_origin *origin, u64 start)
+LENS_INLINE void lens_begin(struct lens_event *event, u16 kind, const struct lens_origin *origin, u64 start)
 {
 	*event = (struct lens_event){
-		.key = {.series = {.owner = origin->owner, .signal = signal}, .origin = *origin},
+		.key = {.series = {.owner = origin->owner, .kind = kind}, .origin = *origin},
 		.start = start,
 		.end = bpf_ktime_get_boot_ns(),
 	};
@@ -70,7 +70,7 @@ LENS_INLINE struct lens_totals *lens_totals(struct lens_state *lens, struct lens
 	series->epoch = epoch;
 	sums = lens_find_or_add(lens, MAP(totals), series, epoch);
 	if (!sums) {
-		struct lens_series rest = {.epoch = epoch, .signal = series->signal};
+		struct lens_series rest = {.epoch = epoch, .kind = series->kind};
 
 		lens_drop(lens, DROP_SERIES_FULL);
 		sums = lens_find_or_add(lens, MAP(overflow), &rest, epoch);

@@ -5,14 +5,14 @@
 #include "lens.h"
 #include "syscall.h"
 
-enum lock_signal { SIGNAL_WAIT = LENS_SIGNAL(0) };
+enum lock_events { EVENT_WAIT = LENS_EVENT(0) };
 enum lock_kind { KIND_NONE, KIND_APPLICATION, KIND_KERNEL_MUTEX, KIND_KERNEL_RWSEM, KIND_KERNEL_OTHER };
 
 struct lock_detail {
 	u32 kind;
 };
 
-LENS_EXPORT(enum, lock_signal);
+LENS_EXPORT(enum, lock_events);
 LENS_EXPORT(enum, lock_kind);
 LENS_EXPORT(struct, lock_detail);
 
@@ -206,7 +206,7 @@ LENS_FUNC int end_wait(u64 task)
 	if (!wait || !lens)
 		return 0;
 	if (wait->kind && wait->end) { /* with no wake-up, it never slept */
-		lens_begin(&event, SIGNAL_WAIT, &wait->origin, wait->start);
+		lens_begin(&event, EVENT_WAIT, &wait->origin, wait->start);
 		event.end = wait->end;
 		LENS_DETAIL(&event, struct lock_detail)->kind = wait->kind;
 		lens_record(lens, &event);

@@ -18,14 +18,14 @@ struct sched_info___memory { u64 run_delay; };
 struct task_struct___memory { unsigned long min_flt, maj_flt, jobctl; struct sched_info___memory sched_info; };
 KERNEL_TYPES_END
 
-enum memory_signal { SIGNAL_RECLAIM = LENS_SIGNAL(0), SIGNAL_MAJOR_FAULT = LENS_SIGNAL(1) };
+enum memory_events { EVENT_RECLAIM = LENS_EVENT(0), EVENT_MAJOR_FAULT = LENS_EVENT(1) };
 enum memory_cause { CAUSE_MAJOR_FAULT, CAUSE_HOST_RECLAIM, CAUSE_CGROUP_RECLAIM, CAUSE_NODE_RECLAIM };
 
 struct memory_stall {
 	u32 cause;
 };
 
-LENS_EXPORT(enum, memory_signal);
+LENS_EXPORT(enum, memory_events);
 LENS_EXPORT(enum, memory_cause);
 LENS_EXPORT(struct, memory_stall);
 
@@ -78,7 +78,7 @@ LENS_FUNC int end_reclaim(u32 cause)
 
 	if (!reclaim || !lens)
 		return 0;
-	lens_begin(&event, SIGNAL_RECLAIM, &reclaim->origin, reclaim->start);
+	lens_begin(&event, EVENT_RECLAIM, &reclaim->origin, reclaim->start);
 	LENS_DETAIL(&event, struct memory_stall)->cause = cause;
 	lens_record(lens, &event);
 	bpf_map_delete_elem(MAP(reclaims), &task);
@@ -142,7 +142,7 @@ LENS_FUNC int record_timed_fault(void)
 
 	if (!faulter || !lens)
 		return 0;
-	lens_begin(&event, SIGNAL_MAJOR_FAULT, &faulter->origin, faulter->woke - faulter->slept_ns);
+	lens_begin(&event, EVENT_MAJOR_FAULT, &faulter->origin, faulter->woke - faulter->slept_ns);
 	event.end = faulter->woke;
 	lens_record(lens, &event);
 	return 0;
@@ -150,7 +150,7 @@ LENS_FUNC int record_timed_fault(void)
 
 LENS_FUNC int count_untimed_faults(u64 faults)
 {
-	struct lens_series series = {.signal = SIGNAL_MAJOR_FAULT};
+	struct lens_series series = {.kind = EVENT_MAJOR_FAULT};
 	struct lens_state *lens = lens_state();
 	struct lens_origin origin;
 

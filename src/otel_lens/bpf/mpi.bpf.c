@@ -26,7 +26,7 @@ struct task_struct___mpi {
 KERNEL_TYPES_END
 
 /* The work before a collective has its CPU time as its size. */
-enum mpi_signal { SIGNAL_CALL = LENS_SIGNAL(0), SIGNAL_SIZED_CALL, SIGNAL_WORK, NOTICE_HANDLER };
+enum mpi_events { EVENT_CALL = LENS_EVENT(0), EVENT_SIZED_CALL, EVENT_WORK, NOTICE_HANDLER };
 
 struct mpi_detail {
 	u64 owner;
@@ -53,7 +53,7 @@ struct mpi_thread {
 	struct clocks work; /* since its last collective */
 };
 
-LENS_EXPORT(enum, mpi_signal);
+LENS_EXPORT(enum, mpi_events);
 LENS_EXPORT(struct, mpi_detail);
 LENS_EXPORT(struct, mpi_handler);
 LENS_MAP(mpi_threads, MAP_HASH, u64, struct mpi_thread, 4096);
@@ -128,7 +128,7 @@ LENS_FUNC int record_call(u64 end, u64 measured, s32 error)
 
 	if (!lens || !function)
 		return 0;
-	lens_begin(&event, SIGNAL_CALL + ((sizing ^ sizing >> 1) & 1), &thread->origin, thread->start);
+	lens_begin(&event, EVENT_CALL + ((sizing ^ sizing >> 1) & 1), &thread->origin, thread->start);
 	event.end = end;
 	event.size = measured >> 2;
 	event.key.series.error = error;
@@ -148,7 +148,7 @@ LENS_FUNC int record_work(void)
 
 	if (!lens || !thread)
 		return 0;
-	lens_begin(&event, SIGNAL_WORK, &thread->origin, 0);
+	lens_begin(&event, EVENT_WORK, &thread->origin, 0);
 	event.end = thread->work.own;
 	event.size = thread->work.ran;
 	LENS_DETAIL(&event, struct mpi_detail)->owner = thread->origin.owner;

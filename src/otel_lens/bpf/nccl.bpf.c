@@ -6,7 +6,7 @@
 #define MOST_DEVICES 16
 #define IN_PROGRESS 7 /* how a non-blocking communicator says yes */
 
-enum nccl_signal { SIGNAL_CALL = LENS_SIGNAL(0) };
+enum nccl_events { EVENT_CALL = LENS_EVENT(0) };
 enum nccl_kind { COLLECTIVE, PLAIN, CREATION };
 
 struct nccl_detail {
@@ -26,7 +26,7 @@ struct nccl_communicator {
 	u64 entered[RECENT];
 };
 
-LENS_EXPORT(enum, nccl_signal);
+LENS_EXPORT(enum, nccl_events);
 LENS_EXPORT(struct, nccl_detail);
 LENS_MAP(communicators, MAP_HASH, struct nccl_handle, struct nccl_communicator, 1024);
 
@@ -143,7 +143,7 @@ LENS_INLINE int record(struct gpu_call *call, s16 result, bool timed)
 		for (int i = 0; i < MOST_DEVICES && i < call->stream; i++)
 			remember(call->pid, lens_user_word(call->to + 8 * i), call->from, rank + i);
 	}
-	lens_begin(&event, SIGNAL_CALL, &origin, call->start);
+	lens_begin(&event, EVENT_CALL, &origin, call->start);
 	event.key.series.error = result;
 	event.size = result ? 0 : call->size;
 	*LENS_DETAIL(&event, struct nccl_detail) = (struct nccl_detail){call->function, rank};

@@ -30,15 +30,15 @@ KERNEL_TYPES_END
 
 enum cgroup_subsys_id { memory_cgrp_id };
 
-enum process_signal { SIGNAL_EXEC = LENS_SIGNAL(0), SIGNAL_EXIT = LENS_SIGNAL(1) };
-enum process_notice { NOTICE_ARGUMENTS = LENS_SIGNAL(0), NOTICE_EXIT = LENS_SIGNAL(1) };
+enum process_events { EVENT_EXEC = LENS_EVENT(0), EVENT_EXIT = LENS_EVENT(1) };
+enum process_notice { NOTICE_ARGUMENTS = LENS_EVENT(0), NOTICE_EXIT = LENS_EVENT(1) };
 
 struct process_status {
 	u32 status; /* as wait() gives it, without the core flag */
 };
 
 /* The last of ENDINGS that was sent to a process. */
-struct process_blow {
+struct process_ending {
 	u16 signal;
 	u16 by_kernel;
 	u32 sender; /* or the task that the kernel interrupted, or whose allocation failed */
@@ -58,7 +58,7 @@ struct process_exit {
 	u16 out_of_memory;
 	u8 forked; /* and never called exec */
 	u8 session_leader;
-	struct process_blow blow;
+	struct process_ending ending;
 };
 
 struct process_arguments {
@@ -68,7 +68,7 @@ struct process_arguments {
 	u8 text[1024];
 };
 
-LENS_EXPORT(enum, process_signal);
+LENS_EXPORT(enum, process_events);
 LENS_EXPORT(enum, process_notice);
 LENS_EXPORT(struct, process_status);
 LENS_EXPORT(struct, process_exit);
@@ -77,7 +77,7 @@ LENS_EXPORT(struct, process_arguments);
 /* Most processes need none. */
 struct life {
 	struct lens_parent born_in, crashed_in;
-	struct process_blow blow;
+	struct process_ending ending;
 };
 
 /* Both by life_of(). They evict, so that a task whose freeing goes unseen takes no room for good. */
@@ -154,9 +154,9 @@ LENS_FUNC int tell_exit(u32 status, u64 key)
 	if (life) {
 		exit->origin.parent = life->born_in;
 		exit->crashed_in = life->crashed_in;
-		bpf_probe_read_kernel(&exit->blow, sizeof(exit->blow), &life->blow);
+		bpf_probe_read_kernel(&exit->ending, sizeof(exit->ending), &life->ending);
 		/* The mark alone is also given to a process that is dying anyway. */
-		if (life->blow.signal == SIGKILL && life->blow.by_kernel && KREAD(signal, oom_mm))
+		if (life->ending.signal == SIGKILL && life->ending.by_kernel && KREAD(signal, oom_mm))
 			exit->out_of_memory = true;
 	}
 	bpf_ringbuf_submit(exit, lens_ring_flags());
@@ -177,7 +177,7 @@ LENS_FUNC int count_exit(u32 status, u64 key)
 	if ((KREAD(signal, nr_threads) > 1 || KREAD(signal, sum_sched_runtime)) &&
 	    (int)bpf_map_update_elem(MAP(ended), &key, lens->zeros, MAP_IF_NEW) == -EEXIST)
 		return 0;
-	lens_begin(&event, SIGNAL_EXIT, &origin, KREAD(leader, start_boottime));
+	lens_begin(&event, EVENT_EXIT, &origin, KREAD(leader, start_boottime));
 	LENS_DETAIL(&event, struct process_status)->status = status;
 	lens_add_to_totals(lens, &event);
 	return 1;
@@ -219,7 +219,7 @@ LENS_INLINE u32 read_arguments(void *to, u64 room)
 LENS_HOOK(sched_process_exec, 3)
 {
 	u32 zero = 0, *wanted = bpf_map_lookup_elem(MAP(send_arguments), &zero);
-	struct lens_series series = {.signal = SIGNAL_EXEC};
+	struct lens_series series = {.kind = EVENT_EXEC};
 	struct lens_state *lens = lens_state();
 	struct process_arguments *arguments;
 	struct lens_origin origin;
@@ -306,8 +306,8 @@ LENS_FUNC int note_full_cgroup(u64 address, u64 key)
 	}
 	cgroup = KREAD(fullest, css.cgroup);
 	node = KREAD(cgroup, kn);
-	life->blow.limit_pages = KREAD(fullest, memory.max);
-	bpf_probe_read_kernel_str(life->blow.cgroup, sizeof(life->blow.cgroup), KREAD(node, name));
+	life->ending.limit_pages = KREAD(fullest, memory.max);
+	bpf_probe_read_kernel_str(life->ending.cgroup, sizeof(life->ending.cgroup), KREAD(node, name));
 	return 0;
 }
 
@@ -327,15 +327,15 @@ LENS_HOOK(signal_generate, 5)
 		return 0;
 	key = life_of((void *)ctx[2]);
 	life = find_or_add_life(lens, key);
-	if (!life || life->blow.signal == SIGKILL)
+	if (!life || life->ending.signal == SIGKILL)
 		return 0;
 	leader = KREAD(task, group_leader);
-	life->blow.signal = signal;
-	life->blow.by_kernel = ctx[1] == SEND_SIG_PRIV;
-	life->blow.sender = lens_pid(lens);
-	bpf_probe_read_kernel_str(life->blow.sender_name, sizeof(life->blow.sender_name), &leader->comm);
+	life->ending.signal = signal;
+	life->ending.by_kernel = ctx[1] == SEND_SIG_PRIV;
+	life->ending.sender = lens_pid(lens);
+	bpf_probe_read_kernel_str(life->ending.sender_name, sizeof(life->ending.sender_name), &leader->comm);
 	for_cgroup = bpf_map_lookup_elem(MAP(last_reclaims), &task);
-	if (signal == SIGKILL && life->blow.by_kernel && for_cgroup && *for_cgroup)
+	if (signal == SIGKILL && life->ending.by_kernel && for_cgroup && *for_cgroup)
 		note_full_cgroup(ctx[2], key);
 	return 0;
 }

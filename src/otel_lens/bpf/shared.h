@@ -127,7 +127,7 @@ struct lens_cgroup {
 struct lens_series {
 	u64 owner;
 	u32 epoch;
-	u16 signal;
+	u16 kind; /* of event, from LENS_EVENT */
 	s16 error;
 	u64 detail[3]; /* the probe's own struct */
 };
@@ -150,7 +150,7 @@ struct lens_span {
 	u64 count, size, busy_ns, queue_ns, longest_ns;
 };
 
-/* Notices are rare. Each begins with a u32 that says which it is; a probe numbers its own with LENS_SIGNAL. */
+/* Notices are rare. Each begins with a u32 that says which it is; a probe numbers its own with LENS_EVENT. */
 enum lens_notice { NOTICE_ARRIVAL, NOTICE_DEPARTURE, NOTICE_MAPPING, NOTICE_COMMAND_LINE };
 
 struct lens_arrival {

@@ -37,7 +37,7 @@ struct sk_buff { struct sock *sk; char cb[48]; };
 KERNEL_TYPES_END
 #endif
 
-enum tcp_signal { SIGNAL_CONNECT = LENS_SIGNAL(0), SIGNAL_RETRANSMIT, SIGNAL_DROP, NOTICE_CROWDING };
+enum tcp_events { EVENT_CONNECT = LENS_EVENT(0), EVENT_RETRANSMIT, EVENT_DROP, NOTICE_CROWDING };
 
 struct tcp_peer {
 	u32 address[4]; /* IPv4 is mapped into IPv6 */
@@ -45,7 +45,7 @@ struct tcp_peer {
 	u16 syn_retransmits;
 };
 
-LENS_EXPORT(enum, tcp_signal);
+LENS_EXPORT(enum, tcp_events);
 LENS_EXPORT(struct, tcp_peer);
 
 struct connecting {
@@ -136,7 +136,7 @@ LENS_FUNC u64 inherited_owner(u64 socket)
 
 LENS_FUNC int count_retransmits(u64 common, u64 owner, u32 port, u32 segments)
 {
-	struct lens_series series = {.owner = owner, .signal = SIGNAL_RETRANSMIT};
+	struct lens_series series = {.owner = owner, .kind = EVENT_RETRANSMIT};
 	struct tcp_peer *peer = (void *)series.detail;
 	struct lens_state *lens = lens_state();
 
@@ -164,7 +164,7 @@ LENS_INLINE void record_connect(struct lens_state *lens, struct connecting *conn
 {
 	struct lens_event event;
 
-	lens_begin(&event, SIGNAL_CONNECT, &connecting->origin, connecting->start);
+	lens_begin(&event, EVENT_CONNECT, &connecting->origin, connecting->start);
 	event.key.series.error = error;
 	*LENS_DETAIL(&event, struct tcp_peer) = connecting->peer;
 	lens_record(lens, &event);

@@ -89,7 +89,7 @@ LENS_INLINE struct tcp_drop drop_at(struct sock_common *common, u16 reason)
 
 LENS_INLINE void count_drops(u64 owner, struct tcp_drop drop, u32 packets)
 {
-	struct lens_series series = {.owner = owner, .signal = SIGNAL_DROP};
+	struct lens_series series = {.owner = owner, .kind = EVENT_DROP};
 	struct lens_state *lens = lens_state();
 
 	*(struct tcp_drop *)series.detail = drop;

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
-from otel_lens.export.environment import Signal
+from otel_lens.export.environment import OtlpSignal
 from otel_lens.model import Attributes, Interval, Value, Workload
 from otel_lens.model.records import Point
 from otel_lens.semconv import Metric
@@ -30,12 +30,12 @@ class Encoding(Protocol):
     def span(self, interval: Interval, verdict: Attributes | None) -> bytes: ...
     def point(self, point: Point) -> bytes: ...
     def metric(self, metric: Metric, points: list[bytes], temporality: int) -> bytes: ...
-    def resource(self, signal: Signal, attributes: Attributes, items: list[bytes]) -> bytes: ...
-    def request(self, signal: Signal, resources: list[bytes]) -> bytes: ...
+    def resource(self, signal: OtlpSignal, attributes: Attributes, items: list[bytes]) -> bytes: ...
+    def request(self, signal: OtlpSignal, resources: list[bytes]) -> bytes: ...
 
 
 class Request(NamedTuple):
-    signal: Signal
+    signal: OtlpSignal
     body: bytes
     #: Spans or points.
     items: int
@@ -74,7 +74,7 @@ class Packer:
         return self._pack("metrics", ((point.workload, point.metric, encode(point)) for point in points))
 
     def _pack(
-        self, signal: Signal, items: Iterable[tuple[Workload, Metric | None, bytes]]
+        self, signal: OtlpSignal, items: Iterable[tuple[Workload, Metric | None, bytes]]
     ) -> Iterator[Request]:
         pending: dict[str, tuple[Workload, Groups]] = {}
         size = 0
@@ -94,11 +94,11 @@ class Packer:
         if pending:
             yield self._request(signal, pending.values())
 
-    def _request(self, signal: Signal, resources: Iterable[tuple[Workload, Groups]]) -> Request:
+    def _request(self, signal: OtlpSignal, resources: Iterable[tuple[Workload, Groups]]) -> Request:
         body = self._encoding.request(signal, [self._resource(signal, *resource) for resource in resources])
         return Request(signal, body, sum(len(items) for _, groups in resources for items in groups.values()))
 
-    def _resource(self, signal: Signal, workload: Workload, groups: Groups) -> bytes:
+    def _resource(self, signal: OtlpSignal, workload: Workload, groups: Groups) -> bytes:
         items: list[bytes] = []
         for metric, members in groups.items():
             items += [self._encoding.metric(metric, members, self._temporality)] if metric else members

@@ -12,8 +12,8 @@ from otel_lens.model import LensError
 
 log = logging.getLogger(__name__)
 
-Signal = Literal["traces", "metrics"]
-SIGNALS: tuple[Signal, ...] = ("traces", "metrics")
+OtlpSignal = Literal["traces", "metrics"]
+SIGNALS: tuple[OtlpSignal, ...] = ("traces", "metrics")
 
 _OTLP = "OTEL_EXPORTER_OTLP"
 _LONGEST_TIMEOUT_S = 3600
@@ -21,7 +21,7 @@ _LONGEST_TIMEOUT_S = 3600
 
 @dataclass(frozen=True)
 class Endpoint:
-    signal: Signal
+    signal: OtlpSignal
     protocol: str
     #: Its scheme is `https` wherever TLS is used, for gRPC too.
     url: SplitResult
@@ -45,7 +45,7 @@ def _get(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def _name(signal: Signal, option: str) -> str:
+def _name(signal: OtlpSignal, option: str) -> str:
     """The variable that decides an option for this signal."""
     specific = f"{_OTLP}_{signal.upper()}_{option}"
     return specific if _get(specific) else f"{_OTLP}_{option}"
@@ -99,7 +99,7 @@ def _file(name: str) -> Path | None:
     return Path(_get(name))
 
 
-def _url(signal: Signal, grpc: bool) -> SplitResult:
+def _url(signal: OtlpSignal, grpc: bool) -> SplitResult:
     name = _name(signal, "ENDPOINT")
     example = f"localhost:{4317 if grpc else 4318}"
     text = _get(name) or f"http://{example}"
@@ -123,7 +123,7 @@ def _url(signal: Signal, grpc: bool) -> SplitResult:
     return url._replace(path=url.path or "/")
 
 
-def _endpoint(signal: Signal) -> Endpoint:
+def _endpoint(signal: OtlpSignal) -> Endpoint:
     protocol = _choice(_name(signal, "PROTOCOL"), "http/protobuf", "http/json", "grpc")
     certificate, key = _name(signal, "CLIENT_CERTIFICATE"), _name(signal, "CLIENT_KEY")
     if _get(key) and not _get(certificate):
@@ -141,7 +141,7 @@ def _endpoint(signal: Signal) -> Endpoint:
     )
 
 
-def _wanted(signal: Signal) -> bool:
+def _wanted(signal: OtlpSignal) -> bool:
     name = f"OTEL_{signal.upper()}_EXPORTER"
     exporters = {word.strip() for word in (_get(name).lower() or "otlp").split(",")}
     if not any(word.startswith("otlp") or word == "none" for word in exporters):

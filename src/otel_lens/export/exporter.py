@@ -7,7 +7,7 @@ from pathlib import Path
 
 from otel_lens.export import environment, otlp_json
 from otel_lens.export.encoding import CUMULATIVE, DELTA, Encoding, Learnt, Packer, Request
-from otel_lens.export.environment import SIGNALS, Signal
+from otel_lens.export.environment import SIGNALS, OtlpSignal
 from otel_lens.export.metrics import Metrics
 from otel_lens.export.network import encoding_for, transport_for
 from otel_lens.export.outbox import Outbox
@@ -50,7 +50,7 @@ class Exporter:
         self._clock_offset_ns: int | None = None
         #: In the order of closing, so that each can report what those before it lost.
         self._outboxes: list[Outbox] = []
-        self._routes: dict[Signal, defaultdict[Encoding, list[Outbox]]] = {
+        self._routes: dict[OtlpSignal, defaultdict[Encoding, list[Outbox]]] = {
             s: defaultdict(list) for s in SIGNALS
         }
         for endpoint in environment.endpoints() if network else ():
@@ -105,7 +105,7 @@ class Exporter:
                 self._send_metrics(self._now_ns(), drops_only=True)
         self._outboxes = []
 
-    def _add(self, outbox: Outbox, encoding: Encoding, signals: Iterable[Signal]) -> None:
+    def _add(self, outbox: Outbox, encoding: Encoding, signals: Iterable[OtlpSignal]) -> None:
         self._outboxes.append(outbox)
         for signal in signals:
             self._routes[signal][encoding].append(outbox)
@@ -139,7 +139,7 @@ class Exporter:
         return bool(losses)
 
     def _send(
-        self, signal: Signal, pack: Callable[[Packer], Iterable[Request]], precious: bool = False
+        self, signal: OtlpSignal, pack: Callable[[Packer], Iterable[Request]], precious: bool = False
     ) -> None:
         for encoding, outboxes in self._routes[signal].items():
             for request in pack(self._packer(encoding)):

@@ -66,14 +66,14 @@ class Metrics:
         self._collected_ns = 0
         self._fed_by: defaultdict[str | None, list[Metric]] = defaultdict(list)
         for metric in METRICS.values():
-            if metric.signal:
-                self._fed_by[metric.signal].append(metric)
+            if metric.event:
+                self._fed_by[metric.event].append(metric)
 
     def add_batch(self, batch: Batch) -> None:
         self._age_ns += batch.duration_ns
         self._collected_ns = self._collected_ns or batch.end_ns - batch.duration_ns
         for tally in batch.tallies:
-            for metric in self._fed_by[tally.signal]:
+            for metric in self._fed_by[tally.event]:
                 if all(key in tally.attributes for key in metric.requires):
                     amount = _MEASURES[metric.measure](tally.totals)
                     self.add(metric, tally.owner.workload, tally.attributes, amount)
@@ -93,7 +93,7 @@ class Metrics:
         """Keeps the longest event of each bucket, in the series that the span's attributes select."""
         for interval in intervals:
             resource = self._resources.get(interval.owner.workload.instance_id)
-            for metric in self._fed_by[interval.signal]:
+            for metric in self._fed_by[interval.event]:
                 if metric.instrument != "histogram" or not resource or metric.name not in resource.metrics:
                     continue
                 known = resource.metrics[metric.name][1]

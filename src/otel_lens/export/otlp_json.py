@@ -7,7 +7,7 @@ from itertools import starmap
 
 from otel_lens import __version__
 from otel_lens.export.encoding import BOUNDS_S, CUMULATIVE, KIND_INTERNAL, SAMPLED, STATUS_ERROR, fitted
-from otel_lens.export.environment import Signal
+from otel_lens.export.environment import OtlpSignal
 from otel_lens.model import Attributes, Interval, SpanRef, Totals, Value
 from otel_lens.model.records import Point
 from otel_lens.semconv import Metric
@@ -104,13 +104,13 @@ def metric(metric: Metric, points: list[bytes], temporality: int) -> bytes:
     return b'{%s"dataPoints":[%s]}}' % (head.encode(), b",".join(points))
 
 
-def resource(signal: Signal, attributes: Attributes, items: list[bytes], scope: str = _SCOPE) -> bytes:
+def resource(signal: OtlpSignal, attributes: Attributes, items: list[bytes], scope: str = _SCOPE) -> bytes:
     key = "spans" if signal == "traces" else "metrics"
     head = f'"resource":{{{_attributes(attributes)}}},"scope{key.title()}":[{{"scope":{{{scope}}},"{key}"'
     return b"{%s:[%s]}]}" % (head.encode(), b",".join(items))
 
 
-def request(signal: Signal, resources: list[bytes]) -> bytes:
+def request(signal: OtlpSignal, resources: list[bytes]) -> bytes:
     return b'{"resource%s":[%s]}\n' % (b"Spans" if signal == "traces" else b"Metrics", b",".join(resources))
 
 

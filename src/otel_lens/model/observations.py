@@ -14,9 +14,9 @@ Attributes = Mapping[str, Value]
 
 @dataclass(slots=True)
 class Tally:
-    """The exact sums of one owner's events of one signal, with the same attributes, during one batch."""
+    """The exact sums of one owner's events of one kind, with the same attributes, during one batch."""
 
-    signal: str
+    event: str
     owner: Owner
     attributes: Attributes
     totals: Totals
@@ -32,8 +32,8 @@ class Interval:
     end_ns: int
     attributes: Attributes
     parent: SpanRef | None = None
-    #: The signal whose tallies count its events, and the longest of them: what an exemplar needs.
-    signal: str | None = None
+    #: The kind of its events, as in `Tally`, and the longest of them: what an exemplar needs.
+    event: str | None = None
     longest_ns: int = 0
     links: tuple[SpanRef, ...] = ()
     span_id: bytes = field(default_factory=lambda: random.randbytes(8))
@@ -49,7 +49,7 @@ class Interval:
 
 @dataclass(slots=True)
 class Reading:
-    """A value of a metric that no signal feeds: a counter's increase, or any other instrument's level."""
+    """A value of a metric that no tally feeds: a counter's increase, or any other instrument's level."""
 
     metric: Metric
     workload: Workload

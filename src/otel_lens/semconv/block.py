@@ -26,7 +26,7 @@ IO = metric(
         "By",
         "Bytes read and written.",
         by=(DEVICE, IO_DIRECTION, WRITEBACK),
-        signal=REQUEST,
+        event=REQUEST,
         measure="size",
         requires=(IO_DIRECTION,),
     )
@@ -38,7 +38,7 @@ DURATION = metric(
         "s",
         "Time from a request's issue to its completion.",
         by=(DEVICE, IO_DIRECTION, OPERATION, WRITEBACK, ERROR_TYPE),
-        signal=REQUEST,
+        event=REQUEST,
         measure="duration",
     )
 )
@@ -49,7 +49,7 @@ QUEUED = metric(
         "s",
         "Time that requests waited before issue.",
         by=(DEVICE, IO_DIRECTION, OPERATION, WRITEBACK),
-        signal=REQUEST,
+        event=REQUEST,
         measure="queue_time",
     )
 )

@@ -23,7 +23,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Metric:
-    """A metric. With `signal`, it is `measure` summed over that signal's tallies; without, it is given
+    """A metric. With `event`, it is `measure` summed over that event's tallies; without, it is given
     as readings. A tally that lacks one of `requires` is left out."""
 
     name: str
@@ -31,7 +31,7 @@ class Metric:
     unit: str
     doc: str
     by: tuple[str, ...] = ()
-    signal: str | None = None
+    event: str | None = None
     measure: Measure = "count"
     requires: tuple[str, ...] = ()
 

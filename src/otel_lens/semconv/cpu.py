@@ -19,7 +19,7 @@ WAIT_DURATION = metric(
         "histogram",
         "s",
         "Time from being ready to run to getting a CPU.",
-        signal=WAIT,
+        event=WAIT,
         measure="duration",
     )
 )

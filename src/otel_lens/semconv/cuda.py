@@ -56,7 +56,7 @@ TIME = metric(
         "s",
         "Time inside calls into the driver.",
         by=(OPERATION, ESTIMATED),
-        signal=CALL,
+        event=CALL,
         measure="busy_time",
     )
 )
@@ -67,7 +67,7 @@ WAITED = metric(
         "s",
         "The part of that time spent waiting for the GPU.",
         by=(OPERATION,),
-        signal=CALL,
+        event=CALL,
         measure="queue_time",
     )
 )
@@ -78,7 +78,7 @@ MEMCPY_IO = metric(
         "By",
         "Bytes copied.",
         by=(DIRECTION,),
-        signal=CALL,
+        event=CALL,
         measure="size",
         requires=(DIRECTION,),
     )

@@ -24,7 +24,7 @@ LOOKUP_DURATION = metric(
         "s",
         "Time to look a name up, or to fail.",
         by=(NAME, ERROR_TYPE),
-        signal=LOOKUP,
+        event=LOOKUP,
         measure="duration",
     )
 )

@@ -40,7 +40,7 @@ IO = metric(
         "By",
         "Bytes read from and written to files.",
         by=(MOUNT_POINT, FILESYSTEM, IO_DIRECTION),
-        signal=CALL,
+        event=CALL,
         measure="size",
         requires=(IO_DIRECTION,),
     )
@@ -52,7 +52,7 @@ CALLS = metric(
         "{operation}",
         "Operations on files.",
         by=(MOUNT_POINT, FILESYSTEM, OPERATION, ERROR_TYPE),
-        signal=CALL,
+        event=CALL,
     )
 )
 DURATION = metric(
@@ -62,7 +62,7 @@ DURATION = metric(
         "s",
         "Time from a file operation's start to its completion.",
         by=(MOUNT_POINT, FILESYSTEM, OPERATION),
-        signal=CALL,
+        event=CALL,
         measure="duration",
     )
 )

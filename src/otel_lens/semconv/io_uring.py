@@ -37,7 +37,7 @@ REQUESTS = metric(
         "{request}",
         "Requests submitted.",
         by=(OPERATION, BUFFERS),
-        signal=SUBMISSION,
+        event=SUBMISSION,
     )
 )
 DURATION = metric(
@@ -47,7 +47,7 @@ DURATION = metric(
         "s",
         "Time from a request's submission to its completion.",
         by=(OPERATION, BUFFERS, ERROR_TYPE),
-        signal=COMPLETION,
+        event=COMPLETION,
         measure="duration",
     )
 )
@@ -58,7 +58,7 @@ IO = metric(
         "By",
         "Bytes read, written, sent, received and spliced.",
         by=(OPERATION, BUFFERS),
-        signal=COMPLETION,
+        event=COMPLETION,
         measure="size",
     )
 )

@@ -17,12 +17,12 @@ TIME = metric(
         "s",
         "Time in interrupt handlers, on all CPUs.",
         by=(KIND, VECTOR),
-        signal=HANDLER,
+        event=HANDLER,
         measure="busy_time",
     )
 )
 CALLS = metric(
-    Metric("lens.irq.calls", "counter", "{call}", "Runs of a handler.", by=(KIND, VECTOR), signal=HANDLER)
+    Metric("lens.irq.calls", "counter", "{call}", "Runs of a handler.", by=(KIND, VECTOR), event=HANDLER)
 )
 
 IRQ_BUSY = verdict_kind("irq_busy", "A CPU spends its time on interrupts.")

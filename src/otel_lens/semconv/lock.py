@@ -18,7 +18,7 @@ WAIT_DURATION = metric(
         "s",
         "Time asleep, waiting for a lock.",
         by=(KIND,),
-        signal=WAIT,
+        event=WAIT,
         measure="duration",
     )
 )

@@ -23,12 +23,12 @@ RECLAIM_DURATION = metric(
         "s",
         "Time that a thread spent freeing memory.",
         by=(CAUSE,),
-        signal=RECLAIM,
+        event=RECLAIM,
         measure="duration",
     )
 )
 MAJOR_FAULTS = metric(
-    Metric("lens.memory.major_faults", "counter", "{fault}", "Major page faults.", signal=MAJOR_FAULT)
+    Metric("lens.memory.major_faults", "counter", "{fault}", "Major page faults.", event=MAJOR_FAULT)
 )
 MAJOR_FAULT_TIME = metric(
     Metric(
@@ -36,7 +36,7 @@ MAJOR_FAULT_TIME = metric(
         "counter",
         "s",
         "Time asleep in major page faults.",
-        signal=MAJOR_FAULT,
+        event=MAJOR_FAULT,
         measure="busy_time",
     )
 )

@@ -22,7 +22,7 @@ LIFE_SPAN = span(
     *(OUTCOME, EXIT_CODE, SIGNAL, PARENT_PID, ARGUMENTS, COUNT, BUSY_TIME, ERROR_TYPE),
 )
 
-EXECS = metric(Metric("lens.process.execs", "counter", "{exec}", "Programs started.", signal=EXEC))
+EXECS = metric(Metric("lens.process.execs", "counter", "{exec}", "Programs started.", event=EXEC))
 LIFETIME = metric(
     Metric(
         "lens.process.lifetime",
@@ -30,7 +30,7 @@ LIFETIME = metric(
         "s",
         "Time from fork to exit.",
         by=(OUTCOME, SIGNAL),
-        signal=EXIT,
+        event=EXIT,
         measure="duration",
     )
 )

@@ -23,7 +23,7 @@ CONNECT_DURATION = metric(
         "s",
         "Time to connect, or to fail.",
         by=(PEER_ADDRESS, PEER_PORT, ERROR_TYPE),
-        signal=CONNECT,
+        event=CONNECT,
         measure="duration",
     )
 )
@@ -34,7 +34,7 @@ RETRANSMITS = metric(
         "{segment}",
         "Segments sent again.",
         by=(PEER_ADDRESS, PEER_PORT),
-        signal=RETRANSMIT,
+        event=RETRANSMIT,
     )
 )
 
@@ -62,7 +62,7 @@ DROPS = metric(
         "{packet}",
         "Packets that this host dropped for a harmful reason.",
         by=(REASON, LOCAL_ADDRESS, LOCAL_PORT),
-        signal=DROP,
+        event=DROP,
     )
 )
 

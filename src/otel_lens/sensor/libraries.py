@@ -63,7 +63,7 @@ class Library:
     aliases: set[tuple[int, int]] = field(default_factory=set)
     users: dict[int, mappings.Mapping] = field(default_factory=dict)
     #: Forks that outlived those users. A process that inherits a mapping is not announced.
-    heirs: dict[int, mappings.Mapping] = field(default_factory=dict)
+    inheritors: dict[int, mappings.Mapping] = field(default_factory=dict)
     used_at: float = field(default_factory=time.monotonic)
     pinned: bool = False
 
@@ -183,16 +183,16 @@ class Libraries:
             self._shared.discovery.later(_SWEEP_S, self._sweep, 0)
         self._drop_rewritten()
         for library in self.known:
-            for holders in (library.users, library.heirs):
+            for holders in (library.users, library.inheritors):
                 for pid, was in list(holders.items()):
                     if not os.path.lexists(was.link(pid)):
                         del holders[pid]
                         holders.update(self._holders(library, [pid]))
-            if library.users or library.heirs or library.pinned:
+            if library.users or library.inheritors or library.pinned:
                 library.used_at = time.monotonic()
             elif time.monotonic() - library.used_at >= self.linger_s:
-                library.heirs = self._holders(library, self._watched())
-                if not library.heirs:
+                library.inheritors = self._holders(library, self._watched())
+                if not library.inheritors:
                     self._release(library)
 
     def _holders(self, library: Library, pids: Iterable[int]) -> dict[int, mappings.Mapping]:
@@ -215,7 +215,7 @@ class Libraries:
         for library in self.known:
             if _version(library.file) != library.version:
                 self._release(library)
-                for pid in (*library.users, *library.heirs):
+                for pid in (*library.users, *library.inheritors):
                     self._shared.discovery.later(0, self._look, pid)
 
     def _release(self, library: Library) -> None:

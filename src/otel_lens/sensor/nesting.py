@@ -29,7 +29,7 @@ class _Marked(NamedTuple):
 
 
 @dataclass
-class _Promise:
+class _Placeholder:
     """What the children of an operation that is still running have been told of its span."""
 
     #: Gives that span its ids and its parent, or is sent itself if that span never comes.
@@ -44,7 +44,7 @@ class Nesting:
         self._marked: list[_Marked] = []
         self._waiting: list[_Marked] = []
         #: By the operation's owner, thread and start.
-        self._promises: dict[tuple[Owner, int, int], _Promise] = {}
+        self._placeholders: dict[tuple[Owner, int, int], _Placeholder] = {}
 
     def note(self, interval: Interval, key: Any, span: Any, *, wanted: bool) -> None:
         origin = key.origin
@@ -54,7 +54,7 @@ class Nesting:
 
     def nest(self, batch: Batch, *, last: bool) -> None:
         """Call it once the batch's spans have their other parents."""
-        if not (self._marked or self._waiting or self._promises):
+        if not (self._marked or self._waiting or self._placeholders):
             return
         kept = set(map(id, batch.intervals))
         fresh = [one for one in self._marked if id(one.interval) in kept]
@@ -67,7 +67,7 @@ class Nesting:
         for one in fresh:
             if one.mark:
                 enclosing[one.interval.owner, one.tid, one.mark].append(one)
-                if promise := self._promises.pop((one.interval.owner, one.tid, one.start_ns), None):
+                if promise := self._placeholders.pop((one.interval.owner, one.tid, one.start_ns), None):
                     one.interval.own_trace_id, one.interval.span_id = promise.stand_in.ref
                     one.interval.parent = promise.stand_in.parent
                     settled.add(id(one.interval))
@@ -84,7 +84,7 @@ class Nesting:
         if self._waiting:
             held = {id(one.interval) for one in self._waiting}
             batch.intervals = [interval for interval in batch.intervals if id(interval) not in held]
-        self._keep_promises(batch, last)
+        self._keep_placeholders(batch, last)
 
     def _parent(self, child: _Marked, candidates: list[_Marked], now: int, promising: bool) -> SpanRef | None:
         def overlap(one: _Marked) -> int:
@@ -109,20 +109,20 @@ class Nesting:
     def _promise(self, child: _Marked, start_ns: int) -> SpanRef:
         inner = child.interval
         key = inner.owner, child.tid, start_ns
-        if key not in self._promises:
+        if key not in self._placeholders:
             began_ns = inner.start_ns - child.start_ns + start_ns
             made = Interval(INCOMPLETE, inner.owner, began_ns, began_ns, {}, inner.parent)
             made.own_trace_id = inner.ref.trace_id
-            self._promises[key] = _Promise(made)
-        stand_in = self._promises[key].stand_in
+            self._placeholders[key] = _Placeholder(made)
+        stand_in = self._placeholders[key].stand_in
         stand_in.end_ns = max(stand_in.end_ns, inner.end_ns)
         return stand_in.ref
 
-    def _keep_promises(self, batch: Batch, last: bool) -> None:
-        for key, promise in list(self._promises.items()):
+    def _keep_placeholders(self, batch: Batch, last: bool) -> None:
+        for key, promise in list(self._placeholders.items()):
             _, tid, start_ns = key
             if last or promise.due:
-                batch.intervals.append(self._promises.pop(key).stand_in)
+                batch.intervals.append(self._placeholders.pop(key).stand_in)
             else:
                 layers = self._open.get(tid)
                 promise.due = not (

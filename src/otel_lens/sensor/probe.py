@@ -22,7 +22,7 @@ def errno_name(number: int) -> str:
 
 
 @dataclass(frozen=True)
-class Signal:
+class EventKind:
     """One kind of event that a probe's C records with `lens_record` or `lens_count`."""
 
     #: Its name in `semconv`, which begins with the probe's.
@@ -60,14 +60,14 @@ class Shared:
 
 
 class Probe:
-    """Loads `bpf/<name>.bpf.c`, whose `enum <name>_signal` numbers its signals."""
+    """Loads `bpf/<name>.bpf.c`, whose `enum <name>_events` numbers its kinds of event."""
 
     name: ClassVar[str]
     default: ClassVar[bool] = True
     #: It serves the other probes, so it is tried whichever of them are named.
     always: ClassVar[bool] = False
     #: The probes whose observations it reads. They are tried with it, and collect before it.
-    needs: ClassVar[tuple[str, ...]] = ()
+    reads_probes: ClassVar[tuple[str, ...]] = ()
     #: It attaches as soon as it starts, so its C can be loaded beforehand, beside the others'.
     eager: ClassVar[bool] = False
     #: Its C also compiles under BCC.
@@ -92,7 +92,7 @@ class Probe:
         """Those that it can name now, without waiting: the loop asks."""
         return self.blind_spots
 
-    def signals(self) -> tuple[Signal, ...]:
+    def event_kinds(self) -> tuple[EventKind, ...]:
         return ()
 
     def environment(self, variables: dict[str, str]) -> dict[str, str]:

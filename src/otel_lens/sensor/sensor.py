@@ -15,7 +15,7 @@ from otel_lens.sensor.notices import Notices
 from otel_lens.sensor.owners import Owners
 from otel_lens.sensor.probe import Probe, Shared
 from otel_lens.sensor.scope import Scope, Targets
-from otel_lens.sensor.span_budget import Budget
+from otel_lens.sensor.span_budget import SpanBudget
 from otel_lens.sensor.tables import Tables
 
 
@@ -25,7 +25,7 @@ class Sensor:
     def __init__(self, settings: Settings, targets: Targets) -> None:
         self.probes: list[Probe] = []
         self.failures: dict[str, LensError] = {}
-        self._budget = Budget(settings["spans.per_second"])
+        self._budget = SpanBudget(settings["spans.per_second"])
         with contextlib.ExitStack() as stack:
             kernel = stack.enter_context(contextlib.closing(Kernel(settings["loader"])))
             eager = (PROBES[name] for name in settings["probes"] if PROBES[name].eager)
@@ -80,12 +80,12 @@ class Sensor:
         self.shared.owners.forget_departed()
 
         batch.intervals, dropped = self._budget.choose(batch.intervals, batch.duration_ns / 1e9)
-        self.shared.kernel.state.allowance = self._budget.allowance(self._tables.hungry)
+        self.shared.kernel.state.allowance = self._budget.allowance(self._tables.at_allowance)
         for probe in self.probes if dropped else ():
             probe.withdraw(batch, dropped)
         for interval in dropped:
             events = int(str(interval.attributes.get(COUNT, 1)))
-            self.shared.losses.add((interval.signal or "agent").partition(".")[0], "span_budget", events)
+            self.shared.losses.add((interval.event or "agent").partition(".")[0], "span_budget", events)
         batch.drops += self.shared.losses.take()
         if adopt:
             adopt(batch)

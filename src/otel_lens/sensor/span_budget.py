@@ -8,16 +8,16 @@ from otel_lens.semconv.common import ERROR_TYPE
 _BURST_S = 10
 
 
-class Budget:
+class SpanBudget:
     def __init__(self, per_second: float) -> None:
         self.rate = per_second
         self._tokens = per_second * _BURST_S
 
-    def allowance(self, hungry: int) -> int:
+    def allowance(self, at_allowance: int) -> int:
         """What the kernel may give each workload in the next second, when so many want more than they get.
         It only bounds our work: `choose` has the last word."""
         tokens = min(self._tokens + self.rate, self.rate * _BURST_S)
-        return min(int(-(-tokens // max(hungry, 1))), 2**31)
+        return min(int(-(-tokens // max(at_allowance, 1))), 2**31)
 
     def choose(self, intervals: list[Interval], elapsed_s: float) -> tuple[list[Interval], list[Interval]]:
         """Those to send and those to drop. A workload that wants less than its equal share gets it all."""
@@ -40,4 +40,4 @@ class Budget:
 
 def _worth(interval: Interval) -> tuple[bool, bool, bool, int]:
     """A span that is no single signal's sums up others, as a time budget does, and goes last."""
-    return interval.root, interval.signal is None, ERROR_TYPE in interval.attributes, interval.longest_ns
+    return interval.root, interval.event is None, ERROR_TYPE in interval.attributes, interval.longest_ns

@@ -9,7 +9,7 @@ from otel_lens.model import Attributes, Batch, Drop, Interval, SpanRef, Tally, T
 from otel_lens.semconv import common
 from otel_lens.sensor.clock import boot_ns, boot_to_unix_ns
 from otel_lens.sensor.nesting import Nesting
-from otel_lens.sensor.probe import Probe, Shared, Signal
+from otel_lens.sensor.probe import EventKind, Probe, Shared
 
 #: The kernel's reasons that change no total.
 _HARMLESS = ("spans_full", "span_budget", "context_unmapped")
@@ -17,7 +17,7 @@ _HARMLESS = ("spans_full", "span_budget", "context_unmapped")
 
 @dataclass(frozen=True)
 class _Known:
-    signal: Signal
+    kind: EventKind
     detail: Any
     note: Any
     probe: int
@@ -39,14 +39,14 @@ class Tables:
         ]
         self.begin()
         self._reasons = kernel.core.layouts.named("lens_drop")
-        self._signals: dict[int, _Known] = {}
+        self._kinds: dict[int, _Known] = {}
         self._probe_names = {0: "agent"}
         self._drops = type(self._state.drops)()
         self._missed: dict[str, int] = {}
         self._describe = functools.lru_cache(maxsize=2048)(self._description)
         self.nesting = Nesting(kernel)
         #: How many workloads used their whole allowance of spans in the last tick.
-        self.hungry = 0
+        self.at_allowance = 0
 
     def register(self, probe: Probe) -> None:
         self._probes.append(probe)
@@ -57,9 +57,9 @@ class Tables:
         if self._probe_names.setdefault(number, probe.name) != probe.name:
             raise ValueError(f"{probe.name} has the LENS_PROBE of {self._probe_names[number]}")
         self.tune()
-        for signal in probe.signals():
-            known = _Known(signal, named(signal.detail), signal.note and named(signal.note[0]), number)
-            self._signals[named(f"{probe.name}_signal")[signal.number]] = known
+        for kind in probe.event_kinds():
+            known = _Known(kind, named(kind.detail), kind.note and named(kind.note[0]), number)
+            self._kinds[named(f"{probe.name}_events")[kind.number]] = known
 
     def tune(self) -> None:
         for number, name in self._probe_names.items():
@@ -81,7 +81,7 @@ class Tables:
         self._notices.read()
         for probe in self._probes:
             probe.prepare()
-        self.hungry = 0
+        self.at_allowance = 0
         if written:
             self._take_totals(batch, epoch)
             self._take_spans(batch, epoch, offset)
@@ -91,10 +91,10 @@ class Tables:
 
     def _description(self, number: int, error: int, detail: bytes) -> tuple[str, Attributes] | None:
         """None if the record has a number that its probe has no name for."""
-        known = self._signals[number]
+        known = self._kinds[number]
         try:
-            name, attributes = known.signal.describe(known.detail.from_buffer_copy(detail))
-            failure = {common.ERROR_TYPE: known.signal.error_name(error)} if error else {}
+            name, attributes = known.kind.describe(known.detail.from_buffer_copy(detail))
+            failure = {common.ERROR_TYPE: known.kind.error_name(error)} if error else {}
         except (LookupError, ValueError):
             return None
         return name, {**attributes, **failure}
@@ -104,48 +104,46 @@ class Tables:
             for series, sums in self._kernel.maps[table].take(lambda series: series.epoch == epoch):
                 attributes: Attributes = {common.OVERFLOW: True}
                 if table == "totals":
-                    if description := self._describe(series.signal, series.error, bytes(series.detail)):
+                    if description := self._describe(series.kind, series.error, bytes(series.detail)):
                         attributes = description[1]
                     else:
-                        probe = self._probe_names[self._signals[series.signal].probe]
+                        probe = self._probe_names[self._kinds[series.kind].probe]
                         batch.drops.append(Drop(probe, "record_malformed", sums.count))
                 totals = Totals(
                     sums.count, sums.size, sums.busy_ns, sums.queue_ns, sums.longest_ns, sums.buckets[:]
                 )
-                signal = self._signals[series.signal].signal
-                batch.tallies.append(Tally(signal.name, self._owners[series.owner], attributes, totals))
+                kind = self._kinds[series.kind].kind
+                batch.tallies.append(Tally(kind.name, self._owners[series.owner], attributes, totals))
 
     def _take_spans(self, batch: Batch, epoch: int, offset: int) -> None:
         spent = self._state.spent[epoch]
-        self.hungry = sum(count >= self._state.allowance for count in spent[:] if count)
+        self.at_allowance = sum(count >= self._state.allowance for count in spent[:] if count)
         ctypes.memset(spent, 0, ctypes.sizeof(spent))
         every_event, slow_ns = self._settings["spans.level"] == "all", self._state.slow_ns[:]
 
         for key, span in self._kernel.maps["spans"].take(lambda key: key.series.epoch == epoch):
             series, origin = key.series, key.origin
-            known, owner = self._signals[series.signal], self._owners[series.owner]
+            known, owner = self._kinds[series.kind], self._owners[series.owner]
             parent = owner.traceparent if origin.traced else None
             if origin.parent.span_id:
                 identifiers = bytes(origin.parent)
                 parent = SpanRef(identifiers[:16], identifiers[16:])
             if not (parent or every_event or series.error or span.longest_ns > slow_ns[known.probe]):
                 continue  # the kernel does not check that a TRACEPARENT is well formed
-            if not (description := self._describe(series.signal, series.error, bytes(series.detail))):
+            if not (description := self._describe(series.kind, series.error, bytes(series.detail))):
                 continue  # its events are counted with the totals
             name, described = description
             attributes = {**described, common.COUNT: span.count, common.BUSY_TIME: span.busy_ns / 1e9}
             if owner.pid:
                 attributes[common.TID] = origin.tid
-            if known.signal.note:
-                attributes |= known.signal.note[1](owner, known.note.from_buffer(key.note))
-            if known.signal.size:
-                attributes[known.signal.size] = span.size
-            if known.signal.queue_time:
-                attributes[known.signal.queue_time] = span.queue_ns / 1e9
+            if known.kind.note:
+                attributes |= known.kind.note[1](owner, known.note.from_buffer(key.note))
+            if known.kind.size:
+                attributes[known.kind.size] = span.size
+            if known.kind.queue_time:
+                attributes[known.kind.queue_time] = span.queue_ns / 1e9
             start, end = span.start + offset, span.end + offset
-            interval = Interval(
-                name, owner, start, end, attributes, parent, known.signal.name, span.longest_ns
-            )
+            interval = Interval(name, owner, start, end, attributes, parent, known.kind.name, span.longest_ns)
             batch.intervals.append(interval)
             if key.mark or origin.inside:
                 self.nesting.note(interval, key, span, wanted=bool(parent) or every_event)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from otel_lens.model import SpanRef
 from otel_lens.sensor.clock import boot_ns
-from otel_lens.timeline.span_log import Current, Ended, Record, Started
+from otel_lens.timeline.span_log import Current, Ended, LogRecord, Started
 from otel_lens.timeline.waits import AWAIT, CPU, OTHER, Causes, Waited, Waits, merge, scaled
 
 #: In all processes together.
@@ -137,7 +137,7 @@ class Ledger:
     def open_spans(self) -> int:
         return len(self.spans) - sum(span.id in self.spans for span in self._ended)
 
-    def read(self, records: Iterable[Record]) -> None:
+    def read(self, records: Iterable[LogRecord]) -> None:
         for record in records:
             if isinstance(record, Current):
                 self._switch(*record)

@@ -71,13 +71,13 @@ class Ended(NamedTuple):
     explicit_time: bool
 
 
-Record = Current | Started | Ended
+LogRecord = Current | Started | Ended
 
 
 class Drained(NamedTuple):
     """If anything was dropped, what earlier records said about threads and open spans may be out of date."""
 
-    records: list[Record]
+    records: list[LogRecord]
     dropped: Counter[Reason]
 
 
@@ -158,8 +158,8 @@ class SpanLog:
         os.close(self._fd)
 
 
-def _parse(data: memoryview, first: int, places: Iterable[int], dropped: Counter[Reason]) -> list[Record]:
-    records: list[Record] = []
+def _parse(data: memoryview, first: int, places: Iterable[int], dropped: Counter[Reason]) -> list[LogRecord]:
+    records: list[LogRecord] = []
     add, new = records.append, tuple.__new__  # A named tuple's own constructor doubles the cost of a record.
     for place in places:
         sequence, tag, time, span, parent, trace, start, end = RECORD.unpack_from(data, place * RECORD.size)

@@ -15,7 +15,7 @@ _NOT_SERIES = frozenset((COUNT, SIZE, PID, TID))
 def keep(kept: dict[Hashable, Interval], intervals: Iterable[Interval]) -> None:
     """Keeps the longest span of each workload's series, so that memory does not grow with the span rate."""
     for interval in intervals:
-        if interval.signal is None:
+        if interval.event is None:
             continue
         series = (
             pair
@@ -38,7 +38,7 @@ def choose(intervals: Iterable[Interval], tallies: Sequence[Tally]) -> tuple[Spa
 
 def _counts(tally: Tally, interval: Interval) -> bool:
     return (
-        interval.signal == tally.signal
+        interval.event == tally.event
         and interval.owner.workload == tally.owner.workload
         and interval.attributes.get(ERROR_TYPE) == tally.attributes.get(ERROR_TYPE)
         and all(interval.attributes.get(key, value) == value for key, value in tally.attributes.items())

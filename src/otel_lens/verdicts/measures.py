@@ -68,7 +68,7 @@ def slower_than(tallies: Iterable[Tally], limit_ns: float) -> list[Tally]:
     for tally in tallies:
         if slow := sum(buckets := tally.totals.buckets[first:]):
             totals = Totals(slow, longest_ns=tally.totals.longest_ns, buckets=[0] * first + buckets)
-            cut.append(Tally(tally.signal, tally.owner, tally.attributes, totals))
+            cut.append(Tally(tally.event, tally.owner, tally.attributes, totals))
     return cut
 
 

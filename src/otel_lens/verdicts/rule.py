@@ -112,7 +112,7 @@ def rule(
     explains: tuple[str, ...] = (),
     each: bool = False,
 ) -> Callable[[Find], Find]:
-    """Declares a rule. It runs while the window holds any of `reads`, which are signals and types of fact.
+    """Declares a rule. It runs while the window holds any of `reads`, which are events and types of fact.
 
     `caution` and `warning` are the default limits on `measure`: numbers, or durations such as "10ms".
     A rule that counts events "within 10 s" sets `whole_life=False`, as a life's count would mean nothing.

@@ -22,9 +22,9 @@ class Part:
     """A stretch of time, sorted for the rules."""
 
     duration_ns: int = 0
-    #: Tallies by their signal, and facts by their type.
+    #: Tallies by their event, and facts by their type.
     seen: defaultdict[str | type, list[Any]] = field(default_factory=lambda: defaultdict(list))
-    #: The probes that lost events, and the signals whose tables were full.
+    #: The probes that lost events, and the events whose tables were full.
     lossy: set[str | type] = field(default_factory=set)
     examples: dict[Hashable, Interval] = field(default_factory=dict)
 
@@ -33,9 +33,9 @@ class Part:
         part = cls(batch.duration_ns, lossy={drop.probe for drop in batch.drops if drop.lossy and drop.count})
         for tally in batch.tallies:
             if OVERFLOW in tally.attributes:
-                part.lossy.add(tally.signal)
+                part.lossy.add(tally.event)
             elif tally.totals.count:
-                part.seen[tally.signal].append(tally)
+                part.seen[tally.event].append(tally)
         for fact in batch.facts:
             part.seen[type(fact)].append(fact)
         examples.keep(part.examples, batch.intervals)
@@ -62,15 +62,15 @@ class Window:
         self.sources = {source for part in parts for source in part.seen}
         self._by_workload: dict[str | type, dict[Workload, list[Any]]] = {}
 
-    def tallies(self, signal: str) -> list[Tally]:
+    def tallies(self, event: str) -> list[Tally]:
         """One series may have several, from different batches. Overflow tallies are left out."""
-        return [tally for part in self._parts for tally in part.seen.get(signal, ())]
+        return [tally for part in self._parts for tally in part.seen.get(event, ())]
 
     def facts(self, kind: type[Fact]) -> list[Fact]:
         return [fact for part in self._parts for fact in part.seen.get(kind, ())]
 
     def of(self, workload: Workload, source: str | type) -> list[Any]:
-        """One workload's tallies of a signal, or facts of a type. To ask for every workload's is linear."""
+        """One workload's tallies of a event, or facts of a type. To ask for every workload's is linear."""
         if source not in self._by_workload:
             index = self._by_workload[source] = defaultdict(list)
             for part in self._parts:
@@ -83,11 +83,11 @@ class Window:
         return [Window([part], whole_s=self.seconds) for part in self._parts]
 
     def only(self, sources: Collection[str | type], wanted: Callable[[Tally], bool]) -> "Window":
-        """The same, without the unwanted tallies of those signals."""
+        """The same, without the unwanted tallies of those events."""
 
         def cut(part: Part) -> Part:
-            signals = (source for source in sources if isinstance(source, str) and source in part.seen)
-            kept = {signal: list(filter(wanted, part.seen[signal])) for signal in signals}
+            events = (source for source in sources if isinstance(source, str) and source in part.seen)
+            kept = {event: list(filter(wanted, part.seen[event])) for event in events}
             return replace(part, seen=part.seen | kept)
 
         return Window(list(map(cut, self._parts)), self.alarms)
@@ -136,17 +136,17 @@ class Life:
     def window(self) -> Window:
         whole = replace(self._whole, seen=defaultdict(list))
         for tally in self._tallies.values():
-            whole.seen[tally.signal].append(tally)
+            whole.seen[tally.event].append(tally)
         for fact in self._facts.values():
             whole.seen[type(fact)].append(fact)
         return Window([whole])
 
     def _add_tally(self, tally: Tally) -> bool:
-        series = tally.signal, frozenset(tally.attributes.items())
+        series = tally.event, frozenset(tally.attributes.items())
         for owner, room in ((tally.owner, LIFE_SUMS), (Owner(tally.owner.workload), 2 * LIFE_SUMS)):
             kept = self._tallies.get((owner, series))
             if not kept and len(self._tallies) < room:
-                kept = self._tallies[owner, series] = Tally(tally.signal, owner, tally.attributes, Totals())
+                kept = self._tallies[owner, series] = Tally(tally.event, owner, tally.attributes, Totals())
             if kept:
                 kept.totals.add(tally.totals)
                 return True

@@ -144,7 +144,7 @@ def test_a_fork_keeps_the_driver_attached_after_its_parent_has_gone(watch, libra
     with cuda.running(watch, cuda.python(code), env=env) as process:
         found(watch, process)
         child = int(cuda.tell(process))
-        watch.until(lambda _: child in libraries.known[0].heirs)
+        watch.until(lambda _: child in libraries.known[0].inheritors)
         assert not libraries.users()
         cuda.tell(process)
         assert [tally.owner.pid for tally in watch.read().of(CALL)] == [child]

@@ -123,7 +123,7 @@ def test_every_function_shows_its_bytes_direction_and_stream(run):
         """)
         + "\n".join(f"assert not d.{symbol}({arguments})" for symbol, (arguments, _, _) in SHAPES.items())
     )
-    spans = sorted((span for span in seen.intervals if span.signal == CALL), key=lambda span: span.start_ns)
+    spans = sorted((span for span in seen.intervals if span.event == CALL), key=lambda span: span.start_ns)
     assert [[span.attributes.get(key) for key in (FUNCTION, SIZE, DIRECTION, STREAM)] for span in spans] == [
         [
             symbol.partition("_")[0],

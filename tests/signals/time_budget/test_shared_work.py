@@ -3,7 +3,7 @@ import time
 from collections import defaultdict
 
 from otel_lens.model import Batch, Owner, SpanRef, Tally, Totals, Workload
-from otel_lens.signals.time_budget.shared_work import Elsewhere
+from otel_lens.signals.time_budget.shared_work import SharedWork
 from otel_lens.timeline.ledger import Budget
 
 SECOND = 10**9
@@ -22,7 +22,7 @@ FRONT, ENGINE, STRANGER = (
 
 def summaries(part, tracing, busy_ns=SECOND // 4, span_ns=SECOND // 2):
     """Of a span in the second of three ticks, in each of which this process computes for 20 ms."""
-    elsewhere = Elsewhere()
+    shared_work = SharedWork()
     for tick in (1, 2, 3):
         began = time.process_time()
         while time.process_time() < began + 0.02:
@@ -31,10 +31,10 @@ def summaries(part, tracing, busy_ns=SECOND // 4, span_ns=SECOND // 2):
         copies = [
             Tally("cuda.call", who, {"lens.cuda.operation": "memcpy"}, totals) for who in (ENGINE, STRANGER)
         ]
-        elsewhere.note(Batch(tick * SECOND, SECOND, copies), tick * SECOND, [FRONT])
+        shared_work.note(Batch(tick * SECOND, SECOND, copies), tick * SECOND, [FRONT])
     causes = defaultdict(int, {(part, ""): span_ns})
     budget = Budget(SpanRef(bytes(16), bytes(8)), SECOND + 1, SECOND + 1 + span_ns, causes, False)
-    return list(elsewhere.summaries(FRONT, [budget], tracing))
+    return list(shared_work.summaries(FRONT, [budget], tracing))
 
 
 def test_it_sums_the_other_processes_of_the_container_in_the_ticks_of_the_span():

@@ -9,7 +9,7 @@ from otel_lens.model import Attributes, Batch, Value
 from otel_lens.model.text import decode
 from otel_lens.semconv import block, common
 from otel_lens.semconv.common import IO_DIRECTION
-from otel_lens.sensor.probe import Probe, Signal, errno_name, slow
+from otel_lens.sensor.probe import EventKind, Probe, errno_name, slow
 from otel_lens.signals.block.facts import DiskLoad
 
 _DISKSTATS = Path("/proc/diskstats")
@@ -38,10 +38,10 @@ class Block(Probe):
         self._operations = self.object.layouts.named("block_operation")
         self._diskstats = _DISKSTATS.read_bytes()
 
-    def signals(self) -> tuple[Signal, ...]:
-        request = Signal(
+    def event_kinds(self) -> tuple[EventKind, ...]:
+        request = EventKind(
             block.REQUEST,
-            "SIGNAL_REQUEST",
+            "EVENT_REQUEST",
             "block_request",
             self._describe,
             _error_name,
@@ -54,7 +54,7 @@ class Block(Probe):
         """The neighbour that fills a disk's queue may not be watched, so its load comes from `/proc`."""
         before, self._diskstats = self._diskstats, _DISKSTATS.read_bytes()
         devices = {
-            tally.attributes.get(block.DEVICE) for tally in batch.tallies if tally.signal == block.REQUEST
+            tally.attributes.get(block.DEVICE) for tally in batch.tallies if tally.event == block.REQUEST
         }
         if devices:
             old, new = _counters(before), _counters(self._diskstats)

@@ -9,7 +9,7 @@ from otel_lens.model.text import decode
 from otel_lens.semconv import cpu
 from otel_lens.semconv.common import CPU_MODE
 from otel_lens.sensor.clock import boot_ns
-from otel_lens.sensor.probe import Probe, Signal, slow
+from otel_lens.sensor.probe import EventKind, Probe, slow
 from otel_lens.signals.cpu.facts import CpuHeld, CpuThrottled, CpuUse, SystemCall
 from otel_lens.signals.cpu.pools import Pools
 from otel_lens.signals.cpu.syscalls import syscall_name
@@ -60,8 +60,8 @@ class Cpu(Probe):
         self._pools = Pools(self.shared.discovery)
         super().start()
 
-    def signals(self) -> tuple[Signal, ...]:
-        return (Signal(cpu.WAIT, "SIGNAL_WAIT", "cpu_wait", _describe, note=("cpu_name", _note)),)
+    def event_kinds(self) -> tuple[EventKind, ...]:
+        return (EventKind(cpu.WAIT, "EVENT_WAIT", "cpu_wait", _describe, note=("cpu_name", _note)),)
 
     def finish(self) -> None:
         self._control.urgent = True

@@ -10,7 +10,7 @@ from otel_lens.model.settings import Setting, boolean
 from otel_lens.model.text import decode
 from otel_lens.semconv import common, cuda
 from otel_lens.sensor.libraries import Offsets
-from otel_lens.sensor.probe import Signal, slow
+from otel_lens.sensor.probe import EventKind, slow
 from otel_lens.signals.cuda import driver
 from otel_lens.signals.cuda.bursts import LAUNCH_RETURNED, Bursts
 from otel_lens.signals.cuda.facts import DriverUser
@@ -49,16 +49,16 @@ class Cuda(GpuLibraryProbe):
         super().start()
         self._kernels = KernelNames(self.shared.owners)
         self.bursts = Bursts(self, self._state, always=self.shared.settings["cuda.time_launches"])
-        notices, numbers = self.shared.notices, named("cuda_signal")
+        notices, numbers = self.shared.notices, named("cuda_events")
         if self.shared.settings["spans.level"] in ("traced", "all"):
             notices.subscribe(numbers.NOTICE_NAME, named("cuda_name"), self._kernels.learn)
         notices.subscribe(numbers.NOTICE_LAUNCHING, named("cuda_launching"), self.bursts.begin)
 
-    def signals(self) -> tuple[Signal, ...]:
+    def event_kinds(self) -> tuple[EventKind, ...]:
         calls = (
-            Signal(
+            EventKind(
                 cuda.CALL,
-                f"SIGNAL_{operation.upper()}",
+                f"EVENT_{operation.upper()}",
                 "cuda_detail",
                 self._describe,
                 driver.error_name,
@@ -68,7 +68,7 @@ class Cuda(GpuLibraryProbe):
             )
             for operation in cuda.SPANS
         )
-        return *calls, Signal(cuda.CPU_IN_CALLS, "SIGNAL_CPU", "cuda_detail", lambda _: ("", {}))
+        return *calls, EventKind(cuda.CPU_IN_CALLS, "EVENT_CPU", "cuda_detail", lambda _: ("", {}))
 
     def entries(self, file: BinaryIO) -> Offsets:
         return driver.entries(file, self._functions)
@@ -100,7 +100,7 @@ class Cuda(GpuLibraryProbe):
                 self.shared.discovery.later(0, self._identify, pid)
         for pid in set(self._silent) - users:
             del self._silent[pid]
-        for tally in [tally for tally in batch.tallies if tally.signal == cuda.CALL]:
+        for tally in [tally for tally in batch.tallies if tally.event == cuda.CALL]:
             if tally.owner.pid and tally.owner.pid not in users:
                 self.libraries.notice(tally.owner.pid)
             if tally.attributes.get(cuda.ESTIMATED):  # a launch never sleeps

@@ -10,7 +10,7 @@ from otel_lens.model import Attributes, LensError
 from otel_lens.model.text import decode
 from otel_lens.semconv import dns
 from otel_lens.sensor import libraries, uprobe_support
-from otel_lens.sensor.probe import Probe, Signal, slow
+from otel_lens.sensor.probe import EventKind, Probe, slow
 from otel_lens.workload import mappings
 
 #: glibc, glibc before 2.34, and musl on Alpine and on Debian.
@@ -51,10 +51,10 @@ class Dns(Probe):
         super().start()
         self.libraries = _CLibraries(self, _PREFIXES[0], _plan, _PREFIXES[1:])
 
-    def signals(self) -> tuple[Signal, ...]:
-        lookup = Signal(
+    def event_kinds(self) -> tuple[EventKind, ...]:
+        lookup = EventKind(
             dns.LOOKUP,
-            "SIGNAL_LOOKUP",
+            "EVENT_LOOKUP",
             "dns_question",
             self._describe,
             lambda code: _ERRORS.get(code, "_OTHER"),

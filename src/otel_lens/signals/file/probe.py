@@ -7,7 +7,7 @@ from otel_lens.model.settings import Setting, choice
 from otel_lens.model.text import decode
 from otel_lens.semconv import common, file
 from otel_lens.semconv.common import IO_DIRECTION
-from otel_lens.sensor.probe import Probe, Signal, slow
+from otel_lens.sensor.probe import EventKind, Probe, slow
 from otel_lens.signals.file import functions
 
 
@@ -42,9 +42,11 @@ class File(Probe):
             cause = "This kernel does not trace io_uring requests, so file I/O through them is unseen"
             self.blind_spots.append(LensError(cause, "Use Linux 5.14 or later, or a 5.10 from 5.10.162"))
 
-    def signals(self) -> tuple[Signal, ...]:
+    def event_kinds(self) -> tuple[EventKind, ...]:
         note = ("file_note", self._note)
-        return (Signal(file.CALL, "SIGNAL_CALL", "file_detail", self._describe, size=common.SIZE, note=note),)
+        return (
+            EventKind(file.CALL, "EVENT_CALL", "file_detail", self._describe, size=common.SIZE, note=note),
+        )
 
     def _hook_calls(self) -> str:
         kernel, settings = self.shared.kernel, self.shared.settings

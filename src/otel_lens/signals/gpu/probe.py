@@ -33,7 +33,7 @@ def _deadline(value: object) -> int:
 
 class Gpu(Probe):
     name = "gpu"
-    needs = ("cuda",)
+    reads_probes = ("cuda",)
     bcc = True
     settings = (
         Setting("gpu.deadline", _deadline, "20s", "NVML's process is replaced if it is silent this long."),

@@ -40,7 +40,7 @@ class Users:
         mapped = {fact.owner.pid: fact.owner for fact in batch.facts if isinstance(fact, DriverUser)}
         calling = {fact.owner.pid: fact.owner for fact in batch.facts if isinstance(fact, OpenCall)}
         for tally in batch.tallies:
-            if tally.signal == cuda.CALL and ERROR_TYPE not in tally.attributes:
+            if tally.event == cuda.CALL and ERROR_TYPE not in tally.attributes:
                 calling[tally.owner.pid] = tally.owner
         holding = {pid: mapped[pid] for gpu in samples for pid in gpu.get("holders", ()) if pid in mapped}
         active = holding | calling
@@ -76,7 +76,7 @@ class Users:
 
 
 def _work(owner: Owner, tallies: list[Tally], duration_ns: int) -> HostWork:
-    spinning_ns = sum(tally.totals.busy_ns for tally in tallies if tally.signal == cuda.CPU_IN_CALLS)
+    spinning_ns = sum(tally.totals.busy_ns for tally in tallies if tally.event == cuda.CPU_IN_CALLS)
     quiet = not any(tally.attributes.get(cuda.OPERATION) in (cuda.LAUNCH, cuda.MEMCPY) for tally in tallies)
     return HostWork(owner, duration_ns, spinning_ns=spinning_ns, quiet=quiet)
 

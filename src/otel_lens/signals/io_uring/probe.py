@@ -8,7 +8,7 @@ from otel_lens.model import Attributes, Batch, LensError, Reading, Workload
 from otel_lens.semconv import common, io_uring
 from otel_lens.semconv.common import CPU_MODE
 from otel_lens.sensor.clock import boot_ns
-from otel_lens.sensor.probe import Probe, Signal, slow
+from otel_lens.sensor.probe import EventKind, Probe, slow
 from otel_lens.signals.io_uring.facts import Submitter
 
 #: How long an idle thread is remembered, and how often dead processes' rings are looked for.
@@ -49,14 +49,16 @@ class IoUring(Probe):
         self._swept, self._orphans = boot_ns(), set[tuple[int, int]]()
         self.shared.owners.holders.append(lambda: (kept.origin.owner for _, kept in self._pending.items()))
 
-    def signals(self) -> tuple[Signal, ...]:
+    def event_kinds(self) -> tuple[EventKind, ...]:
         return (
-            Signal(io_uring.SUBMISSION, "SIGNAL_SUBMISSION", "io_uring_detail", _describe),
-            Signal(io_uring.COMPLETION, "SIGNAL_COMPLETION", "io_uring_detail", _describe, size=common.SIZE),
+            EventKind(io_uring.SUBMISSION, "EVENT_SUBMISSION", "io_uring_detail", _describe),
+            EventKind(
+                io_uring.COMPLETION, "EVENT_COMPLETION", "io_uring_detail", _describe, size=common.SIZE
+            ),
         )
 
     def collect(self, batch: Batch) -> None:
-        if self._sums or any(tally.signal == io_uring.SUBMISSION for tally in batch.tallies):
+        if self._sums or any(tally.event == io_uring.SUBMISSION for tally in batch.tallies):
             submitters = self._submitters()
             batch.facts += submitters
             batch.readings += self._readings(submitters)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from otel_lens.model import Attributes, LensError
 from otel_lens.semconv import lock
-from otel_lens.sensor.probe import Probe, Signal, slow
+from otel_lens.sensor.probe import EventKind, Probe, slow
 
 
 class Lock(Probe):
@@ -20,8 +20,8 @@ class Lock(Probe):
         self._kinds = self.object.layouts.named("lock_kind")
         self.blind_spots = [LensError(spot.cause, "Use Linux 5.19 or later") for spot in self.blind_spots]
 
-    def signals(self) -> tuple[Signal, ...]:
-        return (Signal(lock.WAIT, "SIGNAL_WAIT", "lock_detail", self._describe),)
+    def event_kinds(self) -> tuple[EventKind, ...]:
+        return (EventKind(lock.WAIT, "EVENT_WAIT", "lock_detail", self._describe),)
 
     def _describe(self, wait: Any) -> tuple[str, Attributes]:
         return lock.WAIT_SPAN, {lock.KIND: self._kinds(wait.kind).name.removeprefix("KIND_").lower()}

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from otel_lens.model import Attributes
 from otel_lens.semconv import memory
 from otel_lens.sensor.clock import boot_ns
-from otel_lens.sensor.probe import Probe, Signal, slow
+from otel_lens.sensor.probe import EventKind, Probe, slow
 
 
 def _reclaim(kind: str) -> tuple[str, ...]:
@@ -31,10 +31,10 @@ class Memory(Probe):
         self._major_fault = memory.STALL_SPAN, {memory.CAUSE: names.pop(causes.CAUSE_MAJOR_FAULT)}
         self._reclaims = names
 
-    def signals(self) -> tuple[Signal, ...]:
+    def event_kinds(self) -> tuple[EventKind, ...]:
         return (
-            Signal(memory.RECLAIM, "SIGNAL_RECLAIM", "memory_stall", self._describe),
-            Signal(memory.MAJOR_FAULT, "SIGNAL_MAJOR_FAULT", "memory_stall", lambda _: self._major_fault),
+            EventKind(memory.RECLAIM, "EVENT_RECLAIM", "memory_stall", self._describe),
+            EventKind(memory.MAJOR_FAULT, "EVENT_MAJOR_FAULT", "memory_stall", lambda _: self._major_fault),
         )
 
     def _describe(self, stall: Any) -> tuple[str, Attributes]:

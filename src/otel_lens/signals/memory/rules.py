@@ -19,9 +19,9 @@ _QUICK_NS = 5_000_000
 _FEW_FAULTS = 2
 
 
-def _stalled(window: Window, signal: str, limits: Limits) -> Iterator[tuple[Level, list[Tally]]]:
+def _stalled(window: Window, event: str, limits: Limits) -> Iterator[tuple[Level, list[Tally]]]:
     """Each workload apart: what a hundred healthy ones lose together says nothing of any."""
-    for own in grouped(window.tallies(signal), lambda tally: tally.owner.workload).values():
+    for own in grouped(window.tallies(event), lambda tally: tally.owner.workload).values():
         if level := limits.level(busy_ns(own) / window.seconds * min(window.whole_s / _SHORTEST_S, 1)):
             yield level, own
 

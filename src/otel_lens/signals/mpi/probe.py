@@ -8,7 +8,7 @@ from otel_lens.model import Attributes, Batch, Interval
 from otel_lens.model.settings import Setting, boolean
 from otel_lens.semconv import common, mpi
 from otel_lens.sensor import libraries, uprobe_support
-from otel_lens.sensor.probe import Probe, Signal, slow
+from otel_lens.sensor.probe import EventKind, Probe, slow
 from otel_lens.signals.mpi import abi
 from otel_lens.signals.mpi.exceptions import Guard
 from otel_lens.signals.mpi.functions import FUNCTIONS, HANDLER_MAKERS
@@ -59,15 +59,15 @@ class Mpi(Probe):
         super().start()
         self.libraries = _Libraries(self, b"libmpi.so", self._plan, (b"libmpich.so", b"libmpi_abi.so"))
         guard = Guard(self.shared, self.libraries, control)
-        self.shared.notices.subscribe(named("mpi_signal").NOTICE_HANDLER, named("mpi_handler"), guard.notice)
+        self.shared.notices.subscribe(named("mpi_events").NOTICE_HANDLER, named("mpi_handler"), guard.notice)
 
-    def signals(self) -> tuple[Signal, ...]:
+    def event_kinds(self) -> tuple[EventKind, ...]:
         return (
-            Signal(mpi.CALL, "SIGNAL_CALL", "mpi_detail", self._describe, self._error_name),
-            Signal(
-                mpi.CALL, "SIGNAL_SIZED_CALL", "mpi_detail", self._describe, self._error_name, common.SIZE
+            EventKind(mpi.CALL, "EVENT_CALL", "mpi_detail", self._describe, self._error_name),
+            EventKind(
+                mpi.CALL, "EVENT_SIZED_CALL", "mpi_detail", self._describe, self._error_name, common.SIZE
             ),
-            Signal(mpi.WORK, "SIGNAL_WORK", "mpi_detail", lambda detail: ("", self._whose(detail))),
+            EventKind(mpi.WORK, "EVENT_WORK", "mpi_detail", lambda detail: ("", self._whose(detail))),
         )
 
     def environment(self, variables: dict[str, str]) -> dict[str, str]:

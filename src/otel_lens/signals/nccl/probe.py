@@ -11,7 +11,7 @@ from otel_lens.semconv import common, nccl
 from otel_lens.semconv.collectives import RANK
 from otel_lens.sensor import libraries
 from otel_lens.sensor.libraries import Offsets
-from otel_lens.sensor.probe import Signal, slow
+from otel_lens.sensor.probe import EventKind, slow
 from otel_lens.signals.cuda.facts import Collective, RankEntry
 from otel_lens.signals.cuda.gpu_calls import GpuLibraryProbe
 
@@ -44,8 +44,8 @@ class Nccl(GpuLibraryProbe):
         self._reported: dict[int, int] = {}
         super().start()
 
-    def signals(self) -> tuple[Signal, ...]:
-        return (Signal(nccl.CALL, "SIGNAL_CALL", "nccl_detail", self._describe, _error_name, common.SIZE),)
+    def event_kinds(self) -> tuple[EventKind, ...]:
+        return (EventKind(nccl.CALL, "EVENT_CALL", "nccl_detail", self._describe, _error_name, common.SIZE),)
 
     def entries(self, file: BinaryIO) -> Offsets:
         places = defaultdict(list)
@@ -65,7 +65,7 @@ class Nccl(GpuLibraryProbe):
 
     def collect(self, batch: Batch) -> None:
         super().collect(batch)
-        if not any(tally.signal == nccl.CALL for tally in batch.tallies):
+        if not any(tally.event == nccl.CALL for tally in batch.tallies):
             return
         communicators = self.shared.kernel.maps["communicators"]
         communicators.take(lambda handle: not os.path.exists(f"/proc/{handle.pid}"))

@@ -52,15 +52,15 @@ class Exits:
         self._crashes: OrderedDict[tuple[str, str | None], deque[int]] = OrderedDict()
 
     def explain(self, ended: Ended, offset: int) -> Exit:
-        notice, owner, blow = ended.notice, ended.owner, ended.notice.blow
+        notice, owner, ending = ended.notice, ended.owner, ended.notice.ending
         fatal = notice.status & 0x7F
-        name = signal_name(fatal or blow.signal) if fatal or blow.signal else None
-        sender = Sender(decode(blow.sender_name), visible(blow.sender))
-        was_sent = blow.signal and fatal in (0, blow.signal) and not blow.by_kernel
+        name = signal_name(fatal or ending.signal) if fatal or ending.signal else None
+        sender = Sender(decode(ending.sender_name), visible(ending.sender))
+        was_sent = ending.signal and fatal in (0, ending.signal) and not ending.by_kernel
         oom = None
         if notice.out_of_memory:
-            cgroup = decode(blow.cgroup) if blow.limit_pages else None
-            oom = OutOfMemory(sender, cgroup, blow.limit_pages * mmap.PAGESIZE)
+            cgroup = decode(ending.cgroup) if ending.limit_pages else None
+            oom = OutOfMemory(sender, cgroup, ending.limit_pages * mmap.PAGESIZE)
         return Exit(
             owner,
             notice.end + offset,

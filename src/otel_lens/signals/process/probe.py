@@ -10,7 +10,7 @@ from otel_lens.model.text import decode
 from otel_lens.model.vm import is_qemu
 from otel_lens.semconv import process
 from otel_lens.sensor.clock import boot_to_unix_ns
-from otel_lens.sensor.probe import Probe, Signal
+from otel_lens.sensor.probe import EventKind, Probe
 from otel_lens.signals.process.exits import Ended, Exits, status_attributes
 from otel_lens.signals.process.facts import CRASH_SIGNALS, signal_name
 from otel_lens.signals.process.spans import spans
@@ -55,10 +55,10 @@ class Process(Probe):
         notices.subscribe(named("process_notice").NOTICE_EXIT, named("process_exit"), self._ended.append)
         notices.subscribe(named("process_notice").NOTICE_ARGUMENTS, named("process_arguments"), self._keep)
 
-    def signals(self) -> tuple[Signal, ...]:
+    def event_kinds(self) -> tuple[EventKind, ...]:
         return (
-            Signal(process.EXEC, "SIGNAL_EXEC", "process_status", lambda _: (process.LIFE_SPAN, {})),
-            Signal(process.EXIT, "SIGNAL_EXIT", "process_status", _describe),
+            EventKind(process.EXEC, "EVENT_EXEC", "process_status", lambda _: (process.LIFE_SPAN, {})),
+            EventKind(process.EXIT, "EVENT_EXIT", "process_status", _describe),
         )
 
     def collect(self, batch: Batch) -> None:
@@ -96,12 +96,12 @@ def _by_workload(tallies: list[Tally]) -> list[Tally]:
     merged: dict[object, Tally] = {}
     others = []
     for tally in tallies:
-        if tally.signal not in (process.EXEC, process.EXIT):
+        if tally.event not in (process.EXEC, process.EXIT):
             others.append(tally)
-        elif kept := merged.get(key := (tally.signal, tally.owner.workload, *tally.attributes.values())):
+        elif kept := merged.get(key := (tally.event, tally.owner.workload, *tally.attributes.values())):
             kept.totals.add(tally.totals)
         else:
-            merged[key] = Tally(tally.signal, Owner(tally.owner.workload), tally.attributes, tally.totals)
+            merged[key] = Tally(tally.event, Owner(tally.owner.workload), tally.attributes, tally.totals)
     return [*others, *merged.values()]
 
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from otel_lens.model import Attributes, Batch, LensError, Tally, Totals, Value
 from otel_lens.semconv import tcp
-from otel_lens.sensor.probe import Probe, Signal, slow
+from otel_lens.sensor.probe import EventKind, Probe, slow
 
 _REASONS_UNSEEN = "of dropped packets, only those at a full listener or UDP socket are seen"
 
@@ -48,13 +48,13 @@ class Tcp(Probe):
         self._reasons = named("tcp_drop_reason")
         self._any_crowded = False
         self.shared.owners.holders.append(self._socket_owners)
-        self.shared.notices.subscribe(named("tcp_signal").NOTICE_CROWDING, named("tcp_crowding"), self._crowd)
+        self.shared.notices.subscribe(named("tcp_events").NOTICE_CROWDING, named("tcp_crowding"), self._crowd)
 
-    def signals(self) -> tuple[Signal, ...]:
+    def event_kinds(self) -> tuple[EventKind, ...]:
         return (
-            Signal(tcp.CONNECT, "SIGNAL_CONNECT", "tcp_peer", _describe),
-            Signal(tcp.RETRANSMIT, "SIGNAL_RETRANSMIT", "tcp_peer", _describe),
-            Signal(tcp.DROP, "SIGNAL_DROP", "tcp_drop", lambda dropped: ("", self._where(dropped))),
+            EventKind(tcp.CONNECT, "EVENT_CONNECT", "tcp_peer", _describe),
+            EventKind(tcp.RETRANSMIT, "EVENT_RETRANSMIT", "tcp_peer", _describe),
+            EventKind(tcp.DROP, "EVENT_DROP", "tcp_drop", lambda dropped: ("", self._where(dropped))),
         )
 
     def collect(self, batch: Batch) -> None:

@@ -11,7 +11,7 @@ from otel_lens.model.settings import Setting, boolean, duration
 from otel_lens.semconv import timeline
 from otel_lens.sensor.probe import Probe
 from otel_lens.signals.time_budget.facts import SlowSpan
-from otel_lens.signals.time_budget.shared_work import Elsewhere
+from otel_lens.signals.time_budget.shared_work import SharedWork
 from otel_lens.timeline.foreign import Foreign
 from otel_lens.timeline.ledger import Budget, Ledger, Unfinished, keep_slowest
 from otel_lens.timeline.logs import Logs
@@ -43,7 +43,7 @@ class TimeBudget(Probe):
         self._decoder = Decoder(self.object.layouts.named("budget_part"))
         self._logs = Logs(shared, settings["time_budget.threshold"])
         self._foreign = Foreign(settings["time_budget.threshold"])
-        self._elsewhere = Elsewhere()
+        self._shared_work = SharedWork()
         shared.held.callback(self._logs.close)
         if self._enabled:
             shared.discovery.subscribe(b"memfd:OTEL_CTX", self._attach)
@@ -90,12 +90,12 @@ class TimeBudget(Probe):
             for process in processes:
                 process.ledger.whole_since = max(process.ledger.whole_since, cut)
         publishers = {owner for process in processes if (owner := self.shared.owners.of_pid(process.pid))}
-        self._elsewhere.note(batch, cut, publishers)
+        self._shared_work.note(batch, cut, publishers)
 
         tracing = {process.pid for process in processes if process.sieve.saw_spans}
         for owner, budgets in self._settle(cut, batch.end_ns - cut):
             self._send(batch, owner, budgets)
-            batch.intervals += self._elsewhere.summaries(owner, budgets, tracing)
+            batch.intervals += self._shared_work.summaries(owner, budgets, tracing)
         self._logs.close_finished()
 
     def withdraw(self, batch: Batch, dropped: list[Interval]) -> None:

@@ -35,7 +35,7 @@ def _container(owner: Owner) -> Hashable:
 
 def _activity(tally: Tally) -> str:
     operation = next((value for key, value in tally.attributes.items() if key.endswith(".operation")), None)
-    return f"{tally.signal.partition('.')[0]}.{operation}" if operation else tally.signal
+    return f"{tally.event.partition('.')[0]}.{operation}" if operation else tally.event
 
 
 def _is_time(key: str) -> bool:
@@ -46,7 +46,7 @@ def _busy_ns(sums: Counter[str]) -> int:
     return sum(amount for key, amount in sums.items() if _is_time(key))
 
 
-class Elsewhere:
+class SharedWork:
     def __init__(self) -> None:
         self._ticks: deque[_Tick] = deque(maxlen=_KEPT_TICKS)
         self._cpu_ns: dict[Owner, int | None] = {}
@@ -64,7 +64,7 @@ class Elsewhere:
                 continue
             amounts = totals.count, totals.busy_ns, totals.size
             sums = processes[owner]
-            for key, amount in zip(_MEASURES, amounts, strict=True) if tally.signal not in _NO_WORK else ():
+            for key, amount in zip(_MEASURES, amounts, strict=True) if tally.event not in _NO_WORK else ():
                 sums[key.replace("<activity>", activity)] += amount
             if owner.pid and len(self._cpu_ns) < _MOST_PROCESSES:
                 self._cpu_ns.setdefault(owner, 0 if owner.started > cut - batch.duration_ns else None)

@@ -60,7 +60,7 @@ class _Machine:
 
 class Vm(Probe):
     name = "vm"
-    needs = ("cpu", "process")
+    reads_probes = ("cpu", "process")
 
     def __init__(self, shared: Shared) -> None:
         self.shared, self.blind_spots = shared, []
@@ -116,11 +116,11 @@ class Vm(Probe):
 
     def _note_stalls(self, batch: Batch) -> None:
         for tally in batch.tallies:
-            if tally.signal in _STALLS and (machine := self._machines.get(_key(tally.owner))):
+            if tally.event in _STALLS and (machine := self._machines.get(_key(tally.owner))):
                 stalls = machine.stalls
                 if not stalls or stalls[-1][0] != self._now_ns:
                     stalls.append((self._now_ns, Counter()))
-                stalls[-1][1][_STALLS[tally.signal]] += tally.totals.busy_ns
+                stalls[-1][1][_STALLS[tally.event]] += tally.totals.busy_ns
         for machine in self._machines.values():
             while machine.stalls and self._now_ns - machine.stalls[0][0] >= _LAST_MINUTE_NS:
                 machine.stalls.popleft()
