@@ -65,11 +65,11 @@ class Agent:
                 output=settings["output"],
                 network=network,
                 metric_interval_s=metric_interval_s or (1 if launching else 10),
-                listener=self._tell,
+                listener=self._notify,
                 verdict_spans=settings["spans.level"] != "off",
                 rotate_size=settings["recording.rotate_size"],
                 keep=settings["recording.keep"],
-                learnt=jobs.user_of,
+                extra_resource=jobs.user_of,
             )
             on_error.pop_all()
         for name, error in self.sensor.failures.items():
@@ -123,12 +123,12 @@ class Agent:
         self._settings.update(live)
         self._judge.tune(self._settings)
         self.sensor.tune()
-        if stuck := [key for key in changed if key not in live]:
-            log.warning("These keep their old values until a restart: %s", ", ".join(stuck))
+        if not_applied := [key for key in changed if key not in live]:
+            log.warning("These keep their old values until a restart: %s", ", ".join(not_applied))
         log.info("reloaded: %s", ", ".join(live) or "nothing changed")
 
-    def _tell(self, record: Record) -> None:
-        self.vitals.hear(record)
+    def _notify(self, record: Record) -> None:
+        self.vitals.count_drops(record)
         if self._listener:
             self._listener(record)
 

@@ -12,18 +12,18 @@ from otel_lens.model import LensError
 from otel_lens.model.override import Override, pattern
 from otel_lens.model.settings import Setting, Settings, choice, duration, number, size
 from otel_lens.sensor.catalog import PROBES
-from otel_lens.verdicts.catalog import SETTINGS as _OF_VERDICTS
+from otel_lens.verdicts.catalog import SETTINGS as _VERDICT_SETTINGS
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-MOST_BYTES = 1 << 20
-MOST_OVERRIDES = 100
-_DEEPEST = 8
-_WHERE = ("workload", "device", "peer")
-_LIVE = ("overrides", "lang", "spans.per_second")
+MAX_BYTES = 1 << 20
+MAX_OVERRIDES = 100
+_MAX_DEPTH = 8
+_SELECTORS = ("workload", "device", "peer")
+_RELOADABLE = ("overrides", "lang", "spans.per_second")
 _PREFIX = "OTEL_LENS_"
 _FILE_VARIABLE = "OTEL_LENS_CONFIG"
 #: Kubernetes sets such variables for any Service whose name begins with otel-lens.
@@ -52,7 +52,7 @@ def _path(value: object) -> Path | None:
     return Path(value) if value else None
 
 
-def _parts(value: object) -> int:
+def _part_count(value: object) -> int:
     if not re.fullmatch(r"\d{1,3}", str(value).strip()):
         raise ValueError("a whole number from 0 to 999")
     return int(str(value))
@@ -71,7 +71,7 @@ SETTINGS = {
         Setting("lang", choice("en", "ja"), "en", "The language of verdicts and reports: `en` or `ja`."),
         Setting("output", _path, "", "A file to record to."),
         Setting("recording.rotate_size", size, "1GiB", "When `output` rotates; 0 for never. Under `run`, 0."),
-        Setting("recording.keep", _parts, 4, "How many older parts of `output` are kept."),
+        Setting("recording.keep", _part_count, 4, "How many older parts of `output` are kept."),
         Setting("slurm.recordings", _path, "", "A folder in which `agent` writes one recording a job."),
         Setting("slurm.recording_size", size, "256MiB", "From this size a job's recording takes no events."),
         Setting("slurm.recording_interval", duration, "10s", "The time between points in a job's recording."),
@@ -84,18 +84,19 @@ SETTINGS = {
         Setting("spans.per_second", number, 100, "The span budget, with 10 s of burst. Under `run`, 5000."),
         *health.SETTINGS,
         *(setting for probe in PROBES.values() for setting in probe.settings),
-        *_OF_VERDICTS,
+        *_VERDICT_SETTINGS,
     )
 }
 
-_OF_OVERRIDES = {
-    setting.key: setting for setting in (*(Setting(key, pattern, "", "") for key in _WHERE), *_OF_VERDICTS)
+_OVERRIDE_SETTINGS = {
+    setting.key: setting
+    for setting in (*(Setting(key, pattern, "", "") for key in _SELECTORS), *_VERDICT_SETTINGS)
 }
 
 RUN_DEFAULTS = {"spans.level": "all", "spans.per_second": 5000, "recording.rotate_size": 0}
 
 
-class Given(NamedTuple):
+class ResolvedSetting(NamedTuple):
     value: Any
     written: object
     source: str
@@ -108,7 +109,7 @@ def load(
     defaults: Mapping[str, object],
 ) -> Settings:
     """`flags` holds None for those not given; `defaults` are the command's own."""
-    return {key: given.value for key, given in resolve(file, environment, flags, defaults).items()}
+    return {key: resolved.value for key, resolved in resolve(file, environment, flags, defaults).items()}
 
 
 def resolve(
@@ -116,7 +117,7 @@ def resolve(
     environment: Mapping[str, str],
     flags: Mapping[str, object],
     defaults: Mapping[str, object],
-) -> dict[str, Given]:
+) -> dict[str, ResolvedSetting]:
     """`load`, with where each setting came from."""
     file = file or _path(environment.get(_FILE_VARIABLE, ""))
     entries = _from_file(file) if file else {}
@@ -127,16 +128,16 @@ def resolve(
         *_from_environment(environment),
         *((key, value, f"--{key}") for key, value in flags.items() if value is not None),
     ]
-    given = {"overrides": Given(overrides, None, f"{file}")}
+    resolved = {"overrides": ResolvedSetting(overrides, None, f"{file}")}
     for key, value, source in layers:
         place = f"{file}: `{key[:80]}`" if source == f"{file}" else source
-        given[key] = Given(_parse(key, value, place, SETTINGS), value, source)
-    return given
+        resolved[key] = ResolvedSetting(_parse(key, value, place, SETTINGS), value, source)
+    return resolved
 
 
 def needs_restart(key: str) -> bool:
     """Whether a running agent cannot take up a change to it."""
-    return not (key.startswith("verdicts.") or key.endswith(".slow") or key in _LIVE)
+    return not (key.startswith("verdicts.") or key.endswith(".slow") or key in _RELOADABLE)
 
 
 def _parse(key: str, value: object, place: str, known: Mapping[str, Setting]) -> Any:
@@ -160,15 +161,16 @@ def _parse(key: str, value: object, place: str, known: Mapping[str, Setting]) ->
 def _overrides(tables: object, file: str) -> tuple[Override, ...]:
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise LensError(f"{file}: `overrides` is not a list of tables", "Begin each with [[overrides]]")
-    if len(tables) > MOST_OVERRIDES:
-        raise LensError(f"{file} has over {MOST_OVERRIDES} overrides", "Join some: each takes lists of names")
+    if len(tables) > MAX_OVERRIDES:
+        raise LensError(f"{file} has over {MAX_OVERRIDES} overrides", "Join some: each takes lists of names")
     overrides = []
     for position, table in enumerate(tables, 1):
         place, written = f"{file}: override {position}", dict(_flattened(table))
         parsed = {
-            key: _parse(key, value, f"{place}: `{key[:80]}`", _OF_OVERRIDES) for key, value in written.items()
+            key: _parse(key, value, f"{place}: `{key[:80]}`", _OVERRIDE_SETTINGS)
+            for key, value in written.items()
         }
-        where = {key: parsed.pop(key) for key in _WHERE if key in parsed}
+        where = {key: parsed.pop(key) for key in _SELECTORS if key in parsed}
         if not (where and parsed):
             raise LensError(
                 f"{place} is incomplete",
@@ -194,8 +196,8 @@ def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, obj
 def _from_file(file: Path) -> dict[str, object]:
     try:
         with file.open("rb") as stream:
-            content = stream.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
+            content = stream.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
             raise LensError(f"{file} is over 1 MiB", "Check that it is the config file")
         table = tomllib.loads(content.decode("utf-8-sig"))
         overrides = table.pop("overrides", [])
@@ -215,7 +217,7 @@ def _from_file(file: Path) -> dict[str, object]:
 
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in table.items():
-        if isinstance(value, dict) and prefix.count(".") < _DEEPEST:
+        if isinstance(value, dict) and prefix.count(".") < _MAX_DEPTH:
             yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value

@@ -3,9 +3,9 @@
 from otel_lens.model import Batch, Interval, Owner, SpanRef, Verdict
 from otel_lens.semconv.common import ERROR_TYPE, EXIT_CODE
 
-_LONGEST_NS = 600 * 10**9
-_MOST_SPANS = 10_000
-_MOST_LINKS = 128
+_MAX_AGE_NS = 600 * 10**9
+_MAX_SPANS = 10_000
+_MAX_LINKS = 128
 
 
 class RunTrace:
@@ -19,14 +19,14 @@ class RunTrace:
     def adopt(self, batch: Batch) -> None:
         for interval in list(batch.intervals):
             if interval.root:
-                self._root.links = (*self._root.links, interval.ref)[:_MOST_LINKS]
+                self._root.links = (*self._root.links, interval.ref)[:_MAX_LINKS]
             elif interval.parent is None:
-                if self._spans >= _MOST_SPANS:
-                    self._cut(batch)
+                if self._spans >= _MAX_SPANS:
+                    self._start_next_trace(batch)
                 interval.parent = self._child(interval.start_ns, interval.end_ns)
         self._age_ns += batch.duration_ns
-        if self._age_ns >= _LONGEST_NS:
-            self._cut(batch)
+        if self._age_ns >= _MAX_AGE_NS:
+            self._start_next_trace(batch)
 
     def adopt_verdicts(self, verdicts: list[Verdict]) -> None:
         for verdict in verdicts:
@@ -46,7 +46,7 @@ class RunTrace:
         self._root.end_ns = max(self._root.end_ns, batch.end_ns)
         batch.intervals.append(self._root)
 
-    def _cut(self, batch: Batch) -> None:
+    def _start_next_trace(self, batch: Batch) -> None:
         self._send(batch)
         last = self._root
         self._root = Interval(last.name, last.owner, batch.end_ns, batch.end_ns, {}, links=(last.ref,))

@@ -8,7 +8,7 @@ import pytest
 
 from otel_lens import context
 from otel_lens.timeline import span_log
-from otel_lens.timeline.span_log import Current, Ended, Started
+from otel_lens.timeline.span_log import SpanCurrent, SpanEnded, SpanStarted
 from otel_lens.workload.failure import ReadError
 
 PRELUDE = """
@@ -56,14 +56,14 @@ os._exit(0)
     records = whole(log)
     assert (log.pid, uid, log.service_name()) == (pid, os.getuid(), "checkout")
     assert [(type(record), *record[1:]) for record in records] == [
-        (Started, pid, *outer[:2], None, False, outer[2], False),
-        (Current, pid, outer[1]),
-        (Started, pid, *inner[:2], outer[1], False, inner[2], False),
-        (Current, pid, inner[1]),
-        (Current, pid, outer[1]),
-        (Ended, pid, *inner[:2], outer[1], False, *inner[2:], False),
-        (Current, pid, None),
-        (Ended, pid, *outer[:2], None, False, *outer[2:], False),
+        (SpanStarted, pid, *outer[:2], None, False, outer[2], False),
+        (SpanCurrent, pid, outer[1]),
+        (SpanStarted, pid, *inner[:2], outer[1], False, inner[2], False),
+        (SpanCurrent, pid, inner[1]),
+        (SpanCurrent, pid, outer[1]),
+        (SpanEnded, pid, *inner[:2], outer[1], False, *inner[2:], False),
+        (SpanCurrent, pid, None),
+        (SpanEnded, pid, *outer[:2], None, False, *outer[2:], False),
     ]
     times = [before, *(record.time for record in records), time.clock_gettime_ns(time.CLOCK_BOOTTIME)]
     assert times == sorted(times)
@@ -94,9 +94,9 @@ threads.ended_elsewhere()
 """)
     open_spans, holding, ended = set(), {}, 0
     for record in whole(log):
-        if isinstance(record, Started):
+        if isinstance(record, SpanStarted):
             open_spans.add(record.span_id)
-        elif isinstance(record, Ended):
+        elif isinstance(record, SpanEnded):
             assert record.span_id not in holding.values()
             open_spans.remove(record.span_id)
             ended += 1
@@ -135,7 +135,7 @@ with tracer.start_as_current_span("inherited") as inherited:
     for pid, _, log in workers:
         records = whole(log)
         assert [(type(it), it.tid) for it in records] == [
-            (kind, pid) for kind in (Started, Current, Current, Ended)
+            (kind, pid) for kind in (SpanStarted, SpanCurrent, SpanCurrent, SpanEnded)
         ]
         assert (records[0].parent_id, log.service_name()) == (inherited, "checkout")
 
@@ -149,7 +149,7 @@ with tracer.start_as_current_span("busy"):
     records, dropped = log.drain()
     assert len(records) + dropped.total() == 100_004
     assert len(records) == span_log.MAX_CAPACITY - 1
-    assert isinstance(records[-1], Ended)
+    assert isinstance(records[-1], SpanEnded)
 
 
 def test_nobody_listens(python):
@@ -166,10 +166,10 @@ with tracer.start_as_current_span("request"):
 """)
     process.stdout.readline()
     log = span_log.find(process.pid)
-    assert [type(record) for record in whole(log)] == [Started, Current]
+    assert [type(record) for record in whole(log)] == [SpanStarted, SpanCurrent]
     assert os.fstat(log._fd).st_blocks * 512 <= 2 << 20  # One page, which may be a huge one.
     process.communicate("\n")
-    assert [type(record) for record in whole(log)] == [Current, Ended]
+    assert [type(record) for record in whole(log)] == [SpanCurrent, SpanEnded]
     log.close()
     with pytest.raises(ReadError, match="has exited"):
         span_log.find(process.pid)

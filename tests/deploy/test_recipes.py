@@ -14,7 +14,7 @@ from lab import kubernetes, lens, netns, tenant
 from lab.users import CAPABILITIES, CHECKOUT
 
 from otel_lens import config
-from otel_lens.health.endpoint import Endpoint
+from otel_lens.health.endpoint import HealthServer
 
 DEPLOY = CHECKOUT / "deploy"
 NAMESPACE, CONFIG, DAEMONS = yaml.safe_load_all((DEPLOY / "kubernetes/daemonset.yaml").read_text())
@@ -66,7 +66,7 @@ def test_the_daemonsets_privileges_settings_and_health_probes_work(users):
 def test_the_startup_probe_fails_until_the_probes_are_loaded():
     asked = AGENT["startupProbe"]["httpGet"]
     with netns.entered(), pytest.raises(urllib.error.HTTPError, match="503"):
-        Endpoint(asked["host"], asked["port"])
+        HealthServer(asked["host"], asked["port"])
         DIRECT.open("http://{host}:{port}{path}".format(**asked))
 
 

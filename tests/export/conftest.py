@@ -29,7 +29,7 @@ def receiver(protocol, setenv):
 @pytest.fixture
 def start(monkeypatch):
     """Makes exporters, which on a loaded machine wait for a first answer as long as the test lets them."""
-    monkeypatch.setattr("otel_lens.export.outbox.PATIENCE_S", 60)
+    monkeypatch.setattr("otel_lens.export.outbox.SHUTDOWN_WAIT_S", 60)
     exporters = []
 
     def make(**options):

@@ -43,8 +43,8 @@ def packer(request):
 
 def parsed(request):
     if request.body.startswith(b"{"):
-        return parse_json(request.signal, request.body)
-    return REQUESTS[request.signal].FromString(request.body)
+        return parse_json(request.otlp_signal, request.body)
+    return REQUESTS[request.otlp_signal].FromString(request.body)
 
 
 def only_span(message):

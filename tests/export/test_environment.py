@@ -59,5 +59,5 @@ def test_the_timeout(setenv, value, seconds):
 
 def test_another_exporter_turns_a_signal_off_with_a_warning(setenv, caplog):
     setenv(OTEL_TRACES_EXPORTER="console")
-    assert [endpoint.signal for endpoint in environment.endpoints()] == ["metrics"]
+    assert [endpoint.otlp_signal for endpoint in environment.endpoints()] == ["metrics"]
     assert "OTEL_TRACES_EXPORTER" in caplog.text

@@ -200,7 +200,7 @@ def test_a_request_is_given_up_in_the_end(receiver, start, losses, monkeypatch, 
 
 
 def test_a_refusing_backend_does_not_hold_up_the_end(netns, start, losses, caplog, monkeypatch):
-    monkeypatch.setattr(outbox, "PATIENCE_S", 10_000)
+    monkeypatch.setattr(outbox, "SHUTDOWN_WAIT_S", 10_000)
     exporter = start(listener=losses.listen)
     exporter.export(busy_batch(), [])
     exporter.close(10_000)
@@ -214,7 +214,7 @@ def test_a_refusing_backend_does_not_hold_up_the_end(netns, start, losses, caplo
 def test_a_silent_backend_does_not_hold_up_the_end(
     receiver, start, setenv, losses, monkeypatch, answered_before, timeout_s
 ):
-    monkeypatch.setattr(outbox, "PATIENCE_S", 0.2)
+    monkeypatch.setattr(outbox, "SHUTDOWN_WAIT_S", 0.2)
     setenv(OTEL_EXPORTER_OTLP_TIMEOUT=0)
     receiver.answers["traces"].extend([Answer()] * answered_before + [Answer(after=threading.Event())])
     exporter = start(listener=losses.listen)

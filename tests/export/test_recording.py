@@ -14,7 +14,7 @@ from lab.receiver import parse_json
 
 from otel_lens.export.recording import decoder, read, reader
 from otel_lens.export.recording.writer import Writer
-from otel_lens.export.transport import Failure
+from otel_lens.export.transport import ExportError
 from otel_lens.model import Interval, LensError, Verdict
 from otel_lens.model.records import Point
 from otel_lens.report import Report
@@ -135,7 +135,7 @@ def test_a_failed_write_leaves_whole_lines(path, monkeypatch):
         write(fd, data[:2])
         raise OSError(28, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(Failure):
+    with monkeypatch.context() as patch, pytest.raises(ExportError):
         patch.setattr(os, "write", fill_up)
         writer.send(b"two\n")
     writer.send(b"three\n")

@@ -15,7 +15,7 @@ from otel_lens.model import LensError
 from otel_lens.model.text import decode
 from otel_lens.timeline import process_context, tls_objects
 from otel_lens.timeline.ledger import Ledger, keep_slowest
-from otel_lens.timeline.logs import Process
+from otel_lens.timeline.logs import LoggedProcess
 from otel_lens.timeline.sieve import Sieve
 from otel_lens.timeline.span_log import HEADER, MAGIC, RECORD, SpanLog
 from otel_lens.workload import elf, identify, traceparent
@@ -108,7 +108,7 @@ def span_log(data):
 
     publish(head)
     with contextlib.closing(SpanLog(fd)) as log:
-        process = Process(1, log, Ledger(2, 0), Sieve(2))
+        process = LoggedProcess(1, log, Ledger(2, 0), Sieve(2))
         while draw:
             for _ in range(draw.below(capacity + 4)):
                 tag = draw.below(4) << 28 | draw.one_of((1, 2, 3) * 9 + (0,)) << 24 | draw.below(3)

@@ -107,7 +107,7 @@ def test_it_starts_stalls_and_recovers_and_says_why_a_probe_is_off(tmp_path, cgr
         raise LensError("No such hook", "Use another kernel")
 
     monkeypatch.setattr(PROBES["dns"], "start", refuse)
-    served = endpoint.Endpoint("127.0.0.1", PORT)
+    served = endpoint.HealthServer("127.0.0.1", PORT)
     assert ask("/healthz") == (200, {"status": "starting"})
     assert ask("/readyz") == (503, {"status": "starting"})
 
@@ -160,8 +160,8 @@ def is_dismissed(client):
 
 
 def test_idle_and_oversized_clients_are_dismissed_and_lock_nobody_out(monkeypatch):
-    monkeypatch.setattr(endpoint, "PATIENCE_S", 3600)
-    endpoint.Endpoint("127.0.0.1", PORT)
+    monkeypatch.setattr(endpoint, "CLIENT_TIMEOUT_S", 3600)
+    endpoint.HealthServer("127.0.0.1", PORT)
     with contextlib.ExitStack() as stack:
 
         def connect(request):
@@ -169,15 +169,15 @@ def test_idle_and_oversized_clients_are_dismissed_and_lock_nobody_out(monkeypatc
             client.sendall(request)
             return client
 
-        idle = [connect(b"GET /hea") for _ in range(3 * endpoint.MOST_CLIENTS)]
+        idle = [connect(b"GET /hea") for _ in range(3 * endpoint.MAX_CLIENTS)]
         assert ask("/healthz")[0] == 200
-        assert all(map(is_dismissed, idle[: -endpoint.MOST_CLIENTS]))
-        assert is_dismissed(connect(b"GET /" + b"a" * endpoint.MOST_BYTES))
+        assert all(map(is_dismissed, idle[: -endpoint.MAX_CLIENTS]))
+        assert is_dismissed(connect(b"GET /" + b"a" * endpoint.MAX_REQUEST_BYTES))
         assert connect(b"\xff\0\n\n").recv(12) == b"HTTP/1.1 404"
 
         idle[-1].sendall(b"lthz?verbose HTTP/1.0\r\n\r\n")
         assert idle[-1].recv(12) == b"HTTP/1.1 200"
-        monkeypatch.setattr(endpoint, "PATIENCE_S", 0.1)
+        monkeypatch.setattr(endpoint, "CLIENT_TIMEOUT_S", 0.1)
         assert is_dismissed(connect(b""))
     assert ask("/healthz", "HEAD") == (200, None)
     assert ask("/healthz", "POST")[0] == ask("/")[0] == 404
@@ -194,7 +194,7 @@ def test_idle_and_oversized_clients_are_dismissed_and_lock_nobody_out(monkeypatc
 )
 def test_it_listens_where_it_is_told(text, address):
     assert settings(OTEL_LENS_HEALTH_LISTEN=text)["health.listen"] == (address, PORT)
-    endpoint.Endpoint(address, PORT)
+    endpoint.HealthServer(address, PORT)
     assert ask("/healthz", host=address.replace("0.0.0.0", "127.0.0.5"))[0] == 200
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from otel_lens.timeline import ledger as module
 from otel_lens.timeline.ledger import Ledger
-from otel_lens.timeline.logs import Process
+from otel_lens.timeline.logs import LoggedProcess
 from otel_lens.timeline.sieve import Sieve
 from otel_lens.timeline.span_log import (
     END,
@@ -18,10 +18,10 @@ from otel_lens.timeline.span_log import (
     RECORD,
     START,
     VERSION,
-    Current,
-    Ended,
+    SpanCurrent,
+    SpanEnded,
     SpanLog,
-    Started,
+    SpanStarted,
 )
 from otel_lens.timeline.waits import Waits
 from otel_lens.workload import memfd
@@ -30,11 +30,11 @@ UNIX, LATER = 10**18, 10**9
 
 
 def start(time, span, parent=None):
-    return Started(time, 1, bytes(16), span, parent, False, UNIX + time, False)
+    return SpanStarted(time, 1, bytes(16), span, parent, False, UNIX + time, False)
 
 
 def end(time, span, began):
-    return Ended(time, 1, bytes(16), span, None, False, UNIX + began, UNIX + time, False)
+    return SpanEnded(time, 1, bytes(16), span, None, False, UNIX + began, UNIX + time, False)
 
 
 def wait(part, since, woken, until):
@@ -50,7 +50,7 @@ def settled(ledger, cut=LATER):
 
 def test_a_span_that_ends_after_the_cut_waits_for_the_kernels_next_sums():
     ledger = Ledger(10, 0)
-    ledger.read([start(100, b"a"), Current(110, 1, b"a"), Current(200, 1, None), end(200, b"a", 100)])
+    ledger.read([start(100, b"a"), SpanCurrent(110, 1, b"a"), SpanCurrent(200, 1, None), end(200, b"a", 100)])
     assert not settled(ledger, 150)
     ledger.spans[b"a"].waited.add(wait("disk", 120, 170, 175))
     assert settled(ledger) == {b"a": ({"await": 10, "cpu": 35, "disk": 50, "runqueue": 5}, False)}
@@ -59,16 +59,16 @@ def test_a_span_that_ends_after_the_cut_waits_for_the_kernels_next_sums():
 
 def test_a_grandchild_that_outlives_its_parent_still_counts():
     ledger = Ledger(10, 0)
-    ledger.read([start(0, b"a"), start(0, b"b", b"a"), start(0, b"c", b"b"), Current(0, 2, b"c")])
-    ledger.read([end(30, b"b", 0), Current(80, 2, None), end(80, b"c", 0), end(100, b"a", 0)])
+    ledger.read([start(0, b"a"), start(0, b"b", b"a"), start(0, b"c", b"b"), SpanCurrent(0, 2, b"c")])
+    ledger.read([end(30, b"b", 0), SpanCurrent(80, 2, None), end(80, b"c", 0), end(100, b"a", 0)])
     found = settled(ledger)
     assert (found[b"b"][0], found[b"a"][0]) == ({"cpu": 30}, {"cpu": 80, "await": 20})
 
 
 def test_time_that_was_not_watched_is_never_called_computing():
     ledger = Ledger(10, 150)
-    ledger.read([start(0, b"old"), end(100, b"old", 0), start(100, b"a"), Current(100, 1, b"a")])
-    ledger.read([end(200, b"a", 100), start(200, b"b"), Current(200, 1, b"b")])
+    ledger.read([start(0, b"old"), end(100, b"old", 0), start(100, b"a"), SpanCurrent(100, 1, b"a")])
+    ledger.read([end(200, b"a", 100), start(200, b"b"), SpanCurrent(200, 1, b"b")])
     ledger.forget()
     ledger.read([end(300, b"b", 200)])
     assert settled(ledger) == {b"a": ({"other": 100}, True), b"b": ({"other": 100}, True)}
@@ -90,14 +90,14 @@ def test_ancestors_that_end_before_too_many_descendants_are_partial():
     ledger = Ledger(10, 0)
     ledger.read(start(0, name(n), name(n - 1)) for n in range(1, 11))
     ledger.read(start(0, name(100 + n), name(10)) for n in range(module.MOST_COPIES // 3))
-    ledger.read([Current(0, 1, name(100)), *(end(100, name(n), 0) for n in range(10, 0, -1))])
+    ledger.read([SpanCurrent(0, 1, name(100)), *(end(100, name(n), 0) for n in range(10, 0, -1))])
     assert list(settled(ledger).values()) == [({"cpu": 100}, False)] * 3 + [({"other": 100}, True)] * 7
 
 
 def test_only_the_slowest_get_budgets_and_theirs_are_whole():
     one, other = Ledger(10, 0), Ledger(10, 0)
     one.read([start(0, b"slow"), start(0, b"child", b"slow"), start(0, b"late", b"slow")])
-    one.read([Current(0, 1, b"child"), end(40, b"child", 0), Current(40, 1, b"late")])
+    one.read([SpanCurrent(0, 1, b"child"), end(40, b"child", 0), SpanCurrent(40, 1, b"late")])
     one.read([end(100, b"slow", 0), end(101, b"late", 90)])
     other.read([start(0, b"fast"), start(0, b"its", b"fast"), end(5, b"its", 0), end(50, b"fast", 0)])
     assert module.keep_slowest([one, other], LATER, 1) == 3
@@ -115,7 +115,7 @@ def logged(rows):
         ids = name(span), name(parent), b""
         os.write(fd, RECORD.pack(n + 1, kind << 24, n, *ids, UNIX, UNIX + ns if kind == END else 0))
     fcntl.fcntl(fd, memfd.ADD_SEALS, memfd.SEAL_SHRINK)
-    return Process(1, SpanLog(fd), Ledger(10, 0), Sieve(10))
+    return LoggedProcess(1, SpanLog(fd), Ledger(10, 0), Sieve(10))
 
 
 def test_a_flood_under_one_root_is_cut_short_and_counted():
@@ -141,7 +141,7 @@ def test_any_log_gives_parts_that_add_up(seed):
     for now in range(1000, 100_000, 50):
         time = chance.choice([now] * 9 + [chance.randrange(now)])
         span, other = (bytes([chance.randrange(12)]) for _ in range(2))
-        switch = Current(time, chance.randrange(4), chance.choice([span, None]))
+        switch = SpanCurrent(time, chance.randrange(4), chance.choice([span, None]))
         ledger.read(
             [chance.choice([start(time, span, other), end(time, span, chance.randrange(now)), switch])]
         )

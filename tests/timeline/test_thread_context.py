@@ -131,11 +131,11 @@ def test_a_file_overwritten_in_place_is_read_again(tmp_path):
 
 
 def test_few_files_are_remembered(monkeypatch):
-    monkeypatch.setattr(tls_objects, "MAX_REMEMBERED_FILES", 2)
-    monkeypatch.setattr(tls_objects, "_remembered", {})
+    monkeypatch.setattr(tls_objects, "MAX_CACHED_FILES", 2)
+    monkeypatch.setattr(tls_objects, "_cache", {})
     with publishers.start("tlsdesc_dynamic") as publisher:
         assert_follows_each_thread(publisher)
-    assert len(tls_objects._remembered) == 2
+    assert len(tls_objects._cache) == 2
 
 
 def test_a_program_that_does_not_export_the_variable():

@@ -9,7 +9,7 @@ import click
 
 from otel_lens.cli.common import (
     Command,
-    hold,
+    block_signals,
     in_background,
     log,
     settings_from,
@@ -21,8 +21,8 @@ from otel_lens.model import LensError
 if TYPE_CHECKING:
     from otel_lens.model.records import Record
 
-_ENDINGS = (signal.SIGTERM, signal.SIGINT)
-_LONGEST_S = 10**9
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_MAX_DURATION_S = 10**9
 
 
 @click.command(cls=Command)
@@ -35,7 +35,7 @@ def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **o
     Exports to the OTLP endpoint that is set; with neither that nor --output, to OTLP's default on localhost.
     SIGHUP makes it read its config file again.
     """
-    hold((*_ENDINGS, signal.SIGHUP))
+    block_signals((*_STOP_SIGNALS, signal.SIGHUP))
     from otel_lens.agent import Agent
     from otel_lens.export import endpoint_is_set
     from otel_lens.model import Verdict
@@ -56,28 +56,28 @@ def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **o
     targets = Targets(pids, cgroups, host=not (pids or cgroups))
     endpoint = None
     if settings["health.listen"]:  # before the probes, which BCC takes a minute to load
-        from otel_lens.health.endpoint import Endpoint
+        from otel_lens.health.endpoint import HealthServer
 
-        endpoint = Endpoint(*settings["health.listen"])
+        endpoint = HealthServer(*settings["health.listen"])
     watcher = Agent(
         settings, targets, network=endpoint_is_set() or not settings["output"], listener=log_verdict
     )
     if endpoint:
         endpoint.vitals = watcher.vitals
 
-    def stop_when_told() -> None:
-        signal.sigtimedwait(_ENDINGS, min(duration, _LONGEST_S))
+    def stop_on_signal() -> None:
+        signal.sigtimedwait(_STOP_SIGNALS, min(duration, _MAX_DURATION_S))
         watcher.stop()
 
-    def reload_when_told() -> None:
+    def reload_on_signal() -> None:
         while signal.sigwait([signal.SIGHUP]):
             try:
                 watcher.reload(settings_from(options))
             except LensError as error:
                 log.error("The old settings stay in force. %s", error)
 
-    in_background(stop_when_told)
-    in_background(reload_when_told)
+    in_background(stop_on_signal)
+    in_background(reload_on_signal)
     log.info("ready: %s", ", ".join(probe.name for probe in watcher.sensor.probes))
     watcher.watch()
     watcher.finish()

@@ -21,7 +21,7 @@ _COLOURS = {"ok": "green", "limited": "yellow", "failed": "red", "skipped": None
 
 
 @dataclasses.dataclass(frozen=True)
-class Finding:
+class CheckResult:
     name: str
     status: Status
     detail: str
@@ -35,81 +35,81 @@ class Finding:
 def check(as_json: bool, pid: int | None, **options: Any) -> None:
     """Say what works on this host, and the remedy for what does not. Exits 1 if anything failed."""
     settings = settings_from(options)
-    findings = list(_host(settings["loader"]))
-    if _passed(findings):
-        findings += _probes(settings)
+    results = list(_host(settings["loader"]))
+    if _passed(results):
+        results += _probes(settings)
     else:
-        findings += [Finding(f"probe {name}", "skipped", "Not tried") for name in settings["probes"]]
-    findings += _endpoints()
+        results += [CheckResult(f"probe {name}", "skipped", "Not tried") for name in settings["probes"]]
+    results += _endpoints()
     if pid is not None:
-        findings.append(_process(pid))
+        results.append(_process(pid))
 
     if as_json:
-        checks = [dataclasses.asdict(finding) for finding in findings]
-        click.echo(json.dumps({"ok": _passed(findings), "checks": checks}, indent=2))
+        checks = [dataclasses.asdict(result) for result in results]
+        click.echo(json.dumps({"ok": _passed(results), "checks": checks}, indent=2))
     else:
-        _print(findings)
-    sys.exit(not _passed(findings))
+        _print(results)
+    sys.exit(not _passed(results))
 
 
-def _passed(findings: list[Finding]) -> bool:
-    return all(finding.status != "failed" for finding in findings)
+def _passed(results: list[CheckResult]) -> bool:
+    return all(result.status != "failed" for result in results)
 
 
-def _print(findings: list[Finding]) -> None:
-    width = max(len(finding.name) for finding in findings)
-    for finding in findings:
-        status = click.style(f"{finding.status:7}", fg=_COLOURS[finding.status])
-        click.echo(f"{status}  {finding.name:{width}}  {printable(finding.detail)}.")
-        if finding.remedy:
-            click.echo(f"{'':{width + 9}}  {printable(finding.remedy)}.")
+def _print(results: list[CheckResult]) -> None:
+    width = max(len(result.name) for result in results)
+    for result in results:
+        status = click.style(f"{result.status:7}", fg=_COLOURS[result.status])
+        click.echo(f"{status}  {result.name:{width}}  {printable(result.detail)}.")
+        if result.remedy:
+            click.echo(f"{'':{width + 9}}  {printable(result.remedy)}.")
 
 
-def _failed(name: str, error: LensError) -> Finding:
-    return Finding(name, "failed", error.cause, error.remedy)
+def _failed(name: str, error: LensError) -> CheckResult:
+    return CheckResult(name, "failed", error.cause, error.remedy)
 
 
-def _host(loader: str) -> Iterator[Finding]:
+def _host(loader: str) -> Iterator[CheckResult]:
     from otel_lens.loader import libbpf
 
-    for name, look in (("privileges", _privileges), ("kernel", lambda: _kernel(loader))):
+    for name, run_check in (("privileges", _privileges), ("kernel", lambda: _kernel(loader))):
         try:
-            yield look()
+            yield run_check()
         except LensError as error:
             yield _failed(name, error)
     try:
         libbpf.library()
-        yield Finding("libbpf", "ok", "Installed")
+        yield CheckResult("libbpf", "ok", "Installed")
     except LensError as error:
         yield _failed("libbpf", error)
 
 
-def _privileges() -> Finding:
+def _privileges() -> CheckResult:
     from otel_lens.loader import host
 
     host.require_privileges()
     detail = "This process may load eBPF probes"
     if lacking := sorted({"CAP_SYS_PTRACE", "CAP_DAC_READ_SEARCH"} - host.capabilities()):
         detail += ", but may miss the spans and GPU calls of other users' processes"
-        return Finding("privileges", "limited", detail, f"Give it {' and '.join(lacking)}")
-    return Finding("privileges", "ok", detail)
+        return CheckResult("privileges", "limited", detail, f"Give it {' and '.join(lacking)}")
+    return CheckResult("privileges", "ok", detail)
 
 
-def _kernel(wanted: str) -> Finding:
+def _kernel(wanted: str) -> CheckResult:
     from otel_lens.loader import host
 
     host.require_kernel_reads()
     loader = host.choose_loader(wanted)
     if old := host.too_old():
         detail = f"{old.cause}, unless its vendor has added what the probes need"
-        return Finding("kernel", "limited", detail, old.remedy)
+        return CheckResult("kernel", "limited", detail, old.remedy)
     detail = f"Linux {platform.release()}, with{'' if host.BTF.exists() else 'out'} BTF"
     if host.lockdown() == "integrity":
         detail += ", in lockdown for integrity, which allows the probes"
-    return Finding("kernel", "ok", detail + ("; BCC compiles the probes" if loader == "bcc" else ""))
+    return CheckResult("kernel", "ok", detail + ("; BCC compiles the probes" if loader == "bcc" else ""))
 
 
-def _probes(settings: Settings) -> Iterator[Finding]:
+def _probes(settings: Settings) -> Iterator[CheckResult]:
     """Loads and attaches them, with nothing to watch."""
     from otel_lens.sensor.catalog import PROBES
     from otel_lens.sensor.scope import Targets
@@ -124,31 +124,31 @@ def _probes(settings: Settings) -> Iterator[Finding]:
         sensor.environment({})  # some probes attach only when there is something to watch
         for probe in sensor.probes:
             for spot in probe.blind_spots:
-                yield Finding(f"probe {probe.name}", "limited", f"Loaded. {spot.cause}", spot.remedy)
+                yield CheckResult(f"probe {probe.name}", "limited", f"Loaded. {spot.cause}", spot.remedy)
             if not probe.blind_spots:
-                yield Finding(f"probe {probe.name}", "ok", "Loaded")
+                yield CheckResult(f"probe {probe.name}", "ok", "Loaded")
         for name, failure in sensor.failures.items():
             unserved = sensor.shared.kernel.loader == "bcc" and not PROBES[name].bcc
             status: Status = "skipped" if unserved and not settings["probes"][name] else "failed"
-            yield Finding(f"probe {name}", status, failure.cause, failure.remedy)
+            yield CheckResult(f"probe {name}", status, failure.cause, failure.remedy)
 
 
-def _endpoints() -> Iterator[Finding]:
+def _endpoints() -> Iterator[CheckResult]:
     from otel_lens.export import check_endpoints, endpoint_is_set
 
     if not endpoint_is_set():
-        yield Finding("endpoint", "skipped", "None is set", "Set OTEL_EXPORTER_OTLP_ENDPOINT to export")
+        yield CheckResult("endpoint", "skipped", "None is set", "Set OTEL_EXPORTER_OTLP_ENDPOINT to export")
         return
     for description, error in check_endpoints(3):
-        yield _failed("endpoint", error) if error else Finding("endpoint", "ok", description)
+        yield _failed("endpoint", error) if error else CheckResult("endpoint", "ok", description)
 
 
-def _process(pid: int) -> Finding:
+def _process(pid: int) -> CheckResult:
     from otel_lens.timeline import correlation
 
     name = f"process {pid}"
     try:
         how, lacking = correlation.explain(pid)
     except LensError as error:
-        return Finding(name, "failed", f"Not correlated. {error.cause}", error.remedy)
-    return Finding(name, "limited" if lacking else "ok", f"Correlated: {how}", lacking)
+        return CheckResult(name, "failed", f"Not correlated. {error.cause}", error.remedy)
+    return CheckResult(name, "limited" if lacking else "ok", f"Correlated: {how}", lacking)

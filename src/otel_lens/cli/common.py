@@ -18,11 +18,11 @@ from otel_lens.model.settings import Settings
 from otel_lens.model.text import printable
 
 if TYPE_CHECKING:
-    from otel_lens.config import Given
+    from otel_lens.config import ResolvedSetting
 
 log = logging.getLogger("otel_lens")
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+CommandFunction = TypeVar("CommandFunction", bound=Callable[..., Any])
 
 
 class _OneLine(logging.Formatter):
@@ -55,13 +55,13 @@ class Command(click.Command):
             ctx.exit(self.failure_status)
 
 
-def config_option(command: Function) -> Function:
+def config_option(command: CommandFunction) -> CommandFunction:
     return click.option(
         "--config", type=Path, metavar="FILE", shell_complete=files, help="A TOML file of settings."
     )(command)
 
 
-def loading_options(command: Function) -> Function:
+def loading_options(command: CommandFunction) -> CommandFunction:
     for option in (
         config_option,
         click.option(
@@ -81,7 +81,7 @@ def loading_options(command: Function) -> Function:
     return command
 
 
-def target_options(command: Function) -> Function:
+def target_options(command: CommandFunction) -> CommandFunction:
     pids = click.option(
         "--pid", "pids", type=int, multiple=True, metavar="N", help="Watch this process and its descendants."
     )
@@ -97,7 +97,7 @@ def target_options(command: Function) -> Function:
     return pids(cgroups(command))
 
 
-def lang_option(command: Function) -> Function:
+def lang_option(command: CommandFunction) -> CommandFunction:
     return click.option(
         "--lang", type=click.Choice(["en", "ja"]), help="The language of verdicts and reports."
     )(command)
@@ -110,7 +110,7 @@ def _stay_root(_context: click.Context, _option: click.Parameter, wanted: bool) 
         invoker.stay_root()
 
 
-def as_root_option(command: Function) -> Function:
+def as_root_option(command: CommandFunction) -> CommandFunction:
     return click.option(
         "--as-root",
         is_flag=True,
@@ -120,16 +120,16 @@ def as_root_option(command: Function) -> Function:
     )(command)
 
 
-def watching_options(command: Function) -> Function:
+def watching_options(command: CommandFunction) -> CommandFunction:
     output = click.option("--output", metavar="FILE", shell_complete=files, help="Record to this file.")
     return loading_options(lang_option(output(as_root_option(command))))
 
 
 def settings_from(options: Mapping[str, Any], *, launching: bool = False) -> Settings:
-    return {key: given.value for key, given in given_from(options, launching=launching).items()}
+    return {key: resolved.value for key, resolved in resolved_from(options, launching=launching).items()}
 
 
-def given_from(options: Mapping[str, Any], *, launching: bool = False) -> dict[str, "Given"]:
+def resolved_from(options: Mapping[str, Any], *, launching: bool = False) -> dict[str, "ResolvedSetting"]:
     from otel_lens import config
 
     flags = {name: value for name, value in options.items() if name != "config"}
@@ -140,6 +140,6 @@ def in_background(work: Callable[[], object]) -> None:
     threading.Thread(target=work, daemon=True).start()
 
 
-def hold(signals: Collection[signal.Signals]) -> set[int]:
+def block_signals(signals: Collection[signal.Signals]) -> set[int]:
     """Keeps signals for `sigwaitinfo`, and returns the mask before. Call it before any thread starts."""
     return set(signal.pthread_sigmask(signal.SIG_BLOCK, signals))

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from otel_lens.cli.common import Command, given_from, watching_options
+from otel_lens.cli.common import Command, resolved_from, watching_options
 from otel_lens.model.text import printable
 
 
@@ -26,9 +26,9 @@ def config(launching: bool, **options: Any) -> None:
 def _lines(options: dict[str, Any], launching: bool) -> Iterator[str]:
     from otel_lens.export import endpoint_is_set, environment
 
-    given = given_from(options, launching=launching)
-    overrides = given.pop("overrides")
-    for key, one in sorted(given.items(), key=lambda item: item[1].source == "default"):
+    resolved = resolved_from(options, launching=launching)
+    overrides = resolved.pop("overrides")
+    for key, one in sorted(resolved.items(), key=lambda item: item[1].source == "default"):
         yield f"{f'{key} = {_toml(one.written)}':<56}  # {one.source}"
     for override in overrides.value:
         yield from ("", f"{'[[overrides]]':<56}  # {overrides.source}")
@@ -36,7 +36,7 @@ def _lines(options: dict[str, Any], launching: bool) -> Iterator[str]:
         yield from (f"{key} = {_toml(value)}" for key, value in override.written.items())
     yield ""
     if endpoint_is_set():
-        yield from (f"# Export of {one.signal}: {one}" for one in environment.endpoints())
+        yield from (f"# Export of {one.otlp_signal}: {one}" for one in environment.endpoints())
     else:
         yield "# No OTLP endpoint is set."
     if names := sorted(name for name in os.environ if name.startswith("OTEL_") and "_LENS_" not in name):

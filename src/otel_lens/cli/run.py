@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import click
 
-from otel_lens.cli.common import Command, hold, in_background, log, settings_from, watching_options
+from otel_lens.cli.common import Command, block_signals, in_background, log, settings_from, watching_options
 from otel_lens.cli.completers import files
 from otel_lens.cli.page import Reporter, html_option
 from otel_lens.model import LensError, Owner
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _OWN_FAILURE, _NOT_EXECUTABLE, _NOT_FOUND = 125, 126, 127
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
-_PASSED_ON = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
+_FORWARDED = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _SI_KERNEL = 0x80
 
 
@@ -51,10 +51,10 @@ def run(command: tuple[str, ...], html: Path | None, **options: Any) -> None:
 
     Exits with the command's status, or 125 if otel-lens fails. Exports only if an OTLP endpoint is set.
     """
-    leave(watch_command(command, settings_from(options, launching=True), sys.stderr, html=html))
+    exit_now(watch_command(command, settings_from(options, launching=True), sys.stderr, html=html))
 
 
-def leave(status: int) -> NoReturn:
+def exit_now(status: int) -> NoReturn:
     """Python's own exit would change the status if it could not flush the report."""
     os._exit(status)
 
@@ -82,13 +82,13 @@ def _watch(
     from otel_lens.sensor.scope import Targets
     from otel_lens.workload import procfs
 
-    mask = hold(_PASSED_ON)
+    mask = block_signals(_FORWARDED)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would lose the command's status
     report = reporter.report
     environment = procfs.environment("self")  # Python has changed its own locale
     if user := None if name else invoker.user():
         environment = invoker.environment(user, environment)
-        _warn_of_a_hidden_publisher(user)
+        _warn_if_publisher_unreadable(user)
     agent = Agent(settings, Targets(), network=endpoint_is_set(), listener=report.add)
     environment = agent.sensor.environment(environment)
     started = time.time_ns()
@@ -104,15 +104,15 @@ def _watch(
         agent.close()
         return _NOT_FOUND if getattr(error, "errno", errno.ENOENT) == errno.ENOENT else _NOT_EXECUTABLE
 
-    in_background(lambda: _pass_signals_on(pid))
+    in_background(lambda: _forward_signals(pid))
     in_background(lambda: _stop_at_exit(pid, agent))
     try:
         agent.trace = RunTrace(name or _base_name(command[0]), _owner(command[0], pid, name), started)
         agent.watch()
-        agent.finish(_status(pid))
+        agent.finish(_wait_for_status(pid))
     except Exception:
         log.exception("The agent failed; the command goes on unwatched")
-        _status(pid)
+        _wait_for_status(pid)
         return _OWN_FAILURE
     with contextlib.suppress(OSError):
         if out:  # it may be closed
@@ -121,10 +121,10 @@ def _watch(
         reporter.save()
     except LensError as error:  # as with a recording, the status stays the command's
         log.error("%s", error)
-    return _status(pid)
+    return _wait_for_status(pid)
 
 
-def _warn_of_a_hidden_publisher(user: "User") -> None:
+def _warn_if_publisher_unreadable(user: "User") -> None:
     from otel_lens import context, invoker
 
     with invoker.launching(user):
@@ -148,7 +148,7 @@ def _spawn(command: tuple[str, ...], environment: dict[str, str], mask: set[int]
     return _spawn(("/bin/sh", script, *command[1:]), environment, mask)  # it has no #! line
 
 
-def _status(pid: int) -> int:
+def _wait_for_status(pid: int) -> int:
     """Waits for the command. It is never reaped, so its pid cannot pass to a stranger whom we then signal."""
     ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     assert ended
@@ -156,13 +156,13 @@ def _status(pid: int) -> int:
 
 
 def _stop_at_exit(pid: int, agent: "Agent") -> None:
-    _status(pid)
+    _wait_for_status(pid)
     agent.stop()
 
 
-def _pass_signals_on(pid: int) -> None:
+def _forward_signals(pid: int) -> None:
     while True:
-        received = signal.sigwaitinfo(_PASSED_ON)
+        received = signal.sigwaitinfo(_FORWARDED)
         # The terminal has already sent Ctrl-C to every process in the foreground.
         if not (received.si_code == _SI_KERNEL and received.si_signo in _FROM_KEYBOARD):
             os.kill(pid, received.si_signo)

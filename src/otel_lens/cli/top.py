@@ -9,7 +9,7 @@ import click
 
 from otel_lens.cli.common import (
     Command,
-    hold,
+    block_signals,
     in_background,
     lang_option,
     loading_options,
@@ -17,7 +17,7 @@ from otel_lens.cli.common import (
     target_options,
 )
 
-_ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 @click.command(cls=Command)
@@ -30,7 +30,7 @@ def top(pids: tuple[int, ...], cgroups: tuple[Path, ...], **options: Any) -> Non
     Watches the host, or the given processes and cgroups. Press q to quit. Exports only if an OTLP endpoint
     is set, and records nothing.
     """
-    hold(_ENDINGS)
+    block_signals(_STOP_SIGNALS)
     from concurrent.futures import ThreadPoolExecutor
 
     from otel_lens.agent import Agent
@@ -50,11 +50,11 @@ def top(pids: tuple[int, ...], cgroups: tuple[Path, ...], **options: Any) -> Non
     watched = [*(f"pid {pid}" for pid in pids), *(cgroup.name for cgroup in cgroups)] or [os.uname().nodename]
     probes = [probe.name for probe in agent.sensor.probes]
 
-    def stop_when_told() -> None:
-        signal.sigwait(_ENDINGS)
+    def stop_on_signal() -> None:
+        signal.sigwait(_STOP_SIGNALS)
         agent.stop()
 
-    in_background(stop_when_told)
+    in_background(stop_on_signal)
     with ThreadPoolExecutor(1) as thread:
         screen.start_clock()
         shown = thread.submit(screen.show, Watching(", ".join(watched), probes, agent.sensor.failures))

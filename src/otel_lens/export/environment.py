@@ -13,15 +13,15 @@ from otel_lens.model import LensError
 log = logging.getLogger(__name__)
 
 OtlpSignal = Literal["traces", "metrics"]
-SIGNALS: tuple[OtlpSignal, ...] = ("traces", "metrics")
+OTLP_SIGNALS: tuple[OtlpSignal, ...] = ("traces", "metrics")
 
 _OTLP = "OTEL_EXPORTER_OTLP"
-_LONGEST_TIMEOUT_S = 3600
+_MAX_TIMEOUT_S = 3600
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    signal: OtlpSignal
+    otlp_signal: OtlpSignal
     protocol: str
     #: Its scheme is `https` wherever TLS is used, for gRPC too.
     url: SplitResult
@@ -45,9 +45,9 @@ def _get(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def _name(signal: OtlpSignal, option: str) -> str:
+def _name(otlp_signal: OtlpSignal, option: str) -> str:
     """The variable that decides an option for this signal."""
-    specific = f"{_OTLP}_{signal.upper()}_{option}"
+    specific = f"{_OTLP}_{otlp_signal.upper()}_{option}"
     return specific if _get(specific) else f"{_OTLP}_{option}"
 
 
@@ -88,7 +88,7 @@ def _timeout_s(name: str) -> float:
     value = _milliseconds(name, 10_000)
     # A Python application that shares the variable takes it as seconds, and no export fits in so few ms.
     seconds = value if value < 100 else value / 1000
-    return min(seconds or _LONGEST_TIMEOUT_S, _LONGEST_TIMEOUT_S)
+    return min(seconds or _MAX_TIMEOUT_S, _MAX_TIMEOUT_S)
 
 
 def _file(name: str) -> Path | None:
@@ -99,12 +99,12 @@ def _file(name: str) -> Path | None:
     return Path(_get(name))
 
 
-def _url(signal: OtlpSignal, grpc: bool) -> SplitResult:
-    name = _name(signal, "ENDPOINT")
+def _url(otlp_signal: OtlpSignal, grpc: bool) -> SplitResult:
+    name = _name(otlp_signal, "ENDPOINT")
     example = f"localhost:{4317 if grpc else 4318}"
     text = _get(name) or f"http://{example}"
     if grpc and "://" not in text:
-        insecure = _choice(_name(signal, "INSECURE"), "false", "true") == "true"
+        insecure = _choice(_name(otlp_signal, "INSECURE"), "false", "true") == "true"
         text = f"{'http' if insecure else 'https'}://{text}"
     try:
         url = urlsplit(text)
@@ -119,48 +119,48 @@ def _url(signal: OtlpSignal, grpc: bool) -> SplitResult:
     if grpc:
         return url._replace(path="", query="")
     if name == f"{_OTLP}_ENDPOINT":
-        return url._replace(path=f"{url.path.rstrip('/')}/v1/{signal}")
+        return url._replace(path=f"{url.path.rstrip('/')}/v1/{otlp_signal}")
     return url._replace(path=url.path or "/")
 
 
-def _endpoint(signal: OtlpSignal) -> Endpoint:
-    protocol = _choice(_name(signal, "PROTOCOL"), "http/protobuf", "http/json", "grpc")
-    certificate, key = _name(signal, "CLIENT_CERTIFICATE"), _name(signal, "CLIENT_KEY")
+def _endpoint(otlp_signal: OtlpSignal) -> Endpoint:
+    protocol = _choice(_name(otlp_signal, "PROTOCOL"), "http/protobuf", "http/json", "grpc")
+    certificate, key = _name(otlp_signal, "CLIENT_CERTIFICATE"), _name(otlp_signal, "CLIENT_KEY")
     if _get(key) and not _get(certificate):
         raise LensError(f"{key} is set without {certificate}", "Set both, or neither")
     return Endpoint(
-        signal,
+        otlp_signal,
         protocol,
-        _url(signal, protocol == "grpc"),
-        _headers(_name(signal, "HEADERS"), protocol == "grpc"),
-        _choice(_name(signal, "COMPRESSION"), "none", "gzip", "deflate"),
-        _timeout_s(_name(signal, "TIMEOUT")),
-        _file(_name(signal, "CERTIFICATE")),
+        _url(otlp_signal, protocol == "grpc"),
+        _headers(_name(otlp_signal, "HEADERS"), protocol == "grpc"),
+        _choice(_name(otlp_signal, "COMPRESSION"), "none", "gzip", "deflate"),
+        _timeout_s(_name(otlp_signal, "TIMEOUT")),
+        _file(_name(otlp_signal, "CERTIFICATE")),
         _file(certificate),
         _file(key),
     )
 
 
-def _wanted(signal: OtlpSignal) -> bool:
-    name = f"OTEL_{signal.upper()}_EXPORTER"
+def _wanted(otlp_signal: OtlpSignal) -> bool:
+    name = f"OTEL_{otlp_signal.upper()}_EXPORTER"
     exporters = {word.strip() for word in (_get(name).lower() or "otlp").split(",")}
     if not any(word.startswith("otlp") or word == "none" for word in exporters):
         log.warning(
-            "No %s are sent, because %s is %r. Add otlp to it to send them.", signal, name, _get(name)
+            "No %s are sent, because %s is %r. Add otlp to it to send them.", otlp_signal, name, _get(name)
         )
     chosen = any(word.startswith("otlp") for word in exporters)
-    return chosen and bool(_get(_name(signal, "ENDPOINT")) or not endpoint_is_set())
+    return chosen and bool(_get(_name(otlp_signal, "ENDPOINT")) or not endpoint_is_set())
 
 
 def endpoint_is_set() -> bool:
-    return any(_get(_name(signal, "ENDPOINT")) for signal in SIGNALS)
+    return any(_get(_name(otlp_signal, "ENDPOINT")) for otlp_signal in OTLP_SIGNALS)
 
 
 def endpoints() -> list[Endpoint]:
     """Where each signal goes. The default endpoint serves only when no other is set."""
     if _get("OTEL_SDK_DISABLED").lower() == "true":
         return []
-    return [_endpoint(signal) for signal in SIGNALS if _wanted(signal)]
+    return [_endpoint(otlp_signal) for otlp_signal in OTLP_SIGNALS if _wanted(otlp_signal)]
 
 
 def resource_attributes() -> dict[str, str]:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from otel_lens.export import environment, otlp_json
-from otel_lens.export.encoding import CUMULATIVE, DELTA, Encoding, Learnt, Packer, Request
-from otel_lens.export.environment import SIGNALS, OtlpSignal
+from otel_lens.export.encoding import CUMULATIVE, DELTA, EncodedRequest, Encoding, ExtraResource, Packer
+from otel_lens.export.environment import OTLP_SIGNALS, OtlpSignal
 from otel_lens.export.metrics import Metrics
 from otel_lens.export.network import encoding_for, transport_for
 from otel_lens.export.outbox import Outbox
@@ -33,9 +33,9 @@ class Exporter:
         verdict_spans: bool = True,
         rotate_size: int = 0,
         keep: int = 0,
-        learnt: Learnt | None = None,
+        extra_resource: ExtraResource | None = None,
     ) -> None:
-        self._learnt = learnt
+        self._extra_resource = extra_resource
         self._verdict_spans = verdict_spans
         self._agent = agent
         self._listener = listener
@@ -51,30 +51,30 @@ class Exporter:
         #: In the order of closing, so that each can report what those before it lost.
         self._outboxes: list[Outbox] = []
         self._routes: dict[OtlpSignal, defaultdict[Encoding, list[Outbox]]] = {
-            s: defaultdict(list) for s in SIGNALS
+            s: defaultdict(list) for s in OTLP_SIGNALS
         }
         for endpoint in environment.endpoints() if network else ():
             self._add(
-                Outbox(str(endpoint), transport_for(endpoint)), encoding_for(endpoint), [endpoint.signal]
+                Outbox(str(endpoint), transport_for(endpoint)), encoding_for(endpoint), [endpoint.otlp_signal]
             )
         self._recording = self._rotation = None
         if output:  # Last, so that no other error leaves a new file behind.
             writer = Writer(output, keep, rotating=rotate_size > 0)
             self._recording = Outbox(str(output), writer, is_file=True)
             self._rotation = Rotation(self._recording, rotate_size if writer.regular else 0)
-            self._add(self._recording, otlp_json, SIGNALS)
+            self._add(self._recording, otlp_json, OTLP_SIGNALS)
 
     def export(self, batch: Batch, verdicts: Sequence[Verdict]) -> None:
         if self._recording and self._clock_offset_ns is None:
             first_line = otlp_json.first_line({**self._shared, **self._agent.resource})
-            self._recording.put(Request("traces", first_line, 0, precious=True))
+            self._recording.put(EncodedRequest("traces", first_line, 0, high_priority=True))
         elif self._rotation and self._rotation.due:
             self._begin_part(self._rotation)
         self._clock_offset_ns = batch.end_ns - time.monotonic_ns()
         self._latest_ns = batch.end_ns
         self._send_spans(batch, verdicts)
-        self._tell(batch.intervals)
-        self._tell(verdicts)
+        self._notify(batch.intervals)
+        self._notify(verdicts)
         self._metrics.add_batch(batch)
         if self._routes["traces"]:
             self._metrics.add_exemplars(batch.intervals)
@@ -98,17 +98,17 @@ class Exporter:
         if self._uncollected_ns:
             self._send_metrics(self._now_ns())
         for outbox in self._outboxes:
-            outbox.hurry()
+            outbox.begin_shutdown()
         for position, outbox in enumerate(self._outboxes):
             outbox.close(deadline - timeout_s * 0.1 * (len(self._outboxes) - position))
             if self._count_losses():
                 self._send_metrics(self._now_ns(), drops_only=True)
         self._outboxes = []
 
-    def _add(self, outbox: Outbox, encoding: Encoding, signals: Iterable[OtlpSignal]) -> None:
+    def _add(self, outbox: Outbox, encoding: Encoding, otlp_signals: Iterable[OtlpSignal]) -> None:
         self._outboxes.append(outbox)
-        for signal in signals:
-            self._routes[signal][encoding].append(outbox)
+        for otlp_signal in otlp_signals:
+            self._routes[otlp_signal][encoding].append(outbox)
 
     def _begin_part(self, rotation: Rotation) -> None:
         """Only when there is a batch to begin it with, so that the newest part is never empty."""
@@ -118,12 +118,12 @@ class Exporter:
         rotation.begin_part(agent, self._packer(otlp_json), self._running, self._latest_ns)
 
     def _packer(self, encoding: Encoding) -> Packer:
-        return Packer(encoding, self._shared, DELTA if self._delta else CUMULATIVE, self._learnt)
+        return Packer(encoding, self._shared, DELTA if self._delta else CUMULATIVE, self._extra_resource)
 
     def _now_ns(self) -> int:
         return time.monotonic_ns() + (self._clock_offset_ns or 0)
 
-    def _tell(self, records: Iterable[Record]) -> None:
+    def _notify(self, records: Iterable[Record]) -> None:
         if self._listener:
             for record in records:
                 self._listener(record)
@@ -139,19 +139,22 @@ class Exporter:
         return bool(losses)
 
     def _send(
-        self, signal: OtlpSignal, pack: Callable[[Packer], Iterable[Request]], precious: bool = False
+        self,
+        otlp_signal: OtlpSignal,
+        pack: Callable[[Packer], Iterable[EncodedRequest]],
+        high_priority: bool = False,
     ) -> None:
-        for encoding, outboxes in self._routes[signal].items():
+        for encoding, outboxes in self._routes[otlp_signal].items():
             for request in pack(self._packer(encoding)):
                 for outbox in outboxes:
-                    outbox.put(request._replace(precious=precious))
+                    outbox.put(request._replace(high_priority=high_priority))
 
     def _send_spans(self, batch: Batch, verdicts: Sequence[Verdict]) -> None:
         if verdicts and self._verdict_spans:
             spans = [to_span(verdict) for verdict in verdicts]
-            self._send("traces", lambda packer: packer.spans(spans), precious=True)
+            self._send("traces", lambda packer: packer.spans(spans), high_priority=True)
             if self._rotation:
-                self._rotation.follow(spans)
+                self._rotation.track_incidents(spans)
         if batch.intervals:
             self._send("traces", lambda packer: packer.spans((span, None) for span in batch.intervals))
 
@@ -165,4 +168,4 @@ class Exporter:
         elif self._rotation:
             self._running = points
         self._send("metrics", lambda packer: packer.points(points))
-        self._tell(deltas)
+        self._notify(deltas)

@@ -38,7 +38,7 @@ def _plus(mine: Amount | None, more: Amount) -> Amount:
 
 
 @dataclass(slots=True)
-class _Series:
+class _SeriesState:
     attributes: Attributes
     start_ns: int
     touched_ns: int = 0
@@ -52,7 +52,7 @@ class _Series:
 @dataclass(slots=True)
 class _Resource:
     workload: Workload
-    metrics: dict[str, tuple[Metric, dict[_Key, _Series]]] = field(default_factory=dict)
+    metrics: dict[str, tuple[Metric, dict[_Key, _SeriesState]]] = field(default_factory=dict)
     retired: bool = False
 
 
@@ -148,7 +148,7 @@ class Metrics:
             if not any(known for _, known in resource.metrics.values()):
                 del self._resources[instance_id]
 
-    def _series(self, metric: Metric, workload: Workload, attributes: Attributes) -> _Series:
+    def _series(self, metric: Metric, workload: Workload, attributes: Attributes) -> _SeriesState:
         key: _Key = tuple(map(attributes.get, metric.by))
         resource = self._resources.get(workload.instance_id)
         if not resource:
@@ -163,6 +163,6 @@ class Metrics:
                 key = None
         if key not in known:
             chosen = {name: attributes[name] for name in metric.by if name in attributes}
-            known[key] = _Series({OVERFLOW: True} if key is None else chosen, self._collected_ns)
+            known[key] = _SeriesState({OVERFLOW: True} if key is None else chosen, self._collected_ns)
             self._series_count += 1
         return known[key]

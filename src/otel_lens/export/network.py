@@ -6,7 +6,7 @@ import time
 from otel_lens.export import environment, otlp_json, otlp_proto
 from otel_lens.export.encoding import Encoding
 from otel_lens.export.environment import Endpoint
-from otel_lens.export.transport import Failure, Transport
+from otel_lens.export.transport import ExportError, Transport
 from otel_lens.model import LensError
 
 
@@ -40,10 +40,10 @@ def check_endpoints(timeout_s: float) -> list[tuple[str, LensError | None]]:
 
     def attempt(endpoint: Endpoint, transport: Transport) -> None:
         try:
-            transport.send(encoding_for(endpoint).request(endpoint.signal, []))
-            problems[endpoint.signal] = None
-        except Failure as failure:
-            problems[endpoint.signal] = None if failure.items == 0 else failure
+            transport.send(encoding_for(endpoint).request(endpoint.otlp_signal, []))
+            problems[endpoint.otlp_signal] = None
+        except ExportError as failure:
+            problems[endpoint.otlp_signal] = None if failure.items == 0 else failure
         transport.close()
 
     deadline = time.monotonic() + timeout_s
@@ -57,10 +57,10 @@ def check_endpoints(timeout_s: float) -> list[tuple[str, LensError | None]]:
         silent = LensError(
             f"{endpoint} gave no answer in {timeout_s:g} s", "Check the address and any firewall"
         )
-        problem = problems.get(endpoint.signal, silent)
-        description = f"{endpoint.signal} to {endpoint} ({endpoint.protocol})"
+        problem = problems.get(endpoint.otlp_signal, silent)
+        description = f"{endpoint.otlp_signal} to {endpoint} ({endpoint.protocol})"
         if (
-            isinstance(problem, Failure)
+            isinstance(problem, ExportError)
             and problem.reason == "unsupported"
             and problems.get("traces", problem) is None
         ):

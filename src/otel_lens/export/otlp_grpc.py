@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from otel_lens import __version__
 from otel_lens.export.environment import Endpoint
-from otel_lens.export.transport import Failure, check_protobuf_response, quoted
+from otel_lens.export.transport import ExportError, check_protobuf_response, quoted
 
 _METHODS = {
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
@@ -83,7 +83,7 @@ class GrpcTransport:
             else:
                 self._channel = grpc.insecure_channel(target, options, compression)
         self._export: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
-            _METHODS[endpoint.signal]
+            _METHODS[endpoint.otlp_signal]
         )
 
     def send(self, body: bytes) -> None:
@@ -96,16 +96,16 @@ class GrpcTransport:
     def close(self) -> None:
         self._channel.close()
 
-    def _failure(self, error: grpc.RpcError) -> Failure:
+    def _failure(self, error: grpc.RpcError) -> ExportError:
         code, delay_s = error.code().name, _retry_delay_s(error)
         cause = f"Export to {self._endpoint} ends in {code}: {quoted(error.details() or 'no reason given')}"
         if delay_s is not None and code in (*_RETRIED, "RESOURCE_EXHAUSTED"):
-            return Failure("busy", cause, "Check the backend's load and log", retry_after_s=delay_s)
+            return ExportError("busy", cause, "Check the backend's load and log", retry_after_s=delay_s)
         if code in _RETRIED:
             with_tls = "; without TLS it begins with http://" if self._endpoint.url.scheme == "https" else ""
-            return Failure("unreachable", cause, _REMEDY + with_tls)
+            return ExportError("unreachable", cause, _REMEDY + with_tls)
         if code == "UNIMPLEMENTED":
-            return Failure("unsupported", cause, _REMEDY)
+            return ExportError("unsupported", cause, _REMEDY)
         if code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
-            return Failure("rejected", cause, "Check the credentials in OTEL_EXPORTER_OTLP_HEADERS")
-        return Failure("rejected", cause, "See the backend's log")
+            return ExportError("rejected", cause, "Check the credentials in OTEL_EXPORTER_OTLP_HEADERS")
+        return ExportError("rejected", cause, "See the backend's log")

@@ -15,7 +15,7 @@ from urllib.request import getproxies, proxy_bypass
 from otel_lens import __version__
 from otel_lens.export import tls
 from otel_lens.export.environment import Endpoint
-from otel_lens.export.transport import Failure, check_protobuf_response, quoted, raise_if_partial
+from otel_lens.export.transport import ExportError, check_protobuf_response, quoted, raise_if_partial
 from otel_lens.model import LensError
 
 _RESPONSE_BYTES = 64 * 1024
@@ -97,7 +97,7 @@ class HttpTransport:
             body = gzip.compress(body, 1)
         elif self._endpoint.compression == "deflate":
             body = zlib.compress(body, 1)
-        self._judge(*self._post(body))
+        self._check_response(*self._post(body))
 
     def close(self) -> None:
         self._connection.close()
@@ -114,33 +114,35 @@ class HttpTransport:
                 return self._post(body)
             if isinstance(error, http.client.BadStatusLine) and not isinstance(error, OSError):
                 cause = f"{self._endpoint} does not answer in HTTP/1.1"
-                raise Failure(
+                raise ExportError(
                     "rejected", cause, "For a gRPC port, set OTEL_EXPORTER_OTLP_PROTOCOL=grpc"
                 ) from None
             why = quoted(getattr(error, "strerror", None) or str(error))
             remedy = tls.REMEDY if isinstance(error, ssl.SSLError) else _REMEDY
-            raise Failure("unreachable", f"Cannot reach {self._endpoint}: {why}", remedy) from None
+            raise ExportError("unreachable", f"Cannot reach {self._endpoint}: {why}", remedy) from None
         if not response.isclosed():
             self._connection.close()
         return response, answer
 
-    def _judge(self, response: http.client.HTTPResponse, answer: bytes) -> None:
+    def _check_response(self, response: http.client.HTTPResponse, answer: bytes) -> None:
         status = response.status
         cause = f"{self._endpoint} answers {status} {quoted(response.reason)}"
         if status in (429, 502, 503, 504):
             wait_s = _retry_after_s(response.getheader("retry-after", ""))
-            raise Failure("busy", cause, "Check the backend's load and log", retry_after_s=wait_s)
+            raise ExportError("busy", cause, "Check the backend's load and log", retry_after_s=wait_s)
         if 300 <= status < 400:
             location = quoted(response.getheader("location", "").partition("?")[0])
-            raise Failure("redirected", f"{cause}, to {location}", "Set the endpoint to the final address")
+            raise ExportError(
+                "redirected", f"{cause}, to {location}", "Set the endpoint to the final address"
+            )
         if status in (401, 403):
-            raise Failure("rejected", cause, "Check the credentials in OTEL_EXPORTER_OTLP_HEADERS")
+            raise ExportError("rejected", cause, "Check the credentials in OTEL_EXPORTER_OTLP_HEADERS")
         if status in (404, 501):
-            raise Failure("unsupported", cause, _REMEDY)
+            raise ExportError("unsupported", cause, _REMEDY)
         if status >= 400:
-            raise Failure("rejected", cause + _explanation(response, answer), "See the backend's log")
+            raise ExportError("rejected", cause + _explanation(response, answer), "See the backend's log")
         if answer and response.headers.get_content_type() == "text/html":
-            raise Failure("rejected", f"{self._endpoint} answers with a web page", _REMEDY)
+            raise ExportError("rejected", f"{self._endpoint} answers with a web page", _REMEDY)
         if not self._json:
             check_protobuf_response(self._endpoint, answer)
             return

@@ -6,7 +6,14 @@ from functools import lru_cache
 from itertools import starmap
 
 from otel_lens import __version__
-from otel_lens.export.encoding import BOUNDS_S, CUMULATIVE, KIND_INTERNAL, SAMPLED, STATUS_ERROR, fitted
+from otel_lens.export.encoding import (
+    BOUNDS_S,
+    CUMULATIVE,
+    KIND_INTERNAL,
+    SAMPLED,
+    STATUS_ERROR,
+    within_limits,
+)
 from otel_lens.export.environment import OtlpSignal
 from otel_lens.model import Attributes, Interval, SpanRef, Totals, Value
 from otel_lens.model.records import Point
@@ -28,7 +35,7 @@ def _double(value: float) -> str:
 
 
 def _any(value: Value) -> str:
-    value = fitted(value)
+    value = within_limits(value)
     if isinstance(value, float):
         return f'{{"doubleValue":{_double(value)}}}'
     if isinstance(value, bool):
@@ -104,14 +111,19 @@ def metric(metric: Metric, points: list[bytes], temporality: int) -> bytes:
     return b'{%s"dataPoints":[%s]}}' % (head.encode(), b",".join(points))
 
 
-def resource(signal: OtlpSignal, attributes: Attributes, items: list[bytes], scope: str = _SCOPE) -> bytes:
-    key = "spans" if signal == "traces" else "metrics"
+def resource(
+    otlp_signal: OtlpSignal, attributes: Attributes, items: list[bytes], scope: str = _SCOPE
+) -> bytes:
+    key = "spans" if otlp_signal == "traces" else "metrics"
     head = f'"resource":{{{_attributes(attributes)}}},"scope{key.title()}":[{{"scope":{{{scope}}},"{key}"'
     return b"{%s:[%s]}]}" % (head.encode(), b",".join(items))
 
 
-def request(signal: OtlpSignal, resources: list[bytes]) -> bytes:
-    return b'{"resource%s":[%s]}\n' % (b"Spans" if signal == "traces" else b"Metrics", b",".join(resources))
+def request(otlp_signal: OtlpSignal, resources: list[bytes]) -> bytes:
+    return b'{"resource%s":[%s]}\n' % (
+        b"Spans" if otlp_signal == "traces" else b"Metrics",
+        b",".join(resources),
+    )
 
 
 def first_line(agent: Attributes, baseline_ns: int = 0) -> bytes:

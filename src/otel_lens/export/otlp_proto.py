@@ -7,7 +7,14 @@ import struct
 from functools import lru_cache
 
 from otel_lens import __version__
-from otel_lens.export.encoding import BOUNDS_S, CUMULATIVE, KIND_INTERNAL, SAMPLED, STATUS_ERROR, fitted
+from otel_lens.export.encoding import (
+    BOUNDS_S,
+    CUMULATIVE,
+    KIND_INTERNAL,
+    SAMPLED,
+    STATUS_ERROR,
+    within_limits,
+)
 from otel_lens.export.environment import OtlpSignal
 from otel_lens.model import Attributes, Interval, Totals, Value
 from otel_lens.model.records import Exemplar, Point
@@ -53,7 +60,7 @@ def _double(number: int, value: float) -> bytes:
 
 
 def _any(value: Value) -> bytes:
-    value = fitted(value)
+    value = within_limits(value)
     if isinstance(value, float):
         return _double(4, value)
     if isinstance(value, int):
@@ -169,9 +176,9 @@ def metric(metric: Metric, points: list[bytes], temporality: int) -> bytes:
     return _sized(2, _text(1, metric.name) + _text(2, metric.doc) + _text(3, metric.unit) + data)
 
 
-def resource(signal: OtlpSignal, attributes: Attributes, items: list[bytes]) -> bytes:
+def resource(otlp_signal: OtlpSignal, attributes: Attributes, items: list[bytes]) -> bytes:
     return _sized(1, _sized(1, _attributes(1, attributes)) + _sized(2, b"".join([_SCOPE, *items])))
 
 
-def request(signal: OtlpSignal, resources: list[bytes]) -> bytes:
+def request(otlp_signal: OtlpSignal, resources: list[bytes]) -> bytes:
     return b"".join(resources)

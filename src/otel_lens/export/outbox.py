@@ -6,17 +6,17 @@ import threading
 import time
 from collections import Counter, deque
 
-from otel_lens.export.encoding import Request
-from otel_lens.export.transport import Failure, Transport, quoted
+from otel_lens.export.encoding import EncodedRequest
+from otel_lens.export.transport import ExportError, Transport, quoted
 
 log = logging.getLogger(__name__)
 
 QUEUE_BYTES = 16 * 2**20
-FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.5, 10.0
+FIRST_BACKOFF_S, MAX_BACKOFF_S = 0.5, 10.0
 #: How long a request is tried, and how long a backend that takes no metrics is left alone.
 GIVE_UP_S = 300.0
 #: At the end, how long to wait for a backend that is not known to work.
-PATIENCE_S = 2.0
+SHUTDOWN_WAIT_S = 2.0
 LOG_EVERY_S = 300.0
 
 _ITEMS = {"traces": "spans", "metrics": "points"}
@@ -29,21 +29,21 @@ class Outbox:
         self._is_file = is_file
         self._limit = QUEUE_BYTES * (4 if is_file else 1)  # JSON is that much larger.
         self._changed = threading.Condition()
-        self._queue: deque[tuple[float, Request]] = deque()
+        self._queue: deque[tuple[float, EncodedRequest]] = deque()
         self._size = 0
-        self._current: Request | None = None
+        self._current: EncodedRequest | None = None
         # Started by the first request, which comes after the agent has forked the watched command.
         self._thread: threading.Thread | None = None
         self._working = is_file
         self._muted_until = 0.0
-        self._ending_since: float | None = None
+        self._shutdown_since: float | None = None
         self._closed = False
         self._logged: dict[str, float] = {}
         self._lost: Counter[str] = Counter()
         self._lost_in_all: Counter[str] = Counter()
         self.accepted_bytes = 0
 
-    def put(self, request: Request) -> None:
+    def put(self, request: EncodedRequest) -> None:
         with self._changed:
             if self._closed or time.monotonic() < self._muted_until:
                 return
@@ -51,8 +51,8 @@ class Outbox:
             self._size += len(request.body)
             self.accepted_bytes += len(request.body)
             while self._size > self._limit:
-                oldest = next((n for n, (_, queued) in enumerate(self._queue) if not queued.precious), 0)
-                self._lose(self._take(oldest)[1], "queue_full")
+                oldest = next((n for n, (_, queued) in enumerate(self._queue) if not queued.high_priority), 0)
+                self._count_lost(self._take(oldest)[1], "queue_full")
             if not self._thread:
                 self._thread = threading.Thread(target=self._run, name="export", daemon=True)
                 self._thread.start()
@@ -67,17 +67,24 @@ class Outbox:
             self._log("queue_full", f"The queue for {self._where} is full; its oldest data is being dropped.")
         return lost
 
-    def hurry(self) -> None:
+    def begin_shutdown(self) -> None:
         """The end is near: try again now, and give up on a backend that cannot be reached."""
         with self._changed:
-            self._ending_since = time.monotonic()
+            self._shutdown_since = time.monotonic()
             self._changed.notify_all()
 
     def close(self, deadline: float) -> None:
-        """Follows `hurry`. Waits for the queue to empty, and logs what was lost in the outbox's life."""
+        """Waits until `deadline` for the queue to empty, then logs how much the outbox lost in all.
+
+        Call `begin_shutdown` first.
+        """
         with self._changed:
             while not self._closed and (self._current or self._queue):
-                limit = deadline if self._working else min(deadline, (self._ending_since or 0) + PATIENCE_S)
+                limit = (
+                    deadline
+                    if self._working
+                    else min(deadline, (self._shutdown_since or 0) + SHUTDOWN_WAIT_S)
+                )
                 if time.monotonic() >= limit:
                     break
                 self._changed.wait(limit - time.monotonic())
@@ -93,23 +100,23 @@ class Outbox:
 
     def _abandon(self) -> None:
         if self._current and not self._closed:
-            self._lose(self._current, "undelivered")
+            self._count_lost(self._current, "undelivered")
         while self._queue:
-            self._lose(self._take(0)[1], "undelivered")
+            self._count_lost(self._take(0)[1], "undelivered")
         self._closed = True
         self._changed.notify_all()
 
-    def _take(self, position: int) -> tuple[float, Request]:
+    def _take(self, position: int) -> tuple[float, EncodedRequest]:
         entry = self._queue[position]
         del self._queue[position]
         self._size -= len(entry[1].body)
         return entry
 
-    def _lose(self, request: Request, reason: str, items: int | None = None) -> None:
+    def _count_lost(self, request: EncodedRequest, reason: str, items: int | None = None) -> None:
         count = request.items if items is None else min(items, request.items)
         if count:
-            self._lost[f"{_ITEMS[request.signal]}_{reason}"] += count
-            self._lost_in_all[_ITEMS[request.signal]] += count
+            self._lost[f"{_ITEMS[request.otlp_signal]}_{reason}"] += count
+            self._lost_in_all[_ITEMS[request.otlp_signal]] += count
 
     def _log(self, topic: str, message: str, *, once: bool = False) -> None:
         """Never called with the lock held, since stderr can block."""
@@ -126,7 +133,7 @@ class Outbox:
                     break
                 queued_at, request = self._take(0)
                 if time.monotonic() - queued_at > GIVE_UP_S and not self._is_file:
-                    self._lose(request, "undelivered")
+                    self._count_lost(request, "undelivered")
                     self._changed.notify_all()
                     continue
                 self._current = request
@@ -135,18 +142,22 @@ class Outbox:
             failures = 0 if self._working else failures
         self._transport.close()
 
-    def _attempt(self, request: Request, give_up_at: float, failures: int) -> bool:
+    def _attempt(self, request: EncodedRequest, give_up_at: float, failures: int) -> bool:
         """Sends once. Returns False, after a wait, if the request is to be sent again."""
-        last_chance = self._ending_since is not None
+        last_chance = self._shutdown_since is not None
         failure = None
         try:
             self._transport.send(request.body)
-        except Failure as raised:
+        except ExportError as raised:
             failure = raised
         except Exception as error:  # This thread must outlive any one request.
             cause = f"A request to {self._where} failed unexpectedly: {quoted(repr(error))}"
-            failure = Failure("write_failed" if self._is_file else "rejected", cause, "Report this as a bug")
-        no_metrics = failure is not None and failure.reason == "unsupported" and request.signal == "metrics"
+            failure = ExportError(
+                "write_failed" if self._is_file else "rejected", cause, "Report this as a bug"
+            )
+        no_metrics = (
+            failure is not None and failure.reason == "unsupported" and request.otlp_signal == "metrics"
+        )
         if self._closed:
             return True
         if no_metrics:
@@ -163,7 +174,7 @@ class Outbox:
                 while self._queue:
                     self._take(0)
             elif failure and failure.reason not in ("unreachable", "busy"):
-                self._lose(request, failure.reason, failure.items)
+                self._count_lost(request, failure.reason, failure.items)
             elif failure and last_chance and not self._working:
                 self._abandon()
             elif failure and time.monotonic() < give_up_at:
@@ -171,21 +182,21 @@ class Outbox:
                 self._back_off(failure, failures, last_chance)
                 return self._closed
             elif failure:
-                self._lose(request, "undelivered")
+                self._count_lost(request, "undelivered")
             self._current = None
             self._changed.notify_all()
             return True
 
-    def _back_off(self, failure: Failure, failures: int, ending: bool) -> None:
+    def _back_off(self, failure: ExportError, failures: int, shutting_down: bool) -> None:
         if failure.retry_after_s > 0:
-            self._working = failure.retry_after_s <= PATIENCE_S
+            self._working = failure.retry_after_s <= SHUTDOWN_WAIT_S
             self._changed.wait_for(lambda: self._closed, min(failure.retry_after_s, GIVE_UP_S))
             return
         self._working = False
         wait_s = (
-            FIRST_BACKOFF_S if ending else min(FIRST_BACKOFF_S * 2 ** min(failures, 10), LONGEST_BACKOFF_S)
+            FIRST_BACKOFF_S if shutting_down else min(FIRST_BACKOFF_S * 2 ** min(failures, 10), MAX_BACKOFF_S)
         )
         self._changed.wait_for(
-            lambda: self._closed or (self._ending_since is not None and not ending),
+            lambda: self._closed or (self._shutdown_since is not None and not shutting_down),
             wait_s * random.uniform(0.8, 1.2),
         )

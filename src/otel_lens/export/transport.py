@@ -6,12 +6,18 @@ from otel_lens.model import LensError
 from otel_lens.model.text import printable
 
 #: `unreachable` and `busy` are tried again. The others lose the request.
-Reason = Literal["unreachable", "busy", "rejected", "redirected", "unsupported", "write_failed"]
+ExportErrorReason = Literal["unreachable", "busy", "rejected", "redirected", "unsupported", "write_failed"]
 
 
-class Failure(LensError):
+class ExportError(LensError):
     def __init__(
-        self, reason: Reason, cause: str, remedy: str, *, retry_after_s: float = 0, items: int | None = None
+        self,
+        reason: ExportErrorReason,
+        cause: str,
+        remedy: str,
+        *,
+        retry_after_s: float = 0,
+        items: int | None = None,
     ) -> None:
         super().__init__(cause, remedy)
         self.reason = reason
@@ -37,7 +43,7 @@ def raise_if_partial(where: object, rejected: int, message: str) -> None:
     if rejected > 0 or message:
         what = f"rejected {rejected} of a request's items" if rejected > 0 else "warns"
         cause = f"{where} {what}: {quoted(message) or 'no reason given'}"
-        raise Failure("rejected", cause, "See the backend's log and limits", items=max(rejected, 0))
+        raise ExportError("rejected", cause, "See the backend's log and limits", items=max(rejected, 0))
 
 
 def check_protobuf_response(where: object, body: bytes) -> None:

@@ -18,11 +18,11 @@ from otel_lens.health.vitals import Vitals
 from otel_lens.model import LensError
 
 STALLED_S = 30
-MOST_CLIENTS = 32
-MOST_BYTES = 8192
-PATIENCE_S = 5
+MAX_CLIENTS = 32
+MAX_REQUEST_BYTES = 8192
+CLIENT_TIMEOUT_S = 5
 #: Each round takes one new client, and then leaves the interpreter to the loop for this long.
-_REST_S = 0.005
+_PAUSE_S = 0.005
 _SEND_BUFFER = 1 << 16
 
 
@@ -33,7 +33,7 @@ class _Client:
     request: bytes = b""
 
 
-class Endpoint:
+class HealthServer:
     """Serves until the process ends. It says `starting` until it is given `vitals`."""
 
     def __init__(self, host: str, port: int) -> None:
@@ -64,29 +64,29 @@ class Endpoint:
                     self._accept()
             # The oldest makes way, so that idle connections cannot lock a real check out.
             for fd, client in list(self._clients.items()):
-                if len(self._clients) > MOST_CLIENTS or client.deadline < time.monotonic():
-                    self._dismiss(fd)
-            time.sleep(_REST_S)
+                if len(self._clients) > MAX_CLIENTS or client.deadline < time.monotonic():
+                    self._disconnect(fd)
+            time.sleep(_PAUSE_S)
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             connection, _ = self._server.accept()
             connection.setblocking(False)
-            self._clients[connection.fileno()] = _Client(connection, time.monotonic() + PATIENCE_S)
+            self._clients[connection.fileno()] = _Client(connection, time.monotonic() + CLIENT_TIMEOUT_S)
             self._waiting.register(connection, select.POLLIN)
 
     def _read(self, fd: int) -> None:
         client = self._clients[fd]
         with contextlib.suppress(OSError):
-            more = client.connection.recv(MOST_BYTES - len(client.request))
+            more = client.connection.recv(MAX_REQUEST_BYTES - len(client.request))
             client.request += more
             if b"\n\n" in client.request.replace(b"\r", b""):
                 client.connection.send(self._answer(client.request))
-            elif more and len(client.request) < MOST_BYTES:
+            elif more and len(client.request) < MAX_REQUEST_BYTES:
                 return
-        self._dismiss(fd)
+        self._disconnect(fd)
 
-    def _dismiss(self, fd: int) -> None:
+    def _disconnect(self, fd: int) -> None:
         self._waiting.unregister(fd)
         self._clients.pop(fd).connection.close()
 
@@ -95,8 +95,8 @@ class Endpoint:
         path = rest.partition(b" ")[0].partition(b"?")[0]
         if method in (b"GET", b"HEAD") and path in (b"/healthz", b"/readyz"):
             report = self._report()
-            well = report["status"] == "ok" or (report["status"] == "starting" and path == b"/healthz")
-            status = HTTPStatus.OK if well else HTTPStatus.SERVICE_UNAVAILABLE
+            healthy = report["status"] == "ok" or (report["status"] == "starting" and path == b"/healthz")
+            status = HTTPStatus.OK if healthy else HTTPStatus.SERVICE_UNAVAILABLE
         else:
             status, report = HTTPStatus.NOT_FOUND, {"error": "Ask for GET /healthz or GET /readyz"}
         body = json.dumps(report) + "\n"

@@ -14,19 +14,19 @@ from otel_lens.semconv import Metric, agent
 from otel_lens.semconv.common import CPU_MODE, DROP_REASON, DROPPED, PROBE
 from otel_lens.sensor.sensor import Sensor
 
-_TICKS_BETWEEN_LOOKS = 10
+_TICKS_BETWEEN_SNAPSHOTS = 10
 _BPF_STATS_RUN_TIME = 0
 
 
-class _State(NamedTuple):
+class _ProbeState(NamedTuple):
     probe: str
     state: str
     reason: str = ""
     remedy: str = ""
 
 
-class _Look(NamedTuple):
-    states: frozenset[_State]
+class _Snapshot(NamedTuple):
+    states: frozenset[_ProbeState]
     #: By probe: nanoseconds and runs.
     costs: dict[str, tuple[int, int]]
     #: Seconds, by mode.
@@ -45,67 +45,69 @@ class Vitals:
         self.ticked = time.monotonic()
         self._ticks = 0
         self._drops: dict[tuple[str, str], int] = {}
-        self._latest = self._look()
-        self._reported = _Look(frozenset(), {}, {}, 0)
+        self._latest = self._snapshot()
+        self._reported = _Snapshot(frozenset(), {}, {}, 0)
 
     def tick(self, *, last: bool) -> list[Reading]:
         readings = [self._reading(agent.HEARTBEAT, 1, {})] if self._heartbeat else []
-        if last or self._ticks % _TICKS_BETWEEN_LOOKS == 0:
-            self._latest = self._look()
+        if last or self._ticks % _TICKS_BETWEEN_SNAPSHOTS == 0:
+            self._latest = self._snapshot()
             readings += self._changes(self._reported, self._latest)
             self._reported = self._latest
         self._ticks += 1
         self.ticked = time.monotonic()
         return readings
 
-    def hear(self, record: Record) -> None:
+    def count_drops(self, record: Record) -> None:
         """Drops come from the exporter, as only it knows of its own."""
         if isinstance(record, Point) and record.metric is DROPPED and isinstance(record.value, int):
             key = str(record.attributes.get(PROBE, "agent")), str(record.attributes.get(DROP_REASON, "other"))
             self._drops[key] = self._drops.get(key, 0) + record.value
 
     def describe(self) -> dict[str, Any]:
-        look = self._latest
+        snapshot = self._latest
         probes: dict[str, dict[str, Any]] = {
             one.probe: {"state": one.state, "reason": one.reason or None, "remedy": one.remedy or None}
-            for one in look.states
+            for one in snapshot.states
         }
         drops: dict[str, dict[str, int]] = {}
         for (probe, reason), count in self._drops.copy().items():
             drops.setdefault(probe, {})[reason] = count
-        costs = {name: {"seconds": ns / 1e9, "runs": runs} for name, (ns, runs) in look.costs.items()}
+        costs = {name: {"seconds": ns / 1e9, "runs": runs} for name, (ns, runs) in snapshot.costs.items()}
         for name, entry in probes.items():
             entry.update(cost=costs.get(name), drops=drops.pop(name, {}))
         return {
             "probes": dict(sorted(probes.items())),
             "agent": {
-                "cpu_seconds": round(sum(look.cpu.values()), 3),
-                "resident_bytes": look.resident_bytes,
+                "cpu_seconds": round(sum(snapshot.cpu.values()), 3),
+                "resident_bytes": snapshot.resident_bytes,
                 "cost": costs.get("agent"),
                 "drops": drops.get("agent", {}),
             },
             "export": {"drops": drops.get("export", {})},
         }
 
-    def _look(self) -> _Look:
+    def _snapshot(self) -> _Snapshot:
         usage = resource.getrusage(resource.RUSAGE_SELF)
         run_times = self._sensor.shared.kernel.run_times()
-        return _Look(
+        return _Snapshot(
             frozenset(self._states()),
             {"agent" if name == "scope" else name: cost for name, cost in run_times.items() if any(cost)},
             {"user": usage.ru_utime, "system": usage.ru_stime},
             int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize(),
         )
 
-    def _states(self) -> Iterator[_State]:
+    def _states(self) -> Iterator[_ProbeState]:
         for name, error in self._sensor.failures.items():
-            yield _State(name, "off", error.cause, error.remedy)
+            yield _ProbeState(name, "off", error.cause, error.remedy)
         for probe in self._sensor.probes:
             spots = probe.known_blind_spots()
             reasons, remedies = (spot.cause for spot in spots), dict.fromkeys(spot.remedy for spot in spots)
-            yield _State(probe.name, "limited" if spots else "on", ". ".join(reasons), ". ".join(remedies))
+            yield _ProbeState(
+                probe.name, "limited" if spots else "on", ". ".join(reasons), ". ".join(remedies)
+            )
 
-    def _changes(self, before: _Look, now: _Look) -> Iterator[Reading]:
+    def _changes(self, before: _Snapshot, now: _Snapshot) -> Iterator[Reading]:
         for one in (*(before.states - now.states), *now.states):
             by = {
                 PROBE: one.probe,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from otel_lens.export import otlp_json
-from otel_lens.export.encoding import Packer, Request
+from otel_lens.export.encoding import EncodedRequest, Packer
 from otel_lens.export.recording.jobs_folder import JobsFolder
 from otel_lens.export.verdict_span import to_span
 from otel_lens.model import Interval, Verdict
@@ -23,22 +23,22 @@ class JobRecording:
         return self._room <= 0
 
     def begin(self, resource: Mapping[str, str]) -> None:
-        self._put([Request("traces", otlp_json.first_line(resource), 0)], precious=True)
+        self._put([EncodedRequest("traces", otlp_json.first_line(resource), 0)], high_priority=True)
 
     def add_spans(self, intervals: Iterable[Interval], verdicts: Sequence[Verdict]) -> None:
         told = (to_span(verdict) for verdict in verdicts if verdict.incident_id or not self.full)
-        self._put(self._packer.spans(told), precious=True)
+        self._put(self._packer.spans(told), high_priority=True)
         if not self.full:
-            self._put(self._packer.spans((span, None) for span in intervals), precious=False)
+            self._put(self._packer.spans((span, None) for span in intervals), high_priority=False)
 
     def add_points(self, deltas: Iterable[Point]) -> None:
-        self._put(self._packer.points(deltas), precious=True)
+        self._put(self._packer.points(deltas), high_priority=True)
 
     def end(self, summary: Interval) -> None:
-        self._put(self._packer.spans([(summary, None)]), precious=True)
+        self._put(self._packer.spans([(summary, None)]), high_priority=True)
         self._folder.end(self._job)
 
-    def _put(self, requests: Iterable[Request], precious: bool) -> None:
+    def _put(self, requests: Iterable[EncodedRequest], high_priority: bool) -> None:
         for request in requests:
             self._room -= len(request.body)
-            self._folder.put(self._job, request._replace(precious=precious))
+            self._folder.put(self._job, request._replace(high_priority=high_priority))

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from otel_lens.timeline.tls_objects import AARCH64, Loaded
+from otel_lens.timeline.tls_objects import AARCH64, LoadedObject
 from otel_lens.workload import memory
 from otel_lens.workload.failure import ReadError
 
@@ -37,19 +37,19 @@ def glibc(machine: int, module: int, generation: int) -> Dtv:
     return Dtv(0 if machine == AARCH64 else 8, generation, 16 * module)
 
 
-def glibc_generation(pid: int, objects: Collection[Loaded], module: int) -> int | None:
+def glibc_generation(pid: int, objects: Collection[LoadedObject], module: int) -> int | None:
     """The generation in which glibc gave this module number to one of `objects`. None until it has.
 
     The loader's state holds a pointer to its list of slots, at a place that differs between builds. So each
     word is tried as that pointer, and believed only if the slot leads back to the object.
     """
     owners = {
-        (loaded.bias, loaded.bias + loaded.facts.definition.dynamic)
+        (loaded.bias, loaded.bias + loaded.info.definition.dynamic)
         for loaded in objects
-        if loaded.facts.definition
+        if loaded.info.definition
     }
     for loaded in objects:
-        if state := loaded.facts.glibc_state:
+        if state := loaded.info.glibc_state:
             words = memory.words(pid, loaded.bias + state.value, min(state.size // 8, _MAX_STATE_WORDS))
             for candidate in dict.fromkeys(reversed(words)):  # it lies near the end
                 if (generation := _slot_generation(pid, candidate, module, owners)) is not None:

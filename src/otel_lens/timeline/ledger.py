@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from otel_lens.model import SpanRef
 from otel_lens.sensor.clock import boot_ns
-from otel_lens.timeline.span_log import Current, Ended, LogRecord, Started
+from otel_lens.timeline.span_log import LogRecord, SpanCurrent, SpanEnded, SpanStarted
 from otel_lens.timeline.waits import AWAIT, CPU, OTHER, Causes, Waited, Waits, merge, scaled
 
 #: In all processes together.
@@ -40,12 +40,12 @@ class Budget(NamedTuple):
     observed_ns: int = 0
 
 
-class _Span:
+class _TrackedSpan:
     #: How many threads it is current on, and how many children are running, at the instant `updated`.
     threads = running = updated = 0
     #: Time with a child running; else with a thread of its own; and its own threads' time, summed.
     below_ns = alone_ns = threads_ns = 0
-    ended: Ended | None = None
+    ended: SpanEnded | None = None
     #: Its duration, if it has ended and is to get a budget.
     wanted_ns = 0
     #: An ancestor has ended, and has a copy that shares its waits.
@@ -53,17 +53,17 @@ class _Span:
     #: It has lost descendants, for lack of room to copy them.
     pruned = False
 
-    def __init__(self, span_id: bytes, started: Started | None, parent: "_Span | None") -> None:
+    def __init__(self, span_id: bytes, started: SpanStarted | None, parent: "_TrackedSpan | None") -> None:
         self.id, self.started, self.parent = span_id, started, parent
         self.depth: int = parent.depth + 1 if parent else 0
         #: The open ones. Once it has ended, copies of them as they were then.
-        self.children: set[_Span] = set()
+        self.children: set[_TrackedSpan] = set()
         self.waited = Waited()
         #: The budgets of the children that have ended, without their `await`.
         self.inherited: Causes = defaultdict(int)
 
     def change(self, now: int, threads: int, running: int) -> None:
-        span: _Span | None = self
+        span: _TrackedSpan | None = self
         while span:
             elapsed, span.updated = now - span.updated if now > span.updated else 0, now
             was_active = span.threads or span.running
@@ -88,11 +88,11 @@ class _Span:
         for child in self.children:
             child.parent = None
         self.children = set()
-        span: _Span | None = self
+        span: _TrackedSpan | None = self
         while span:
             span.pruned, span = True, span.parent
 
-    def frozen(self, now: int) -> "_Span":
+    def frozen(self, now: int) -> "_TrackedSpan":
         self.change(now, 0, 0)
         self.copied = True
         frozen = copy.copy(self)
@@ -123,9 +123,9 @@ class Ledger:
         #: Waits before this instant may be missing.
         self.whole_since = watched_since
         #: Those that are open, or have ended and are not settled.
-        self.spans: dict[bytes, _Span] = {}
-        self._current: dict[int, _Span] = {}
-        self._ended: deque[_Span] = deque()
+        self.spans: dict[bytes, _TrackedSpan] = {}
+        self._current: dict[int, _TrackedSpan] = {}
+        self._ended: deque[_TrackedSpan] = deque()
         #: How many more spans it may copy.
         self.copies_left = MOST_COPIES
 
@@ -139,9 +139,9 @@ class Ledger:
 
     def read(self, records: Iterable[LogRecord]) -> None:
         for record in records:
-            if isinstance(record, Current):
+            if isinstance(record, SpanCurrent):
                 self._switch(*record)
-            elif isinstance(record, Started):
+            elif isinstance(record, SpanStarted):
                 self._start(record)
             else:
                 self._end(record)
@@ -151,14 +151,14 @@ class Ledger:
         self.spans = {span.id: span for span in self._ended}
         self._current.clear()
 
-    def due(self, cut: int) -> list[_Span]:
+    def due(self, cut: int) -> list[_TrackedSpan]:
         """The spans that ended by `cut`. A time in the future is false, and must not hold up the rest."""
         now = boot_ns()
         return list(takewhile(lambda span: span.ended and not cut < span.ended.time <= now, self._ended))
 
-    def discard_unwanted(self, due: list[_Span]) -> None:
+    def discard_unwanted(self, due: list[_TrackedSpan]) -> None:
         """Those that get no budget and are part of none."""
-        gone: set[_Span] = set()
+        gone: set[_TrackedSpan] = set()
         for span in reversed(due):
             if not (span.wanted_ns or span.copied) and (not span.parent or span.parent in gone):
                 gone.add(span)
@@ -193,18 +193,18 @@ class Ledger:
         if old and not old.ended:
             old.change(now, -1, 0)
 
-    def _start(self, started: Started) -> None:
+    def _start(self, started: SpanStarted) -> None:
         if started.span_id in self.spans:
             return
         parent = self.spans.get(started.parent_id or b"")
         if parent and (parent.ended or parent.depth >= DEEPEST):
             parent = None
-        self.spans[started.span_id] = span = _Span(started.span_id, started, parent)
+        self.spans[started.span_id] = span = _TrackedSpan(started.span_id, started, parent)
         if parent:
             parent.children.add(span)
 
-    def _end(self, ended: Ended) -> None:
-        span = self.spans.get(ended.span_id) or _Span(ended.span_id, None, None)
+    def _end(self, ended: SpanEnded) -> None:
+        span = self.spans.get(ended.span_id) or _TrackedSpan(ended.span_id, None, None)
         if span.ended:
             return
         duration = ended.end_unix - ended.start_unix

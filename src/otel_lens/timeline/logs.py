@@ -7,7 +7,7 @@ from otel_lens.sensor.clock import boot_ns
 from otel_lens.sensor.probe import Shared
 from otel_lens.timeline import span_log
 from otel_lens.timeline.ledger import MOST_COPIES, Ledger, make_room
-from otel_lens.timeline.procfs import alive, clock_lead_ns, uses_our_library
+from otel_lens.timeline.process_checks import alive, clock_lead_ns, uses_our_library
 from otel_lens.timeline.sieve import Sieve
 from otel_lens.timeline.span_log import Handover, SpanLog, SpanLogError
 from otel_lens.timeline.waits import NEVER
@@ -20,7 +20,7 @@ _PROBE = "time_budget"
 
 
 @dataclass
-class Process:
+class LoggedProcess:
     pid: int
     log: SpanLog
     ledger: Ledger
@@ -57,7 +57,7 @@ class Logs:
         self._saw_other_library = False
         self._handover: Handover | None = None
         #: By the log's inode, oldest first.
-        self.processes: dict[int, Process] = {}
+        self.processes: dict[int, LoggedProcess] = {}
 
     def close(self) -> None:
         for log in [*(process.log for process in self.processes.values()), *(f[1] for f in self._found)]:
@@ -155,4 +155,4 @@ class Logs:
                 Sieve(self._shortest_ns),
             )
             ledger.whole_since = since
-            self.processes[log.inode] = Process(pid, log, ledger, sieve, clock_lead_ns=lead_ns)
+            self.processes[log.inode] = LoggedProcess(pid, log, ledger, sieve, clock_lead_ns=lead_ns)

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 from otel_lens.timeline.span_log import CURRENT, END, START
 
 #: A record's tag, span, parent, start and end.
-_GLANCE = struct.Struct("=4xI8x8s8s16xQQ")
+_SIEVE_FIELDS = struct.Struct("=4xI8x8s8s16xQQ")
 
 
 class Sieve:
@@ -23,7 +23,7 @@ class Sieve:
         self.refused = 0
 
     def __call__(self, known: Container[bytes], most: int, records: memoryview) -> Iterator[int]:
-        rows = list(_GLANCE.iter_unpack(records))
+        rows = list(_SIEVE_FIELDS.iter_unpack(records))
         self.saw_spans |= bool(rows)
         shortest, busy, kept = self._shortest_ns, self._busy_threads, set()
         ends = [row for row in rows if row[4]]

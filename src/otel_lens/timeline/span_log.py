@@ -35,10 +35,10 @@ _NO_SPAN = bytes(8)
 _CREDENTIALS = struct.Struct("iII")
 
 
-Reason = Literal["span_log_lost", "span_log_torn", "span_log_version", "span_log_malformed"]
+SpanLogDropReason = Literal["span_log_lost", "span_log_torn", "span_log_version", "span_log_malformed"]
 
 
-class Current(NamedTuple):
+class SpanCurrent(NamedTuple):
     """From `time` (boot time, ns) the thread works for this span. `tid` is in the process's PID namespace."""
 
     time: int
@@ -46,7 +46,7 @@ class Current(NamedTuple):
     span_id: bytes | None
 
 
-class Started(NamedTuple):
+class SpanStarted(NamedTuple):
     time: int
     tid: int
     trace_id: bytes
@@ -57,8 +57,8 @@ class Started(NamedTuple):
     explicit_time: bool
 
 
-class Ended(NamedTuple):
-    """`explicit_time` concerns the end alone. `Started` says whether the start was given."""
+class SpanEnded(NamedTuple):
+    """`explicit_time` concerns the end alone. `SpanStarted` says whether the start was given."""
 
     time: int
     tid: int
@@ -71,18 +71,18 @@ class Ended(NamedTuple):
     explicit_time: bool
 
 
-LogRecord = Current | Started | Ended
+LogRecord = SpanCurrent | SpanStarted | SpanEnded
 
 
 class Drained(NamedTuple):
     """If anything was dropped, what earlier records said about threads and open spans may be out of date."""
 
     records: list[LogRecord]
-    dropped: Counter[Reason]
+    dropped: Counter[SpanLogDropReason]
 
 
 class SpanLogError(LensError):
-    def __init__(self, reason: Reason, problem: str) -> None:
+    def __init__(self, reason: SpanLogDropReason, problem: str) -> None:
         super().__init__(
             f"The application's span log {problem}",
             "Give the application the publisher from the agent's release of otel-lens",
@@ -132,7 +132,7 @@ class SpanLog:
 
         `sieve` is shown their bytes, and gives the places of those that are worth parsing.
         """
-        dropped: Counter[Reason] = Counter()
+        dropped: Counter[SpanLogDropReason] = Counter()
         head = self._head_and_name()[0]
         if head < self._next:
             dropped["span_log_malformed"] = 1
@@ -158,7 +158,9 @@ class SpanLog:
         os.close(self._fd)
 
 
-def _parse(data: memoryview, first: int, places: Iterable[int], dropped: Counter[Reason]) -> list[LogRecord]:
+def _parse(
+    data: memoryview, first: int, places: Iterable[int], dropped: Counter[SpanLogDropReason]
+) -> list[LogRecord]:
     records: list[LogRecord] = []
     add, new = records.append, tuple.__new__  # A named tuple's own constructor doubles the cost of a record.
     for place in places:
@@ -167,7 +169,7 @@ def _parse(data: memoryview, first: int, places: Iterable[int], dropped: Counter
         if sequence != (first + place + 1) & 0xFFFFFFFF:
             dropped["span_log_torn"] += 1
         elif kind == CURRENT:
-            add(new(Current, (time, tid, None if span == _NO_SPAN else span)))
+            add(new(SpanCurrent, (time, tid, None if span == _NO_SPAN else span)))
         elif kind not in (START, END):
             dropped["span_log_version"] += 1
         elif span == _NO_SPAN:
@@ -176,9 +178,9 @@ def _parse(data: memoryview, first: int, places: Iterable[int], dropped: Counter
             parent = None if parent == _NO_SPAN else parent
             remote, explicit = tag >> 28 & REMOTE_PARENT != 0, tag >> 28 & EXPLICIT_TIME != 0
             if kind == START:
-                add(new(Started, (time, tid, trace, span, parent, remote, start, explicit)))
+                add(new(SpanStarted, (time, tid, trace, span, parent, remote, start, explicit)))
             else:
-                add(new(Ended, (time, tid, trace, span, parent, remote, start, end, explicit)))
+                add(new(SpanEnded, (time, tid, trace, span, parent, remote, start, end, explicit)))
     return records
 
 
@@ -236,7 +238,7 @@ def find(pid: int) -> SpanLog | None:
     return None if fd is None else SpanLog(fd, missed_is_lost=False)
 
 
-class Handed(NamedTuple):
+class ReceivedLog(NamedTuple):
     """`pid` is in our PID namespace (0 if it has none there). The kernel vouches for it and for `uid`."""
 
     pid: int
@@ -257,29 +259,29 @@ class Handover:
         self._listener.bind(f"\0{self.name}")
         self._listener.listen(4096)
         self._listener.setblocking(False)
-        self._silent: list[socket.socket] = []
+        self._awaiting_fd: list[socket.socket] = []
 
     def fileno(self) -> int:
         return self._listener.fileno()
 
-    def receive(self) -> tuple[list[Handed], Counter[Reason]]:
+    def receive(self) -> tuple[list[ReceivedLog], Counter[SpanLogDropReason]]:
         """Never waits. It accepts at most `MAX_HANDOVERS` a call: call again while it returns anything."""
-        handed: list[Handed] = []
-        dropped: Counter[Reason] = Counter()
-        peers, self._silent = [*self._silent, *islice(self._accept(), MAX_HANDOVERS)], []
+        handed: list[ReceivedLog] = []
+        dropped: Counter[SpanLogDropReason] = Counter()
+        peers, self._awaiting_fd = [*self._awaiting_fd, *islice(self._accept(), MAX_HANDOVERS)], []
         for peer in peers:
             try:
                 handed.append(_take(peer))
             except BlockingIOError:  # It has connected, and is about to send.
-                self._silent.append(peer)
+                self._awaiting_fd.append(peer)
                 continue
             except SpanLogError as error:
                 dropped[error.reason] += 1
             except OSError:
                 dropped["span_log_lost"] += 1
             peer.close()
-        while len(self._silent) > MAX_HANDOVERS:
-            self._silent.pop(0).close()
+        while len(self._awaiting_fd) > MAX_HANDOVERS:
+            self._awaiting_fd.pop(0).close()
             dropped["span_log_lost"] += 1
         return handed, dropped
 
@@ -293,11 +295,11 @@ class Handover:
             yield peer
 
     def close(self) -> None:
-        for peer in [self._listener, *self._silent]:
+        for peer in [self._listener, *self._awaiting_fd]:
             peer.close()
 
 
-def _take(peer: socket.socket) -> Handed:
+def _take(peer: socket.socket) -> ReceivedLog:
     pid, uid, _ = _CREDENTIALS.unpack(
         peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     )
@@ -305,4 +307,4 @@ def _take(peer: socket.socket) -> Handed:
     if not fds:
         raise SpanLogError("span_log_lost", "did not arrive")
     os.set_inheritable(fds[0], False)
-    return Handed(pid, uid, SpanLog(fds[0]))
+    return ReceivedLog(pid, uid, SpanLog(fds[0]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from otel_lens.timeline import dtv, tls_objects
 from otel_lens.timeline.dtv import Dtv
-from otel_lens.timeline.tls_objects import AARCH64, SYMBOL, Access, Definition, Loaded, Model
+from otel_lens.timeline.tls_objects import AARCH64, SYMBOL, Access, Definition, LoadedObject, TlsModel
 from otel_lens.workload import memory
 from otel_lens.workload.failure import ReadError
 from otel_lens.workload.mappings import Mapping
@@ -22,7 +22,7 @@ class TlsLocation:
 
     offset: int
     dtv: Dtv | None
-    model: Model = field(compare=False)
+    model: TlsModel = field(compare=False)
     library: str = field(compare=False)
 
 
@@ -38,7 +38,7 @@ def locate_all(pid: int, mappings: Iterable[Mapping]) -> list[TlsLocation]:
     program's comes first and ours last: `run` adds ours even to an application that has another tracer.
     """
     objects = tls_objects.find(pid, mappings)
-    definers = [(loaded, loaded.facts.definition) for loaded in objects if loaded.facts.definition]
+    definers = [(loaded, loaded.info.definition) for loaded in objects if loaded.info.definition]
     definers.sort(key=lambda pair: (not pair[1].is_program, _OWN_LIBRARY in pair[0].mapping.path))
     locations, failures = [], []
     for loaded, definition in definers:
@@ -51,7 +51,9 @@ def locate_all(pid: int, mappings: Iterable[Mapping]) -> list[TlsLocation]:
     return list(dict.fromkeys(locations))
 
 
-def _locate(pid: int, loaded: Loaded, definition: Definition, objects: list[Loaded]) -> TlsLocation:
+def _locate(
+    pid: int, loaded: LoadedObject, definition: Definition, objects: list[LoadedObject]
+) -> TlsLocation:
     name, access = loaded.mapping.name, definition.access
     if definition.is_program:
         location = TlsLocation(_program_block(definition) + definition.value, None, "local_exec", name)
@@ -75,12 +77,12 @@ def _program_block(definition: Definition) -> int:
 
 
 def _follow(
-    pid: int, loaded: Loaded, definition: Definition, access: Access, objects: list[Loaded]
+    pid: int, loaded: LoadedObject, definition: Definition, access: Access, objects: list[LoadedObject]
 ) -> tuple[int, Dtv | None]:
     """Reads what the loader wrote in the library's GOT, which is where the library's code will look."""
     name, entry = loaded.mapping.name, loaded.bias + access.address
     generation = None
-    is_musl = any(other.facts.is_musl for other in objects)
+    is_musl = any(other.info.is_musl for other in objects)
     if access.model == "general_dynamic":
         module, offset = memory.words(pid, entry, 2)
         offset = offset if access.named else 0
@@ -101,7 +103,7 @@ def _follow(
         raise _unsupported(name, "has an impossible entry for it")
     if is_musl:
         return offset, dtv.musl(definition.machine, module)
-    if not any(other.facts.glibc_state for other in objects):
+    if not any(other.info.glibc_state for other in objects):
         raise _unsupported(name, "was loaded by neither glibc nor musl, or by a loader that cannot be read")
     if generation is None and (generation := dtv.glibc_generation(pid, objects, module)) is None:
         raise _unresolved(name)

@@ -10,15 +10,15 @@ from otel_lens.workload.failure import ReadError
 from otel_lens.workload.mappings import Mapping, open_file
 
 SYMBOL = "otel_thread_ctx_v1"
-MAX_REMEMBERED_FILES = 2048
+MAX_CACHED_FILES = 2048
 MAX_OBJECTS = 16
 
 X86_64, AARCH64 = 62, 183
 
-Model = Literal["local_exec", "initial_exec", "tlsdesc", "general_dynamic"]
+TlsModel = Literal["local_exec", "initial_exec", "tlsdesc", "general_dynamic"]
 
 # By relocation type, from the most direct.
-_MODELS: dict[int, dict[int, Model]] = {
+_MODELS: dict[int, dict[int, TlsModel]] = {
     X86_64: {18: "initial_exec", 36: "tlsdesc", 16: "general_dynamic"},
     AARCH64: {1030: "initial_exec", 1031: "tlsdesc", 1028: "general_dynamic"},
 }
@@ -27,7 +27,7 @@ _MODELS: dict[int, dict[int, Model]] = {
 class Access(NamedTuple):
     """The entry in a library's GOT through which its own code reaches the variable."""
 
-    model: Model
+    model: TlsModel
     address: int
     adjustment: int  # from the offset that the entry gives to the variable's
     named: bool  # so the loader may have bound it to another object's definition
@@ -44,42 +44,42 @@ class Definition:
 
 
 @dataclass(frozen=True, slots=True)
-class Facts:
+class TlsInfo:
     code: tuple[elf.Segment, ...]
     definition: Definition | None
     glibc_state: elf.Symbol | None  # in glibc's loader
     is_musl: bool
 
 
-class Loaded(NamedTuple):
+class LoadedObject(NamedTuple):
     mapping: Mapping
     bias: int
-    facts: Facts
+    info: TlsInfo
 
 
-_remembered: dict[tuple[int, int, int, int], Facts | None] = {}
+_cache: dict[tuple[int, int, int, int], TlsInfo | None] = {}
 
 
-def find(pid: int, mappings: Iterable[Mapping]) -> list[Loaded]:
+def find(pid: int, mappings: Iterable[Mapping]) -> list[LoadedObject]:
     """Raises unless one of them defines the variable."""
-    found: dict[int, Loaded] = {}
+    found: dict[int, LoadedObject] = {}
     unread: ReadError | None = None
     for mapping in mappings:
         if not (mapping.executable and mapping.inode):
             continue
         try:
             with open_file(pid, mapping) as file:
-                facts = _facts(file)
+                info = _cached_info(file)
         except ReadError as failure:
             if failure.reason != "file_unreadable":
                 raise
             unread = unread or failure
             continue
-        if facts and (bias := elf.load_bias(facts.code, mapping.start, mapping.offset)) is not None:
-            found[bias] = Loaded(mapping, bias, facts)
+        if info and (bias := elf.load_bias(info.code, mapping.start, mapping.offset)) is not None:
+            found[bias] = LoadedObject(mapping, bias, info)
             if len(found) == MAX_OBJECTS:
                 break
-    if any(loaded.facts.definition for loaded in found.values()):
+    if any(loaded.info.definition for loaded in found.values()):
         return list(found.values())
     raise unread or ReadError(
         "no_tls_symbol",
@@ -88,21 +88,21 @@ def find(pid: int, mappings: Iterable[Mapping]) -> list[Loaded]:
     )
 
 
-def _facts(file: BinaryIO) -> Facts | None:
+def _cached_info(file: BinaryIO) -> TlsInfo | None:
     status = os.fstat(file.fileno())
     # Inode numbers are reused, and files are overwritten in place.
     key = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
     try:
-        facts = _remembered.pop(key)
+        info = _cache.pop(key)
     except KeyError:
-        facts = examine(file)
-    _remembered[key] = facts
-    if len(_remembered) > MAX_REMEMBERED_FILES:
-        del _remembered[next(iter(_remembered))]
-    return facts
+        info = examine(file)
+    _cache[key] = info
+    if len(_cache) > MAX_CACHED_FILES:
+        del _cache[next(iter(_cache))]
+    return info
 
 
-def examine(file: BinaryIO) -> Facts | None:
+def examine(file: BinaryIO) -> TlsInfo | None:
     """None for nearly every file. Code need not be ELF at all: a JIT's cache is not."""
     try:
         image = elf.Elf(file)
@@ -114,7 +114,9 @@ def examine(file: BinaryIO) -> Facts | None:
             raise
         return None
     return (
-        Facts(image.code, definition, glibc_state, is_musl) if definition or glibc_state or is_musl else None
+        TlsInfo(image.code, definition, glibc_state, is_musl)
+        if definition or glibc_state or is_musl
+        else None
     )
 
 

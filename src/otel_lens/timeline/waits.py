@@ -83,7 +83,7 @@ def scaled(causes: Causes, total: int) -> Causes:
     return result
 
 
-class Decoder:
+class WaitDecoder:
     def __init__(self, parts: Any) -> None:
         self._parts = {part.value: part.name.removeprefix("PART_").lower() for part in parts}
 

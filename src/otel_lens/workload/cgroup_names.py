@@ -11,12 +11,12 @@ _UID = r"[0-9a-f]{32}|[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}"
 _DOMAIN = r"(?:\d+-|embed-[0-9a-f]{8}-\d+-|\w+-\d+-)?(?P<value>[^/]+)"
 
 
-def _spellings(*patterns: str) -> tuple[re.Pattern[str], ...]:
+def _patterns(*patterns: str) -> tuple[re.Pattern[str], ...]:
     return tuple(re.compile(pattern, re.ASCII) for pattern in patterns)
 
 
 # Each spelling matches the whole of "parent/group". Monitors (conmon, lxc.monitor) match none.
-_CONTAINER = _spellings(
+_CONTAINER = _patterns(
     # The cgroupfs driver, under any parent. Directly under Podman's, an id is a pod's.
     rf"(?!libpod_parent/).*/(?P<value>{_ID})",
     rf".*/(?:docker|(?:cri-)?containerd|crio|libpod(?:-payload)?|nerdctl)-(?P<value>{_ID})(?:\.scope)?",
@@ -31,7 +31,7 @@ _CONTAINER = _spellings(
     r"systemd-nspawn@(?P<value>.+)\.service/payload",
     r"machine-(?P<value>.+)\.scope/payload",
 )
-_POD = _spellings(
+_POD = _patterns(
     rf".*/pod(?P<value>{_UID})",
     rf".*/(?:.*-)?kubepods(?:-burstable|-besteffort)?-pod(?P<value>{_UID})\.slice(?::.*)?",
 )
@@ -44,8 +44,8 @@ _SLURM_JOB = re.compile(
 # The components of a heterogeneous step have "+N".
 _SLURM_STEP = re.compile(r"step_(?:(?P<number>\d{1,10})(?:\+\d{1,3})?|batch|extern|interactive)", re.ASCII)
 #: Each step is a resource, and a job may run thousands. Those from this number on share one.
-MOST_STEPS = 100
-_VM = _spellings(
+MAX_STEPS = 100
+_VM = _patterns(
     rf".*/machine-(?:qemu|ch)-{_DOMAIN}\.scope",
     rf".*/(?:qemu|ch)-{_DOMAIN}\.libvirt-(?:qemu|ch)",
     r".*/_?(?P<value>.+)\.libvirt-qemu",
@@ -116,11 +116,11 @@ def parse(path: str) -> CgroupNames:
 def _step(group: str) -> str | None:
     if not (step := _SLURM_STEP.fullmatch(group)):
         return None
-    return f"{MOST_STEPS}+" if int(step["number"] or 0) >= MOST_STEPS else group.removeprefix("step_")
+    return f"{MAX_STEPS}+" if int(step["number"] or 0) >= MAX_STEPS else group.removeprefix("step_")
 
 
-def _match(spellings: tuple[re.Pattern[str], ...], pair: str) -> str | None:
-    return next((match["value"] for spelling in spellings if (match := spelling.fullmatch(pair))), None)
+def _match(patterns: tuple[re.Pattern[str], ...], pair: str) -> str | None:
+    return next((match["value"] for pattern in patterns if (match := pattern.fullmatch(pair))), None)
 
 
 def _unescaped(group: str) -> str:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from otel_lens.model.errors import LensError
 
-Reason = Literal[
+ReadErrorReason = Literal[
     "process_gone",
     "not_permitted",
     "maps_oversized",
@@ -25,7 +25,7 @@ Reason = Literal[
 class ReadError(LensError):
     """`reason` is for the counter of drops; the cause and the remedy are for people."""
 
-    def __init__(self, reason: Reason, cause: str, remedy: str) -> None:
+    def __init__(self, reason: ReadErrorReason, cause: str, remedy: str) -> None:
         super().__init__(cause, remedy)
         self.reason = reason
 

@@ -12,9 +12,9 @@ from otel_lens.workload.cgroup_names import CgroupNames, parse
 
 #: The namespace that the semantic conventions give for a derived `service.instance.id`.
 _NAMESPACE = uuid.UUID("4d63009a-8d0f-11ee-aad7-4c796ed8e320")
-_LONGEST_NAME = 255
+_MAX_NAME_LENGTH = 255
 #: Under churn the caches fill with workloads that have ended, at over a kilobyte each.
-_REMEMBERED = 512
+_CACHE_SIZE = 512
 
 #: On a hybrid host these may move what they start in the v1 hierarchies alone, and leave it in their own
 #: group in v2. That group then says who started the workload, not which it is.
@@ -31,12 +31,12 @@ def identify(
     return _identify(tuple(sorted(cgroups.items())), executable, service_name, vm_name)
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@lru_cache(maxsize=_CACHE_SIZE)
 def _identify(
     cgroups: tuple[tuple[str, str], ...], executable: str, service_name: str | None, vm_name: str | None
 ) -> Workload:
-    names = _most_telling(dict(cgroups))
-    name = (service_name or vm_name or names.name or executable or "unknown_service")[:_LONGEST_NAME]
+    names = _best_names(dict(cgroups))
+    name = (service_name or vm_name or names.name or executable or "unknown_service")[:_MAX_NAME_LENGTH]
     known = {
         resource.SERVICE_NAME: name,
         resource.HOST_NAME: socket.gethostname(),
@@ -59,7 +59,7 @@ def names_of(workload: Workload) -> CgroupNames:
     return _parse(workload.resource.get(resource.CGROUP, "/"))
 
 
-def _most_telling(cgroups: Mapping[str, str]) -> CgroupNames:
+def _best_names(cgroups: Mapping[str, str]) -> CgroupNames:
     """The v2 path, unless it is the root or names no workload; only then a v1 one."""
     unified = _parse(cgroups.get("", "/"))
     if unified.name and unified.systemd_unit not in _LAUNCHERS:
@@ -74,4 +74,4 @@ def _rank(names: CgroupNames) -> tuple[bool, ...]:
     return named and not names.systemd_unit, named, bool(names.pod_uid), bool(names.path.strip("/."))
 
 
-_parse = lru_cache(maxsize=_REMEMBERED)(parse)
+_parse = lru_cache(maxsize=_CACHE_SIZE)(parse)

@@ -64,8 +64,10 @@ def parse(maps: BinaryIO, containing: bytes = b"") -> list[Mapping]:
     return found
 
 
-def _mapping(span: bytes, access: bytes, offset: bytes, device: bytes, inode: bytes, path: bytes) -> Mapping:
-    start, end = span.split(b"-")
+def _mapping(
+    addresses: bytes, access: bytes, offset: bytes, device: bytes, inode: bytes, path: bytes
+) -> Mapping:
+    start, end = addresses.split(b"-")
     major, minor = device.split(b":")
     return Mapping(
         int(start, 16),

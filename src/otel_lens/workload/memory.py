@@ -6,18 +6,18 @@ import struct
 
 from otel_lens.workload.failure import ReadError, not_permitted, process_gone
 
-_Span = ctypes.c_size_t * 2  # struct iovec
+_Iovec = ctypes.c_size_t * 2  # struct iovec
 
 # Unlike /proc/PID/mem, this call respects page protections and never touches a device's registers.
 _readv = ctypes.CDLL(None, use_errno=True).process_vm_readv
-_readv.argtypes = [ctypes.c_int, _Span, ctypes.c_ulong, _Span, ctypes.c_ulong, ctypes.c_ulong]
+_readv.argtypes = [ctypes.c_int, _Iovec, ctypes.c_ulong, _Iovec, ctypes.c_ulong, ctypes.c_ulong]
 _readv.restype = ctypes.c_ssize_t
 
 
 def read(pid: int, address: int, size: int) -> bytes:
     """Exactly `size` bytes, which the caller has bounded."""
     buffer = ctypes.create_string_buffer(size)
-    copied = _readv(pid, _Span(ctypes.addressof(buffer), size), 1, _Span(address, size), 1, 0)
+    copied = _readv(pid, _Iovec(ctypes.addressof(buffer), size), 1, _Iovec(address, size), 1, 0)
     if copied == size:
         return buffer.raw
     error = ctypes.get_errno() if copied < 0 else errno.EFAULT

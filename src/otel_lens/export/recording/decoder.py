@@ -26,7 +26,7 @@ SERIES = 40_000
 _USUAL_RESOURCE_BYTES = 4096
 
 
-def _attributes(pairs: schema.Pairs) -> dict[str, Any]:
+def _attributes(pairs: schema.KeyValues) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for pair in pairs or ():
         if (value := pair.value) is None:
@@ -58,7 +58,7 @@ def _nanoseconds(seconds: float) -> int:
     return max(0, min(round(seconds * 1e9), 2**96))
 
 
-def _spans(spans: Iterable[schema.Span], workload: Workload) -> Iterator[Record]:
+def _spans(spans: Iterable[schema.OtlpSpan], workload: Workload) -> Iterator[Record]:
     owners: dict[tuple[int | None, str | None], Owner] = {}
     unhex = bytes.fromhex
     for span in spans:
@@ -96,7 +96,7 @@ def _value(metric: Metric, point: schema.DataPoint) -> int | float | Totals | No
     return Totals(point.count, 0, _nanoseconds(point.sum), 0, longest_ns, point.bucket_counts)
 
 
-def _gain(now: int | float | Totals, before: Any) -> int | float | Totals | None:
+def _increase(now: int | float | Totals, before: Any) -> int | float | Totals | None:
     """None if there is none, as when a point is repeated or out of order."""
     if not isinstance(now, Totals):
         return now - before if now > before else None
@@ -110,7 +110,7 @@ def _gain(now: int | float | Totals, before: Any) -> int | float | Totals | None
     )
 
 
-class Decoder:
+class RecordingDecoder:
     def __init__(self) -> None:
         #: The file that is being read, for messages.
         self.name = ""
@@ -125,9 +125,9 @@ class Decoder:
         records: list[Record] = []
         try:
             request = schema.request(line)
-            for workload, scoped in self._ours(request.resource_spans or ()):
+            for workload, scoped in self._own_scopes(request.resource_spans or ()):
                 records += _spans(schema.spans(scoped.spans) or (), workload)
-            for workload, scoped in self._ours(request.resource_metrics or ()):
+            for workload, scoped in self._own_scopes(request.resource_metrics or ()):
                 for metric in schema.metrics(scoped.metrics) or ():
                     data = metric.sum or metric.histogram or metric.gauge
                     if data and (declared := METRICS.get(metric.name)):
@@ -136,27 +136,29 @@ class Decoder:
             raise ValueError(error) from None
         return records
 
-    def _ours(self, entries: Iterable[schema.OfResource]) -> Iterator[tuple[Workload, schema.Scoped]]:
+    def _own_scopes(
+        self, entries: Iterable[schema.ResourceItems]
+    ) -> Iterator[tuple[Workload, schema.ScopeItems]]:
         for entry in entries:
             for scoped in entry.scope_spans or entry.scope_metrics or ():
                 if not scoped.scope or scoped.scope.name != SCOPE_NAME:
                     continue
-                if FORMAT_VERSION in (facts := _attributes(scoped.scope.attributes)):
-                    self._begin(facts)
+                if FORMAT_VERSION in (scope_attributes := _attributes(scoped.scope.attributes)):
+                    self._begin(scope_attributes)
                 parse = _recent_workload if len(entry.resource) <= _USUAL_RESOURCE_BYTES else _workload
                 yield parse(bytes(entry.resource)), scoped
 
-    def _begin(self, facts: dict[str, Any]) -> None:
+    def _begin(self, scope_attributes: dict[str, Any]) -> None:
         """A recording, or a part of one, owes nothing to what was read before it."""
-        if (version := facts[FORMAT_VERSION]) > FORMAT:
+        if (version := scope_attributes[FORMAT_VERSION]) > FORMAT:
             raise LensError(
                 f"{self.name} is in recording format {version}, which is newer than this release",
                 "Upgrade otel-lens",
             )
         self._totals.clear()
-        self._forgotten_ns, self._baseline_ns = 0, facts.get(BASELINE_TIME)
+        self._forgotten_ns, self._baseline_ns = 0, scope_attributes.get(BASELINE_TIME)
 
-    def _points(self, metric: Metric, data: schema.Data, workload: Workload) -> Iterator[Point]:
+    def _points(self, metric: Metric, data: schema.MetricData, workload: Workload) -> Iterator[Point]:
         running = metric.instrument in ("counter", "histogram") and data.aggregation_temporality != DELTA
         for encoded in data.data_points or ():
             if (value := _value(metric, encoded)) is not None:
@@ -176,10 +178,10 @@ class Decoder:
         total = point.value
         if known := self._totals.pop(key, None):
             point.start_ns, before = known
-            if (gain := _gain(total, before)) is None:
+            if (increase := _increase(total, before)) is None:
                 self._totals[key] = max(point.start_ns, point.time_ns), before
                 return False
-            point.value = gain
+            point.value = increase
             self._totals[key] = point.time_ns, total
             return True
         maybe_counted = point.start_ns < self._forgotten_ns

@@ -15,7 +15,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from otel_lens.export.encoding import Request
+from otel_lens.export.encoding import EncodedRequest
 from otel_lens.export.outbox import LOG_EVERY_S
 from otel_lens.export.recording.writer import append
 from otel_lens.model import LensError
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 QUEUE_BYTES = 32 * 2**20
 #: A job's files on one host: it may be requeued, or outlive the agent.
-MOST_FILES = 1000
+MAX_FILES = 1000
 
 _NOBODY = 65534
 #: The tags of <linux/posix_acl.h>, and the id of an entry that has none.
@@ -34,10 +34,10 @@ _ACL_USER_OBJ, _ACL_USER, _ACL_GROUP_OBJ, _ACL_MASK, _ACL_OTHER, _ACL_NO_ID = 1,
 
 
 @dataclass(slots=True)
-class _File:
+class _JobFile:
     fd: int
     length: int = 0
-    handed_over: bool = False
+    granted: bool = False
 
 
 class JobsFolder:
@@ -45,16 +45,16 @@ class JobsFolder:
 
     def __init__(self, path: Path) -> None:
         self._name = printable(str(path))
-        self._files: dict[Job, _File] = {}
+        self._files: dict[Job, _JobFile] = {}
         #: A job with None has ended, and None alone ends the thread.
-        self._queue: queue.SimpleQueue[tuple[Job, Request | None] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Job, EncodedRequest | None] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._queued_bytes = 0
         self._lost: Counter[str] = Counter()
         self._quiet_until = 0.0
         try:
             self._folder = os.open(path, os.O_PATH | os.O_DIRECTORY)
-            self._try_out()
+            self._check_folder()
         except OSError as error:
             raise LensError(
                 f"Cannot write jobs' recordings in {self._name}: {error.strerror}",
@@ -63,10 +63,10 @@ class JobsFolder:
         self._thread = threading.Thread(target=self._run, name="job recordings", daemon=True)
         self._thread.start()
 
-    def put(self, job: Job, request: Request) -> None:
+    def put(self, job: Job, request: EncodedRequest) -> None:
         """A queue that is half full takes only what is precious."""
         with self._lock:
-            if self._queued_bytes >= QUEUE_BYTES // (1 if request.precious else 2):
+            if self._queued_bytes >= QUEUE_BYTES // (1 if request.high_priority else 2):
                 self._lost["job_queue_full"] += request.items
                 return
             self._queued_bytes += len(request.body)
@@ -87,7 +87,7 @@ class JobsFolder:
         if self._thread.is_alive():
             log.warning("%s is too slow, so the last lines of some jobs' recordings are missing.", self._name)
 
-    def _try_out(self) -> None:
+    def _check_folder(self) -> None:
         folder = os.fstat(self._folder)
         if folder.st_uid not in (0, os.geteuid()) or folder.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             raise LensError(
@@ -97,7 +97,7 @@ class JobsFolder:
         name = f".otel-lens-{secrets.token_hex(8)}"
         fd = self._create(name)
         try:
-            _hand_over(fd, _NOBODY - (os.geteuid() == _NOBODY))
+            _grant_access(fd, _NOBODY - (os.geteuid() == _NOBODY))
         except OSError as error:
             raise LensError(
                 f"Files in {self._name} cannot be handed to a job's owner ({error.strerror})",
@@ -111,12 +111,12 @@ class JobsFolder:
         """Never through a link, and never a file that exists."""
         return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600, dir_fd=self._folder)
 
-    def _open(self, job: Job) -> _File:
+    def _open(self, job: Job) -> _JobFile:
         stem = f"{job.workload.name}.{socket.gethostname().replace('/', '_')}"
-        for number in range(1, MOST_FILES + 1):
+        for number in range(1, MAX_FILES + 1):
             with contextlib.suppress(FileExistsError):
-                return _File(self._create(f"{stem}.{number}.jsonl"))
-        raise OSError(errno.EEXIST, f"the job has {MOST_FILES} recordings already")
+                return _JobFile(self._create(f"{stem}.{number}.jsonl"))
+        raise OSError(errno.EEXIST, f"the job has {MAX_FILES} recordings already")
 
     def _run(self) -> None:
         while task := self._queue.get():
@@ -130,13 +130,13 @@ class JobsFolder:
                 self._fail(job, error, request.items if request else 0)
         os.close(self._folder)
 
-    def _write(self, job: Job, request: Request) -> None:
+    def _write(self, job: Job, request: EncodedRequest) -> None:
         with self._lock:
             self._queued_bytes -= len(request.body)
         file = self._files.get(job) or self._files.setdefault(job, self._open(job))
-        if job.uid is not None and not file.handed_over:
-            _hand_over(file.fd, job.uid)
-            file.handed_over = True
+        if job.uid is not None and not file.granted:
+            _grant_access(file.fd, job.uid)
+            file.granted = True
         append(file.fd, request.body, file.length)
         file.length += len(request.body)
 
@@ -151,7 +151,7 @@ class JobsFolder:
             )
 
 
-def _hand_over(fd: int, uid: int) -> None:
+def _grant_access(fd: int, uid: int) -> None:
     """Makes the file that user's. Without the right to, lets that one user read it."""
     try:
         os.fchown(fd, uid, -1)

@@ -11,7 +11,7 @@ from otel_lens.model.records import Record
 from otel_lens.model.text import printable
 
 if TYPE_CHECKING:
-    from otel_lens.export.recording.decoder import Decoder
+    from otel_lens.export.recording.decoder import RecordingDecoder
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +31,12 @@ def read(*paths: Path, advance: Callable[[int], object] = lambda _: None) -> Ite
 
     `advance` is told the bytes of each line.
     """
-    from otel_lens.export.recording.decoder import Decoder  # The agent only writes, and is spared msgspec.
+    # Imported here so that the agent, which only writes, never loads msgspec.
+    from otel_lens.export.recording.decoder import RecordingDecoder
 
-    decoder = Decoder()  # One for all: in a Collector's files, running totals go on from the one before.
+    decoder = (
+        RecordingDecoder()
+    )  # One for all: in a Collector's files, running totals go on from the one before.
     for path in paths:
         decoder.name = printable(str(path))
         try:
@@ -43,7 +46,9 @@ def read(*paths: Path, advance: Callable[[int], object] = lambda _: None) -> Ite
             raise LensError(f"Cannot read {decoder.name}: {error.strerror}", _GIVE_A_RECORDING) from None
 
 
-def _records(file: BinaryIO, decoder: "Decoder", advance: Callable[[int], object]) -> Iterator[Record]:
+def _records(
+    file: BinaryIO, decoder: "RecordingDecoder", advance: Callable[[int], object]
+) -> Iterator[Record]:
     name, requests = decoder.name, 0
     for number, line in _lines(file, name):
         advance(len(line))

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from otel_lens.export import otlp_json
-from otel_lens.export.encoding import Packer, Request
+from otel_lens.export.encoding import EncodedRequest, Packer
 from otel_lens.export.outbox import Outbox
-from otel_lens.export.recording.writer import Opening
+from otel_lens.export.recording.writer import PartHeader
 from otel_lens.model import Attributes, Interval
 from otel_lens.model.records import Point
 from otel_lens.semconv.common import INCIDENT_ID, INCIDENT_STATE
@@ -26,7 +26,7 @@ class Rotation:
     def due(self) -> bool:
         return 0 < self._due_at <= self._outbox.accepted_bytes
 
-    def follow(self, verdicts: Iterable[VerdictSpan]) -> None:
+    def track_incidents(self, verdicts: Iterable[VerdictSpan]) -> None:
         for span, event in verdicts:
             if event.get(INCIDENT_STATE) == "closed":
                 self._incidents.pop(event[INCIDENT_ID], None)
@@ -37,9 +37,11 @@ class Rotation:
         """It opens with the running totals that closed the part before, for a reader to subtract, and with
         the incidents that are still open."""
         began_at = self._outbox.accepted_bytes
-        first = Request("traces", Opening(otlp_json.first_line(agent, baseline_ns=now_ns)), 0)
-        repeated: Iterator[Request] = chain(packer.points(running), packer.spans(self._incidents.values()))
+        first = EncodedRequest("traces", PartHeader(otlp_json.first_line(agent, baseline_ns=now_ns)), 0)
+        repeated: Iterator[EncodedRequest] = chain(
+            packer.points(running), packer.spans(self._incidents.values())
+        )
         for request in first, *repeated:
-            self._outbox.put(request._replace(precious=True))
+            self._outbox.put(request._replace(high_priority=True))
         # However much is repeated, half of a part is new.
         self._due_at = began_at + max(self._size, 2 * (self._outbox.accepted_bytes - began_at))

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import DecodeError, Meta, Raw, Struct, ValidationError, json
 
-Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Unsigned = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Signed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
@@ -24,19 +24,19 @@ class ArrayValue(_Message):
     values: list[AnyValue] | None = None
 
 
-class Pair(_Message):
+class KeyValue(_Message):
     key: str = ""
     value: AnyValue | None = None
 
 
-Pairs = list[Pair] | None
+KeyValues = list[KeyValue] | None
 
 
 class Named(_Message):
     """A resource, a scope or a span's event."""
 
     name: str | None = None
-    attributes: Pairs = None
+    attributes: KeyValues = None
 
 
 class Link(_Message):
@@ -44,44 +44,44 @@ class Link(_Message):
     span_id: str
 
 
-class Span(_Message):
+class OtlpSpan(_Message):
     trace_id: str
     span_id: str
     name: str
-    start_time_unix_nano: Whole
-    end_time_unix_nano: Whole
+    start_time_unix_nano: Unsigned
+    end_time_unix_nano: Unsigned
     parent_span_id: str | None = None
-    attributes: Pairs = None
+    attributes: KeyValues = None
     events: list[Named] | None = None
     links: list[Link] | None = None
 
 
 class DataPoint(_Message):
-    time_unix_nano: Whole
-    start_time_unix_nano: Whole = 0
-    attributes: Pairs = None
+    time_unix_nano: Unsigned
+    start_time_unix_nano: Unsigned = 0
+    attributes: KeyValues = None
     as_int: Signed | None = None
     as_double: float | None = None
-    count: Whole = 0
+    count: Unsigned = 0
     sum: float = 0
     max: float | None = None
-    bucket_counts: list[Whole] = []
+    bucket_counts: list[Unsigned] = []
     explicit_bounds: list[float] = []
 
 
-class Data(_Message):
+class MetricData(_Message):
     data_points: list[DataPoint] | None = None
     aggregation_temporality: int = 0
 
 
-class Metric(_Message):
+class OtlpMetric(_Message):
     name: str
-    sum: Data | None = None
-    histogram: Data | None = None
-    gauge: Data | None = None
+    sum: MetricData | None = None
+    histogram: MetricData | None = None
+    gauge: MetricData | None = None
 
 
-class Scoped(_Message):
+class ScopeItems(_Message):
     """Its items are decoded only if the scope is ours."""
 
     scope: Named | None = None
@@ -89,27 +89,27 @@ class Scoped(_Message):
     metrics: Raw = Raw(b"null")
 
 
-class OfResource(_Message):
+class ResourceItems(_Message):
     resource: Raw = Raw(b"null")
-    scope_spans: list[Scoped] | None = None
-    scope_metrics: list[Scoped] | None = None
+    scope_spans: list[ScopeItems] | None = None
+    scope_metrics: list[ScopeItems] | None = None
 
 
-class Request(_Message):
-    resource_spans: list[OfResource] | None = None
-    resource_metrics: list[OfResource] | None = None
+class OtlpRequest(_Message):
+    resource_spans: list[ResourceItems] | None = None
+    resource_metrics: list[ResourceItems] | None = None
     resource_logs: Raw = Raw()
     resource_profiles: Raw = Raw()
 
 
 # Not strict, as OTLP writes large integers as strings.
-_request = json.Decoder(Request, strict=False).decode
+_request = json.Decoder(OtlpRequest, strict=False).decode
 resource = json.Decoder(Named | None, strict=False).decode
-spans = json.Decoder(list[Span] | None, strict=False).decode
-metrics = json.Decoder(list[Metric] | None, strict=False).decode
+spans = json.Decoder(list[OtlpSpan] | None, strict=False).decode
+metrics = json.Decoder(list[OtlpMetric] | None, strict=False).decode
 
 
-def request(line: str) -> Request:
+def request(line: str) -> OtlpRequest:
     """Raises EOFError if the line stops being JSON before its request ends, else ValueError."""
     try:
         found = _request(line)
@@ -117,6 +117,6 @@ def request(line: str) -> Request:
         if isinstance(error, ValidationError) or "trailing characters" in str(error):
             raise ValueError(error) from None
         raise EOFError from None
-    if found == Request() and line != "{}":
+    if found == OtlpRequest() and line != "{}":
         raise ValueError("no signal")
     return found

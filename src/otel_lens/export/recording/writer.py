@@ -8,14 +8,14 @@ import stat
 from pathlib import Path
 
 from otel_lens import invoker
-from otel_lens.export.transport import Failure
+from otel_lens.export.transport import ExportError
 from otel_lens.model import LensError
 from otel_lens.model.text import printable
 
 log = logging.getLogger(__name__)
 
 
-class Opening(bytes):
+class PartHeader(bytes):
     """A line that begins the next part."""
 
 
@@ -63,15 +63,15 @@ class Writer:
             if self._length is None:
                 self._length = 0
                 if self.regular:
-                    self._take_over()
+                    self._prepare_first_write()
                 if self._length:  # It could not be rotated, and a crash may have cut off its last line.
                     body = b"\n" + body
-            elif isinstance(body, Opening):
+            elif isinstance(body, PartHeader):
                 self._rotate()
             append(self._fd, body, self._length)
             self._length += len(body)
         except OSError as error:
-            raise Failure(
+            raise ExportError(
                 "write_failed",
                 f"Cannot write {self._name}: {error.strerror}, so the recording is incomplete",
                 "Make room, or give --output a file on another disk",
@@ -85,7 +85,7 @@ class Writer:
         with contextlib.suppress(OSError):
             os.close(self._fd)
 
-    def _take_over(self) -> None:
+    def _prepare_first_write(self) -> None:
         if self._rotating and (length := os.fstat(self._fd).st_size):
             self._length = length
             self._rotate()

@@ -15,8 +15,8 @@ from otel_lens.signals.time_budget.shared_work import SharedWork
 from otel_lens.timeline.foreign import Foreign
 from otel_lens.timeline.ledger import Budget, Ledger, Unfinished, keep_slowest
 from otel_lens.timeline.logs import Logs
-from otel_lens.timeline.procfs import alive
-from otel_lens.timeline.waits import Decoder, Waits
+from otel_lens.timeline.process_checks import alive
+from otel_lens.timeline.waits import WaitDecoder, Waits
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class TimeBudget(Probe):
         shared, settings = self.shared, self.shared.settings
         self._enabled = settings["time_budget.enabled"] and settings["spans.level"] in ("traced", "all")
         self._attached = self._finishing = False
-        self._decoder = Decoder(self.object.layouts.named("budget_part"))
+        self._decoder = WaitDecoder(self.object.layouts.named("budget_part"))
         self._logs = Logs(shared, settings["time_budget.threshold"])
         self._foreign = Foreign(settings["time_budget.threshold"])
         self._shared_work = SharedWork()
