@@ -39,7 +39,6 @@ def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **o
     from otel_lens.agent import Agent
     from otel_lens.export import endpoint_is_set
     from otel_lens.model import Verdict
-    from otel_lens.semconv.vm import VM_DOWN
     from otel_lens.sensor.scope import Targets
 
     def log_verdict(record: "Record") -> None:
@@ -47,7 +46,7 @@ def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **o
             return
         if record.incident_state:
             log.info("%s %s (%s): %s", record.kind, record.incident_state, record.level, record.summary)
-        elif record.kind == VM_DOWN:
+        elif record.parent is None:  # A verdict on one span is left to its trace: there can be very many.
             log.info("%s (%s): %s", record.kind, record.level, record.summary)
 
     if not duration > 0:
