@@ -131,8 +131,8 @@ def test_a_file_overwritten_in_place_is_read_again(tmp_path):
 
 
 def test_few_files_are_remembered(monkeypatch):
-    monkeypatch.setattr(tls_objects, "MAX_CACHED_FILES", 2)
-    monkeypatch.setattr(tls_objects, "_cache", {})
+    monkeypatch.setattr(tls_objects._cache, "_limit", 2)
+    tls_objects._cache.clear()
     with publishers.start("tlsdesc_dynamic") as publisher:
         assert_follows_each_thread(publisher)
     assert len(tls_objects._cache) == 2

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import BinaryIO, Literal, NamedTuple
 
+from otel_lens.model.bounded import BoundedDict
 from otel_lens.workload import elf
 from otel_lens.workload.failure import ReadError
 from otel_lens.workload.mappings import Mapping, open_file
@@ -57,7 +58,7 @@ class LoadedObject(NamedTuple):
     info: TlsInfo
 
 
-_cache: dict[tuple[int, int, int, int], TlsInfo | None] = {}
+_cache: BoundedDict[tuple[int, int, int, int], TlsInfo | None] = BoundedDict(MAX_CACHED_FILES)
 
 
 def find(pid: int, mappings: Iterable[Mapping]) -> list[LoadedObject]:
@@ -97,8 +98,6 @@ def _cached_info(file: BinaryIO) -> TlsInfo | None:
     except KeyError:
         info = examine(file)
     _cache[key] = info
-    if len(_cache) > MAX_CACHED_FILES:
-        del _cache[next(iter(_cache))]
     return info
 
 

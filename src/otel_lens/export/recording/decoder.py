@@ -2,7 +2,6 @@
 
 import logging
 import operator
-from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -13,6 +12,7 @@ from otel_lens.export.encoding import BOUNDS_S, DELTA
 from otel_lens.export.recording import schema
 from otel_lens.export.verdict_span import from_span
 from otel_lens.model import Interval, LensError, Owner, SpanRef, Totals, Workload
+from otel_lens.model.bounded import BoundedDict
 from otel_lens.model.records import Point, Record
 from otel_lens.semconv import METRICS, Metric
 from otel_lens.semconv.common import EXECUTABLE, PID, SCOPE_NAME, VERDICT_EVENT
@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 #: Running totals remembered at once: more than one agent ever has.
 SERIES = 40_000
 _USUAL_RESOURCE_BYTES = 4096
+
+#: The time of a series' latest point, and its running total then.
+_LatestTotal = tuple[int, int | float | Totals]
 
 
 def _attributes(pairs: schema.KeyValues) -> dict[str, Any]:
@@ -114,8 +117,9 @@ class RecordingDecoder:
     def __init__(self) -> None:
         #: The file that is being read, for messages.
         self.name = ""
-        #: Each series' latest time and running total, the longest unseen first.
-        self._totals: OrderedDict[Hashable, tuple[int, int | float | Totals]] = OrderedDict()
+        #: The series that has gone unseen for longest is evicted first.
+        self._totals: BoundedDict[Hashable, _LatestTotal] = BoundedDict(SERIES, self._note_eviction)
+        #: When the series that was evicted last had its latest point.
         self._forgotten_ns = 0
         self._baseline_ns: int | None = None
         self._warned = False
@@ -189,6 +193,7 @@ class RecordingDecoder:
             self._warned = True
             log.warning("%s has over %d series at once, so its totals may be too low.", self.name, SERIES)
         self._totals[key] = point.time_ns, total
-        if len(self._totals) > SERIES:
-            self._forgotten_ns = self._totals.popitem(last=False)[1][0]
         return not maybe_counted
+
+    def _note_eviction(self, _key: Hashable, latest: _LatestTotal) -> None:
+        self._forgotten_ns = latest[0]
