@@ -177,6 +177,14 @@ def test_a_file_cut_anywhere_is_read_up_to_the_cut(clean, path, caplog):
         assert ("is cut off" in caplog.text) == (len(whole) < cut)
 
 
+@pytest.mark.parametrize("rest", [b"x", b"}", b" {}", b'{"resourceSpans":[', b'"'])
+@pytest.mark.parametrize("whole", [b"{}", rb'{"resourceLogs":[{"a":"}\"{{\\"}]}'])
+def test_a_last_line_with_more_than_a_request_is_damaged_and_not_cut_off(clean, path, whole, rest):
+    assert read_bytes(path, clean + whole) == read_bytes(path, clean)
+    with pytest.raises(LensError, match="is not OTLP JSON"):
+        read_bytes(path, clean + whole + rest)
+
+
 def test_repeated_points_are_counted_once(clean, path):
     metrics = b"".join(line for line in clean.splitlines(True) if b"resourceMetrics" in line)
     assert report_of(read_bytes(path, clean + metrics)) == report_of(read_bytes(path, clean))

@@ -1,5 +1,6 @@
 """As much of OTLP JSON as a report needs. Decoding into types is three times as fast as into dicts."""
 
+import re
 from typing import Annotated
 
 from msgspec import DecodeError, Meta, Raw, Struct, ValidationError, json
@@ -110,13 +111,39 @@ metrics = json.Decoder(list[OtlpMetric] | None, strict=False).decode
 
 
 def request(line: str) -> OtlpRequest:
-    """Raises EOFError if the line stops being JSON before its request ends, else ValueError."""
+    """Decodes one line of a recording.
+
+    Raises EOFError if the line stops being JSON before its request ends, as a line that was cut off does.
+    Raises ValueError for any other line that is not exactly one request.
+    """
     try:
         found = _request(line)
     except DecodeError as error:
-        if isinstance(error, ValidationError) or "trailing characters" in str(error):
+        if isinstance(error, ValidationError) or _begins_with_a_request(line):
             raise ValueError(error) from None
         raise EOFError from None
     if found == OtlpRequest() and line != "{}":
         raise ValueError("no signal")
     return found
+
+
+def _begins_with_a_request(line: str) -> bool:
+    """Returns whether the line holds a whole request, whatever follows it."""
+    try:
+        _request(line[: _end_of_first_object(line)])
+    except DecodeError:
+        return False
+    return True
+
+
+def _end_of_first_object(line: str) -> int:
+    """Returns the index just past the brace that closes the line's first object, or 0 if none does."""
+    depth, in_string = 0, False
+    for match in re.finditer(r'\\.|["{}]', line):
+        if match[0] == '"':
+            in_string = not in_string
+        elif not in_string and match[0] in ("{", "}"):
+            depth += 1 if match[0] == "{" else -1
+            if depth == 0:
+                return match.end()
+    return 0
