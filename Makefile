@@ -1,48 +1,80 @@
-# Each target installs what it needs. The probes need root.
+# Each target installs what it needs. CONTRIBUTING.md explains the tiers of tests.
 PYTHON ?= python3
 BIN := .venv/bin
 # Without bytecode, each start of the agent compiles it again, which takes a guest a minute.
 export PYTHONDONTWRITEBYTECODE :=
 
 DEMO_PACKAGES := libbpf1
-TEST_PACKAGES := $(DEMO_PACKAGES) bindfs busybox-static chromium chromium-driver crun dmsetup e2fsprogs file \
-	fio fish fonts-noto-cjk fuse3 g++ gcc gfortran iproute2 kmod libbpfcc libmpich-dev libopenblas0-pthread \
-	libopenmpi-dev mpich musl-tools nfs-kernel-server nftables openmpi-bin openssl procps prometheus python3-numpy \
-	qemu-system-x86 shellcheck slurm-client slurmctld slurmd sudo systemd tmux udev util-linux zsh
+# None of these brings a daemon with it.
+SYSTEM_PACKAGES := $(DEMO_PACKAGES) bindfs busybox-static crun e2fsprogs file fio fish fuse3 g++ gcc gfortran git \
+	iproute2 libbpfcc libmpich-dev libopenblas0-pthread libopenmpi-dev mpich musl-tools nftables openmpi-bin openssl \
+	procps python3-numpy shellcheck sudo tmux util-linux zsh
+EXTENDED_PACKAGES := $(SYSTEM_PACKAGES) chromium dmsetup fonts-noto-cjk kmod nfs-kernel-server prometheus \
+	qemu-system-x86 slurm-client slurmctld slurmd systemd udev
 
 # Installs whichever of the named Debian packages are missing. Other distributions are left alone.
 apt-install = if command -v dpkg >/dev/null && ! dpkg -s $(1) >/dev/null 2>&1; then apt-get update -qq && \
 	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(1) >/dev/null; fi
 
 C_SOURCES := $(shell find src -name '*.[ch]')
+ALL_C := $(C_SOURCES) $(shell find tests benchmarks -name '*.[ch]' -o -name '*.cpp')
 
-.PHONY: demo test lint bench scoreboard soak docs tools gpu-pack gpu-check
+.PHONY: demo lint format unit test test-all test-extended system-tools extended-tools can-test can-test-all \
+	bench scoreboard soak docs gpu-pack gpu-check
+# The tiers share two cores, and their checks must come before any installing.
+.NOTPARALLEL:
 
 demo: .venv/.product
 	@$(call apt-install,$(DEMO_PACKAGES))
 	@$(BIN)/otel-lens demo
 
-test: lint
-	$(BIN)/python tests/lab/prepare.py
-	$(BIN)/pytest
-
-lint: tools
+lint: .venv/.tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	@echo $(BIN)/clang-format --dry-run --Werror ...; $(BIN)/clang-format --dry-run --Werror $(ALL_C)
 	$(BIN)/mypy
 
+format: .venv/.tools
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(ALL_C)
+
+unit: .venv/.tools
+	$(BIN)/pytest --tier unit --numprocesses auto --maxprocesses 4
+
+test: can-test lint unit system-tools
+	$(BIN)/pytest --tier system
+
+test-all: can-test-all test test-extended
+
+# What `test-all` adds to `test`.
+test-extended: extended-tools
+	$(BIN)/python tests/lab/prepare.py
+	$(BIN)/pytest --tier extended
+
+can-test:
+	@sh tests/lab/requirements.sh system
+
+can-test-all:
+	@sh tests/lab/requirements.sh extended
+
+system-tools: can-test .venv/.tools
+	@$(call apt-install,$(SYSTEM_PACKAGES))
+
+extended-tools: can-test-all .venv/.tools
+	@$(call apt-install,$(EXTENDED_PACKAGES))
+
 # This and the next two want a quiet machine.
-bench: tools
+bench: extended-tools
 	@$(call apt-install,bpftrace libbpf-tools)
 	$(BIN)/python benchmarks/bench.py
 
 # ONLY names kinds or cases; ONLY=--guest runs those that need a guest.
-scoreboard: tools
+scoreboard: extended-tools
 	@$(call apt-install,nginx-light postgresql redis-server redis-tools wrk)
 	$(BIN)/python tests/scoreboard $(ONLY)
 
 SOAK_MINUTES ?= 60
-soak: tools
+soak: extended-tools
 	$(BIN)/python tests/safety/soak.py $(SOAK_MINUTES)
 
 # The check on a real GPU. Only packing needs a network; GPU_PYTHON is the version that will run the check.
@@ -57,9 +89,6 @@ gpu-check:
 # Rewrites the generated pages.
 docs: .venv/.tools
 	$(BIN)/python docs/generate.py
-
-tools: .venv/.tools
-	@$(call apt-install,$(TEST_PACKAGES))
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { $(call apt-install,python3-venv); }

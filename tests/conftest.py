@@ -38,9 +38,21 @@ def watch(request):
         yield watcher
 
 
+def pytest_addoption(parser):
+    parser.addoption("--tier", choices=("unit", "system", "extended"), help="run the tests of one tier only")
+
+
+def _tier(item):
+    markers = {marker.name for marker in item.iter_markers()}
+    if "extended" in markers:
+        return "extended"
+    needs_root = markers & {"system", "portable", "bcc", "real_gpu"} or {"watch", "netns"} & {*item.fixturenames}
+    return "system" if needs_root else "unit"
+
+
 def _belongs_here(item):
     if not GUEST:
-        return not item.get_closest_marker("guest")
+        return not item.get_closest_marker("guest") and item.config.getoption("tier") in (None, _tier(item))
     if LOADER == "bcc":
         return item.get_closest_marker("bcc") is not None
     marker = item.get_closest_marker("guest") or item.get_closest_marker("portable")

@@ -1,4 +1,4 @@
-"""Fetches and builds what the tests need, so that none of them spends its time limit on it."""
+"""Fetches and builds what the extended tests need, so that none of them spends its time limit on it."""
 
 import os
 import subprocess

@@ -1,0 +1,29 @@
+#!/bin/sh
+# requirements.sh system|extended: fails, naming each thing that the tier needs and `make` cannot install.
+missing=
+lacks() { missing="$missing
+  - $1"; }
+has() { command -v "$1" >/dev/null; }
+
+[ "$(id -u)" = 0 ] || lacks "root, to load the probes: use sudo. 'make lint unit' needs none."
+[ -e /sys/kernel/btf/vmlinux ] || lacks "a kernel with BTF (CONFIG_DEBUG_INFO_BTF)."
+
+if ! has apt-get; then
+	for program in bindfs busybox crun file fio fish g++ gcc git ip mkfs.ext4 mpif90.mpich mpif90.openmpi \
+		musl-gcc nft openssl ps shellcheck sudo tmux unshare zsh; do
+		has $program || lacks "$program: without apt, install the Makefile's SYSTEM_PACKAGES yourself."
+	done
+fi
+
+if [ "$1" = extended ]; then
+	grep -qsx VERSION_CODENAME=bookworm /etc/os-release ||
+		lacks "Debian 12, on whose libraries the guests' QEMU runs. 'make test' needs no Debian."
+	has go || lacks "Go 1.26 on PATH, to build Jaeger and the Collector: https://go.dev/doc/install"
+	has micromamba ||
+		lacks "micromamba on PATH, to fetch NVIDIA's libraries and Kubernetes: https://mamba.readthedocs.io"
+fi
+
+if [ -n "$missing" ]; then
+	echo "These tests need:$missing" >&2
+	exit 1
+fi
