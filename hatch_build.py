@@ -1,9 +1,11 @@
-"""Compile the probes when the package is built. By hand, it rebuilds all, or the probe named."""
+"""Compile the probes when the package is built. By hand, it rebuilds all, or the signal named."""
 
+import fnmatch
 import os
 import platform
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 PACKAGE = Path(__file__).parent / "src" / "otel_lens"
 PUBLISHER = "context/bootstrap/_otel_lens_publisher/native.so"
 ARCH = platform.machine()
+#: The object that serves all signals. Its probe number is 0.
+CORE = "scope"
 
 
 def compile_c(source: Path, output: Path, *flags: str) -> None:
@@ -21,11 +25,35 @@ def compile_c(source: Path, output: Path, *flags: str) -> None:
     scratch.replace(output)
 
 
+def probe_sources() -> dict[str, list[Path]]:
+    """Returns the sources of the core and then of each signal. A name's position is its probe number."""
+    folder = PACKAGE / "bpf"
+    sources: dict[str, list[Path]] = {CORE: []}
+    for source in sorted(folder.rglob("*.bpf.c")):
+        sources.setdefault(source.relative_to(folder).parts[0].removesuffix(".bpf.c"), []).append(source)
+    return sources
+
+
 def build_probes(names: str = "*", arch: str = ARCH, into: Path = PACKAGE) -> None:
-    for source in sorted(PACKAGE.glob(f"bpf/{names}.bpf.c")):
-        # Instruction set v2 has none of the atomics that kernels before 5.12 refuse.
-        flags = ["-target", "bpfel-freestanding", "-mcpu=v2", "-g", "-c", f"-DLENS_ARCH_{arch}"]
-        compile_c(source, into / "bpf" / f"{source.stem}.o", *flags)
+    """Compiles each source of the matching signals to `bpf/<source>.o`, and removes objects with no source.
+
+    Adding or deleting a signal renumbers the others. So every object also carries a checksum of the
+    numbering, and the loader refuses one whose checksum differs from the core's.
+    """
+    sources = probe_sources()
+    objects = {source: into / "bpf" / f"{source.stem}.o" for own in sources.values() for source in own}
+    if len(set(objects.values())) < len(objects):
+        sys.exit("Two sources in bpf/ have the same name. Begin each file's name with its signal's.")
+    if not (chosen := fnmatch.filter(sources, names)):
+        sys.exit(f"No signal with C is called {names}. Choose from: {', '.join(sources)}.")
+    for stale in set(into.glob("bpf/*.bpf.o")) - set(objects.values()):
+        stale.unlink()
+    # Instruction set v2 has none of the atomics that kernels before 5.12 refuse.
+    flags = ["-target", "bpfel-freestanding", "-mcpu=v2", "-g", "-c", f"-I{PACKAGE / 'bpf'}"]
+    flags += [f"-DLENS_ARCH_{arch}", f"-DLENS_NUMBERING={zlib.crc32(' '.join(sources).encode())}"]
+    for number, name in enumerate(sources):
+        for source in sources[name] if name in chosen else ():
+            compile_c(source, objects[source], *flags, f"-DLENS_PROBE={number}")
 
 
 def build_publisher(arch: str, into: Path) -> None:

@@ -127,5 +127,5 @@ def test_the_probes_and_the_publisher_build_for_arm64(tmp_path):
     (library := tmp_path / build["PUBLISHER"]).parent.mkdir(parents=True)
     build["build"]("aarch64", tmp_path)
     assert "aarch64" in subprocess.check_output(["file", "--brief", library], text=True)
-    sources = {source.stem for source in build["PACKAGE"].glob("bpf/*.bpf.c")}
+    sources = {source.stem for source in build["PACKAGE"].glob("bpf/**/*.bpf.c")}
     assert {built.stem for built in tmp_path.glob("bpf/*.o")} == sources >= {"cuda.bpf"}

@@ -1,5 +1,4 @@
 /* Block requests. Whoever queues a bio owns it, through splits and merges, whoever dispatches it. */
-#define LENS_PROBE 1
 #include "enclose.h"
 #include "pending.h"
 

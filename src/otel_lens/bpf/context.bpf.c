@@ -1,5 +1,4 @@
 /* Our publisher says where each thread keeps its span before the first one, so `run` misses none. */
-#define LENS_PROBE 3
 #include "lens.h"
 #include "uprobe.h"
 

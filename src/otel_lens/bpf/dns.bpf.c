@@ -1,5 +1,4 @@
 /* Name lookups: calls of getaddrinfo() in the C library. */
-#define LENS_PROBE 11
 #include "lens.h"
 #include "mapping.h"
 #include "uprobe.h"

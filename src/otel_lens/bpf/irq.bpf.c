@@ -1,7 +1,6 @@
 /* Time in interrupt handlers, by CPU and vector. It is the host's: no process owns an interrupt.
  *
  * These hooks interrupt code that may hold any lock, so they use one array, in which each CPU has its entry. */
-#define LENS_PROBE 13
 #include "lens.h"
 
 #define CPUS 1024

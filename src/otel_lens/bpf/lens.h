@@ -1,12 +1,13 @@
-/* The header that a probe includes, after defining LENS_PROBE as a number of its own.
+/* The header that every probe includes. The build defines LENS_PROBE, the signal's number, and LENS_NUMBERING,
+ * a checksum of all signals' numbers.
  *
  * A probe takes lens_origin() where an event begins, and calls lens_record() where it ends. That adds the
  * event to the exact totals, and to a span if the level and the budget say so. */
 #pragma once
 #include "owner.h"
 
-enum lens_probe { PROBE_NUMBER = LENS_PROBE };
-LENS_EXPORT(enum, lens_probe);
+LENS_EXPORT_CONSTANT(LENS_PROBE);
+LENS_EXPORT_CONSTANT(LENS_NUMBERING);
 
 #define LENS_EVENT(n) (LENS_PROBE << 8 | (n))
 

@@ -10,6 +10,7 @@
  *   LENS_LOOP(n, m)         a loop's bound. BCC inlines every function, and the verifier counts each turn.
  *   LENS_MAP, MAP           a map, and its use. Maps of one name are one map.
  *   LENS_EXPORT             makes a struct or enum known to Python
+ *   LENS_EXPORT_CONSTANT    does the same for a number, which Python reads as an unsigned 64-bit one
  *   KREAD(p, field)         a read of kernel memory
  */
 #pragma once
@@ -28,6 +29,7 @@ enum { MAP_REPLACE = 0, MAP_IF_NEW = 1 };
 #define LENS_RING(name, bytes) struct lens_unused_##name
 #define MAP(name) ((void *)bpf_pseudo_fd(1, LENS_FD_##name))
 #define LENS_EXPORT(tag, name) tag name
+#define LENS_EXPORT_CONSTANT(name) struct lens_unused_##name
 
 #else
 
@@ -60,6 +62,9 @@ enum { false, true };
 	} name SEC(".maps")
 #define MAP(name) (&name)
 #define LENS_EXPORT(tag, name) tag name lens_export_##name
+/* The value goes in two halves, because BTF has 64-bit enums only from Linux 6.0. */
+#define LENS_EXPORT_CONSTANT(name) \
+	enum lens_constant_##name { name##__low = (u32)(name), name##__high = (u32)((u64)(name) >> 32) } lens_export_##name
 
 /* The kernel lends its memory only to programs that name a licence compatible with its own. */
 char lens_licence[] SEC("license") = "GPL";

@@ -1,7 +1,6 @@
 /* Time that threads sleep waiting for locks: the application's, which are futexes, and the kernel's.
  *
  * A wait begins at a context switch and is judged at its wake-up, so no system call is hooked. */
-#define LENS_PROBE 12
 #include "lens.h"
 #include "syscall.h"
 

@@ -2,7 +2,6 @@
  *
  * Nothing here runs in a page fault. A thread's own count of major faults is compared at each switch, and
  * when it has risen, the sleep before it was that fault's. */
-#define LENS_PROBE 8
 #include "lens.h"
 #include "switch.h"
 #include "syscall.h"

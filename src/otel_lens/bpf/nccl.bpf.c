@@ -1,6 +1,5 @@
 /* Calls into NCCL, and when each rank entered its latest collectives. */
-#define LENS_PROBE 6
-#include "gpu_call.h"
+#include "cuda/gpu_call.h"
 
 #define RECENT 64
 #define MOST_DEVICES 16

@@ -1,5 +1,4 @@
 /* Execs and exits. What ended a process is noted as it happens, and told with its exit. */
-#define LENS_PROBE 9
 #include "lens.h"
 
 #define PF_FORKNOEXEC 0x40

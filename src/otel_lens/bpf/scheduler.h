@@ -12,15 +12,15 @@ struct task_group {
 	struct task_group *parent;
 	struct { u64 period, quota, throttled_time; } cfs_bandwidth;
 };
-struct signal_struct___cpu { struct pid *pids[4]; };
-struct task_struct___cpu {
+struct signal_struct___sched { struct pid *pids[4]; };
+struct task_struct___sched {
 	struct { u64 sum_exec_runtime; } se;
 	struct task_group *sched_task_group;
 	struct { unsigned long pcount; u64 run_delay; } sched_info;
 	u64 utime, stime;
 };
 KERNEL_TYPES_END
-#define SCHEDULED(field) CURRENT_AS(task_struct___cpu, field)
+#define SCHEDULED(field) CURRENT_AS(task_struct___sched, field)
 
 /* Nanoseconds since the thread began. The first two are exact; the others grow by timer ticks. */
 struct clocks {
@@ -42,7 +42,7 @@ struct quota {
 /* Of the quotas above the current task, the one that has held back most. */
 LENS_INLINE void read_quota(struct quota *quota)
 {
-	struct task_struct___cpu *task = (void *)CURRENT;
+	struct task_struct___sched *task = (void *)CURRENT;
 	struct task_group *group, *worst = NULL;
 	u64 most = 0;
 
@@ -75,7 +75,7 @@ LENS_INLINE void read_quota(struct quota *quota)
 LENS_INLINE u64 current_job(void)
 {
 	struct task_struct *task = CURRENT;
-	struct signal_struct___cpu *signal = (void *)KREAD(task, signal);
+	struct signal_struct___sched *signal = (void *)KREAD(task, signal);
 
 	return (u64)KREAD(signal, pids[3]) * 31 + (u64)KREAD(task, cgroups);
 }

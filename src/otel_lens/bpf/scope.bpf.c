@@ -1,7 +1,7 @@
 /* Follows processes for all probes: who inherits being watched, when an owner ends, and who maps the
  * files that a probe is waiting for. */
-#define LENS_PROBE 0
-#include "jobs.h"
+#include "cgroup_lives.h"
+#include "lens.h"
 #include "mapping.h"
 #include "syscall.h"
 
@@ -14,6 +14,7 @@ LENS_EXPORT(struct, lens_arrival);
 LENS_EXPORT(struct, lens_departure);
 LENS_EXPORT(struct, lens_mapping);
 LENS_EXPORT(struct, lens_command_line);
+LENS_EXPORT_CONSTANT(LENS_PROBES);
 
 struct known {
 	struct lens_state *lens;

@@ -12,6 +12,8 @@
 #define LENS_BUCKETS 26
 #define GOLDEN_RATIO 0x9e3779b97f4a7c15ULL /* a product's top bits are a hash */
 
+_Static_assert(LENS_PROBE < LENS_PROBES, "bpf/ has too many signals: raise LENS_PROBES, to 64 at most");
+
 enum lens_level { LEVEL_OFF, LEVEL_VERDICTS, LEVEL_TRACED, LEVEL_ALL };
 
 /* What is watched besides the processes that have ROLE_WATCHED. Nothing is until the probes are attached. */

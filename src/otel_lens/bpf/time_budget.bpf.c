@@ -1,6 +1,5 @@
 /* Sums each wait of a thread in a sampled span, classed by what the thread blocked in. */
-#define LENS_PROBE 4
-#include "time_budget.h"
+#include "span_waits.h"
 #include "switch.h"
 #include "syscall.h"
 

@@ -36,11 +36,18 @@ def compiler() -> ctypes.CDLL:
 
 def load(probe: ProbeObject, programs: Collection[Program], maps: Mapping[str, Map]) -> dict[Program, int]:
     # BCC takes programs from the main file alone, and rewrites the C there, so that holds only their names.
-    text = f'#include "{probe.name}.bpf.c"\n' + "".join(
+    source = next(FOLDER.rglob(f"{probe.name}.bpf.c"), FOLDER / f"{probe.name}.bpf.c").relative_to(FOLDER)
+    text = f'#include "{source}"\n' + "".join(
         f"int {program.name}(void *ctx) {{ return lens_program_{program.name}(ctx); }}\n"
         for program in programs
     )
-    flags = [f"-I{FOLDER}", "-w", "-DLENS_BCC", f"-DLENS_ARCH_{platform.machine()}"]
+    flags = [
+        f"-I{FOLDER}",
+        "-w",
+        "-DLENS_BCC",
+        f"-DLENS_ARCH_{platform.machine()}",
+        f"-DLENS_PROBE={probe.number}",
+    ]
     flags += [f"-DLENS_FD_{name}={maps[name].fd}" for name in probe.map_names]
     arguments = (c_char_p * len(flags))(*map(os.fsencode, flags))
     with _stdout_on_stderr():

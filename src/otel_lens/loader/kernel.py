@@ -13,7 +13,7 @@ from typing import BinaryIO
 from otel_lens.loader import attach, bcc, host
 from otel_lens.loader.libbpf import checked, library
 from otel_lens.loader.maps import Barrier, Map, Ring
-from otel_lens.loader.objects import ProbeObject, Program
+from otel_lens.loader.objects import CORE, ProbeObject, Program
 from otel_lens.model import LensError
 
 #: Places among the 64-bit words of bpf_prog_info.
@@ -46,7 +46,7 @@ class Kernel:
         self._attached: dict[str, list[int]] = defaultdict(list)
         self._unattached: dict[tuple[str, str], tuple[Program, int]] = {}
         self.maps: dict[str, Map] = {}
-        self.core = self.open("scope")
+        self.core = self.open(CORE)
         self.state = self.maps["state"].mapped()
         with explained("the agent's maps"):
             self.barrier = self._held.enter_context(contextlib.closing(Barrier()))
@@ -60,6 +60,11 @@ class Kernel:
         if name not in self._opened:
             self._opened[name] = self._held.enter_context(contextlib.closing(ProbeObject(name)))
         probe = self._opened[name]
+        if probe.numbering != self._opened[CORE].numbering:
+            raise LensError(
+                f"The compiled probe {name}.bpf.o is from another build than {CORE}.bpf.o",
+                "Install otel-lens again or, in a checkout, run `python hatch_build.py`",
+            )
         for map_name in probe.map_names:
             if map_name not in self.maps:
                 with explained(f"the map `{map_name}`"):

@@ -26,6 +26,11 @@ class Layouts:
         members = range(3, 3 + 2 * (words[1] & 0xFFFF), 2)
         return IntEnum(name, {self._text(words[at]): words[at + 1] for at in members})
 
+    def constant(self, name: str) -> int:
+        """Returns a number that the C exports with LENS_EXPORT_CONSTANT."""
+        halves = self.named(f"lens_constant_{name}")
+        return int(halves[f"{name}__high"] << 32 | halves[f"{name}__low"])
+
     def numbered(self, type_id: int) -> Any:
         words = library().btf__type_by_id(self._btf, type_id)
         name, kind, size = self._text(words[0]), words[1] >> 24 & 0x1F, words[2]

@@ -14,6 +14,8 @@ from otel_lens.loader.maps import Map, MapSpec
 from otel_lens.model import LensError
 
 FOLDER = Path(__file__).parents[1] / "bpf"
+#: The object that follows processes for all probes.
+CORE = "scope"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class ProbeObject:
                 f"The compiled probe {name}.bpf.o is missing or damaged", "Install otel-lens again"
             )
         self.layouts = Layouts(library().bpf_object__btf(self._handle))
+        #: The build gives each signal a number, and every object a checksum of all those numbers.
+        self.number = self.layouts.constant("LENS_PROBE")
+        self.numbering = self.layouts.constant("LENS_NUMBERING")
         self._maps = {
             library().bpf_map__name(handle).decode(): handle
             for handle in self._each(library().bpf_object__next_map)

@@ -39,6 +39,8 @@ class Owners:
         self.jobs = Roster(kernel, losses)
         #: Each gives owners that a probe's maps still name, such as a daemon's parent that made its socket.
         self.holders: list[Callable[[], Iterable[int]]] = []
+        #: The probe under whose name a malformed TRACEPARENT is counted.
+        self.traceparent_probe = "agent"
         self._swept = time.monotonic()
         #: The processes that had exited, and were not yet freed, at the last sweep.
         self._exited: set[tuple[int, int]] = set()
@@ -147,7 +149,7 @@ class Owners:
         try:
             return traceparent.parse(text)
         except ValueError:
-            self._losses.add("context", "traceparent_malformed")
+            self._losses.add(self.traceparent_probe, "traceparent_malformed")
             return None
 
     def _find_paths(self, cgroups: tuple[int, ...]) -> dict[str, str]:

@@ -5,6 +5,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from otel_lens.loader.objects import CORE
 from otel_lens.model import Attributes, Batch, Drop, Interval, SpanRef, Tally, Totals
 from otel_lens.semconv import common
 from otel_lens.sensor.clock import boot_ns, boot_to_unix_ns
@@ -40,7 +41,7 @@ class Tables:
         self.begin()
         self._reasons = kernel.core.layouts.named("lens_drop")
         self._kinds: dict[int, _Known] = {}
-        self._probe_names = {0: "agent"}
+        self._probe_names = {kernel.core.number: "agent"}
         self._drops = type(self._state.drops)()
         self._missed: dict[str, int] = {}
         self._describe = functools.lru_cache(maxsize=2048)(self._description)
@@ -53,9 +54,8 @@ class Tables:
         if not hasattr(probe, "object"):  # it has no C
             return
         named = probe.object.layouts.named
-        number = named("lens_probe").PROBE_NUMBER
-        if self._probe_names.setdefault(number, probe.name) != probe.name:
-            raise ValueError(f"{probe.name} has the LENS_PROBE of {self._probe_names[number]}")
+        number = probe.object.number
+        self._probe_names[number] = probe.name
         self.tune()
         for kind in probe.event_kinds():
             known = _Known(kind, named(kind.detail), kind.note and named(kind.note[0]), number)
@@ -162,4 +162,4 @@ class Tables:
         before, self._missed = self._missed, self._kernel.missed()
         for probe, total in self._missed.items():
             if count := total - before.get(probe, 0):
-                batch.drops.append(Drop("agent" if probe == "scope" else probe, "hook_busy", count))
+                batch.drops.append(Drop("agent" if probe == CORE else probe, "hook_busy", count))

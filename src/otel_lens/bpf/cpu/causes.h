@@ -1,6 +1,6 @@
 /* The rare path of the cpu probe: samples of why a thread waited, and of where its system time went. */
 #pragma once
-#include "cpu_tables.h"
+#include "cpu/tables.h"
 #include "syscall.h"
 
 /* Notes who ran on this CPU until now, watched or not. */

@@ -1,7 +1,6 @@
 /* Run-queue wait and CPU time. The scheduler keeps both for each thread, so wake-ups need no hook: as a thread
  * leaves its CPU, what its clocks have gained is the wait before this turn, and the turn. */
-#define LENS_PROBE 7
-#include "cpu_causes.h"
+#include "cpu/causes.h"
 #include "switch.h"
 
 #define PF_EXITING 0x4
@@ -38,7 +37,7 @@ LENS_FUNC int follow(u32 pid)
 	if (!thread) {
 		struct lens_process *process = bpf_map_lookup_elem(MAP(processes), &pid);
 		bool from_birth = (process && process->role == ROLE_WATCHED) ||
-				  KREAD((struct task_struct___cpu *)task, sched_info.pcount) <= 1;
+				  KREAD((struct task_struct___sched *)task, sched_info.pcount) <= 1;
 
 		if (!(thread = find_or_add(lens, MAP(cpu_threads), &key)))
 			return 0;
@@ -188,7 +187,7 @@ LENS_HOOK(sched_switch, 3)
  * has no owner: at that switch `follow` gives it one, or takes it away. */
 LENS_HOOK(cgroup_attach_task, 4)
 {
-	struct task_struct___cpu *moved = (void *)ctx[2];
+	struct task_struct___sched *moved = (void *)ctx[2];
 	struct task_struct *task = (void *)ctx[2];
 	struct lens_state *lens = lens_state();
 	struct thread thread = {};

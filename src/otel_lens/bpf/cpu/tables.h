@@ -1,7 +1,7 @@
 /* The records and maps of the cpu probe. */
 #pragma once
 #include "lens.h"
-#include "cpu_task.h"
+#include "scheduler.h"
 
 #define TURNS 16
 #define THREAD_SAMPLES 4

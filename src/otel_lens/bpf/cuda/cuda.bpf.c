@@ -1,7 +1,6 @@
 /* Calls into the CUDA driver. Launches are timed only while the agent has `launch_returned` attached. */
-#define LENS_PROBE 5
-#include "cuda_functions.h"
-#include "time_budget.h"
+#include "cuda/functions.h"
+#include "span_waits.h"
 
 enum cuda_events {
 	EVENT_LAUNCH = LENS_EVENT(OPERATION_LAUNCH),

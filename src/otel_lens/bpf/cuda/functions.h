@@ -1,7 +1,7 @@
 /* The driver's functions, and where each has what we want. The agent adds their _ptsz and _ptds twins.
  * Where a name has `_v2` and no bare form is listed, that is the obsolete 32-bit interface. */
 #pragma once
-#include "gpu_call.h"
+#include "cuda/gpu_call.h"
 
 enum cuda_operation { OPERATION_LAUNCH, OPERATION_MEMCPY, OPERATION_SYNC, OPERATION_ALLOC, OPERATION_PIN, OPERATION_NAME };
 

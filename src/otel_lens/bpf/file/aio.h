@@ -1,6 +1,6 @@
 /* Native AIO, from io_submit() to the io_getevents() that hands the application the result. */
 #pragma once
-#include "file_thread.h"
+#include "file/thread.h"
 
 #define AIO_BATCH 1024
 /* The two bounds stay apart, as an older verifier needs the constant one. */

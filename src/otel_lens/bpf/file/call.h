@@ -1,8 +1,7 @@
 /* One operation on a file, and how it is recorded, whichever hooks saw it. */
 #pragma once
-#define LENS_PROBE 14
 #include "enclose.h"
-#include "file_lookup.h"
+#include "file/lookup.h"
 
 enum file_events { EVENT_CALL = LENS_EVENT(0) };
 enum file_operation { FILE_READ, FILE_WRITE, FILE_FSYNC, FILE_OPEN, FILE_CREATE, FILE_MKDIR, FILE_UNLINK, FILE_RMDIR };

@@ -1,6 +1,6 @@
 /* Operations on files: those through io_uring. System calls are in file_functions.bpf.c or file_syscalls.bpf.c. */
-#include "file_thread.h"
-#include "io_uring_request.h"
+#include "file/thread.h"
+#include "uring_requests.h"
 
 enum {
 	READV = 1, WRITEV, FSYNC, READ_FIXED, WRITE_FIXED, OPENAT = 18, READ = 22, WRITE, OPENAT2 = 28, SPLICE = 30,

@@ -1,5 +1,5 @@
 /* The `file` probe's function hooks. probes/file/functions.py says which functions each is attached to. */
-#include "file_syscall.h"
+#include "file/syscalls.h"
 
 KERNEL_TYPES_BEGIN
 struct nameidata { struct path___file path; };

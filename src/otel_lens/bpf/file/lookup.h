@@ -1,7 +1,7 @@
 /* The mount that a path leads to, from its text and the tree of mounts. It serves where no hook sees the
  * kernel's own lookup. It follows no symbolic link, and `..` only at the start. */
 #pragma once
-#include "file_paths.h"
+#include "file/paths.h"
 
 #define NAME_BYTES 80
 #define MOUNT_POINT_DEPTH 16

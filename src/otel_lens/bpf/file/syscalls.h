@@ -1,7 +1,7 @@
 /* The system calls on files. Function hooks and tracepoints both begin and end them here, so that their totals
  * are the same, and what one filesystem asks of another beneath it is never counted. */
 #pragma once
-#include "file_aio.h"
+#include "file/aio.h"
 
 /* A 32-bit call has other numbers and registers. */
 LENS_INLINE bool in_32_bit_call(void)

@@ -1,6 +1,6 @@
 /* What each thread is doing to a file now. */
 #pragma once
-#include "file_call.h"
+#include "file/call.h"
 
 enum thread_state { IDLE, IN_CALL, IN_AIO_SUBMIT, IN_AIO_REAP };
 

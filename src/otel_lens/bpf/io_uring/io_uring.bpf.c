@@ -1,8 +1,7 @@
 /* io_uring requests, which belong to the process that submits them, and what submitting costs its threads. */
-#define LENS_PROBE 15
 #include "lens.h"
-#include "io_uring_request.h"
-#include "io_uring_submitter.h"
+#include "uring_requests.h"
+#include "io_uring/submitter.h"
 
 KERNEL_TYPES_BEGIN
 struct inode___uring { unsigned short i_mode; };

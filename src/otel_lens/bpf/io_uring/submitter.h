@@ -3,8 +3,8 @@
  * No tracepoint marks pinning. But between the submission of a direct read or write and its first bio, the
  * kernel does little else than pin that bio's pages, so that is what we time. */
 #pragma once
-#include "cpu_task.h"
-#include "io_uring_request.h"
+#include "scheduler.h"
+#include "uring_requests.h"
 #include "lens.h"
 
 KERNEL_TYPES_BEGIN

@@ -1,7 +1,6 @@
 /* Calls into MPI, and the work that each rank does between its collectives. */
-#define LENS_PROBE 16
 #include "enclose.h"
-#include "mpi_rank.h"
+#include "mpi/rank.h"
 #include "uprobe.h"
 
 #ifdef LENS_ARCH_x86_64

@@ -1,7 +1,7 @@
 /* What says which rank of which job a process is. It is copied at the first call, so the process may be gone
  * by the time the agent looks. probes/mpi/ranks.py interprets it. */
 #pragma once
-#include "mpi_library.h"
+#include "mpi/library.h"
 
 #define LAUNCHER_VARIABLES 11
 #define TEXT_WORDS 16

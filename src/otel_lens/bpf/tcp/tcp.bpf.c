@@ -1,5 +1,4 @@
 /* TCP connects, retransmits and drops. A socket belongs to the task that called connect() or listen(). */
-#define LENS_PROBE 2
 #include "lens.h"
 #include "pending.h"
 
@@ -132,7 +131,7 @@ LENS_FUNC u64 inherited_owner(u64 socket)
 	return listener ? listener->owner : cgroup_owner(socket);
 }
 
-#include "tcp_drop.h"
+#include "tcp/drop.h"
 
 LENS_FUNC int count_retransmits(u64 common, u64 owner, u32 port, u32 segments)
 {

@@ -27,6 +27,7 @@ class Context(Probe):
         self._known: dict[int, ProcessContext] = {}
         self._attempts: collections.Counter[int] = collections.Counter()
         self._names: collections.deque[tuple[int, str]] = collections.deque()
+        self.shared.owners.traceparent_probe = self.name
         self.shared.discovery.subscribe(b"memfd:OTEL_CTX", self._look)
 
     def environment(self, variables: dict[str, str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""What the probes on GPU libraries have in common. `bpf/gpu_call.h` is the other half."""
+"""What the probes on GPU libraries have in common. `bpf/cuda/gpu_call.h` is the other half."""
 
 from collections.abc import Iterator
 from typing import Any, BinaryIO, ClassVar
@@ -20,7 +20,7 @@ class GpuLibraryProbe(Probe):
         to compile them."""
         uprobe_support.require_uprobes()
         self._loaded = False
-        self._number = self.object.layouts.named("lens_probe").PROBE_NUMBER
+        self._probe_numbers = self.shared.kernel.core.layouts.constant("LENS_PROBES")
         if self.shared.settings["probes"][self.name] or self.shared.kernel.loader == "bcc":
             self._load()
         self.libraries = Libraries(self, self.soname.encode().partition(b".so")[0] + b".so", self._plan)
@@ -52,7 +52,7 @@ class GpuLibraryProbe(Probe):
 
     def open_calls(self) -> Iterator[Any]:
         calls = self.shared.kernel.maps["gpu_calls"].items()
-        return (call for key, call in calls if key % 32 == self._number)
+        return (call for key, call in calls if key % self._probe_numbers == self.object.number)
 
     def _load(self) -> None:
         if not self._loaded:
