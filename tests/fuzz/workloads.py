@@ -17,7 +17,8 @@ from otel_lens.timeline import process_context, tls_objects
 from otel_lens.timeline.ledger import Ledger, keep_slowest
 from otel_lens.timeline.logs import LoggedProcess
 from otel_lens.timeline.sieve import Sieve
-from otel_lens.timeline.span_log import HEADER, MAGIC, RECORD, SpanLog
+from otel_lens.timeline.span_log import HEADER, RECORD, SpanLog
+from otel_lens.timeline.span_log_layout import MAGIC
 from otel_lens.workload import elf, identify, traceparent
 from otel_lens.workload.cgroup_names import parse
 from otel_lens.workload.failure import ReadError

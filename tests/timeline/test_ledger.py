@@ -11,18 +11,8 @@ from otel_lens.timeline import ledger as module
 from otel_lens.timeline.ledger import Ledger
 from otel_lens.timeline.logs import LoggedProcess
 from otel_lens.timeline.sieve import Sieve
-from otel_lens.timeline.span_log import (
-    END,
-    HEADER,
-    MAGIC,
-    RECORD,
-    START,
-    VERSION,
-    SpanCurrent,
-    SpanEnded,
-    SpanLog,
-    SpanStarted,
-)
+from otel_lens.timeline.span_log import HEADER, RECORD, SpanCurrent, SpanEnded, SpanLog, SpanStarted
+from otel_lens.timeline.span_log_layout import END, MAGIC, START, VERSION
 from otel_lens.timeline.waits import Waits
 from otel_lens.workload import memfd
 

@@ -4,14 +4,13 @@ import fcntl
 import os
 import random
 import socket
-import subprocess
-import sys
 
 import pytest
+from timeline import generate_span_log_layout as generator
 
-from otel_lens import context
 from otel_lens.timeline import span_log
-from otel_lens.timeline.span_log import CURRENT, HEADER, MAGIC, RECORD, Handover, SpanLog, SpanLogError
+from otel_lens.timeline.span_log import HEADER, RECORD, Handover, SpanLog, SpanLogError
+from otel_lens.timeline.span_log_layout import CURRENT, MAGIC
 
 
 class Writer:
@@ -39,16 +38,18 @@ def no_descriptor_leaks():
     assert set(os.listdir("/proc/self/fd")) <= before
 
 
-def test_the_layout_is_the_headers(tmp_path):
-    (tmp_path / "check.c").write_text(f"""
-#include <stddef.h>
-#include "{context.FOLDER.parent}/native/span_log.h"
-_Static_assert(sizeof(struct span_log) == {HEADER.size}, "");
-_Static_assert(sizeof(struct span_log_record) == {RECORD.size}, "");
-_Static_assert(SPAN_LOG_VERSION == {span_log.VERSION} && SPAN_LOG_CAPACITY <= {span_log.MAX_CAPACITY}, "");
-""")
-    compiler = [sys.executable, "-m", "ziglang", "cc", "-c", "check.c"]
-    assert subprocess.run(compiler, cwd=tmp_path).returncode == 0
+def test_the_layout_is_the_headers():
+    assert generator.MODULE.read_text() == generator.generate(), f"Run {generator.__file__}"
+
+
+def test_a_reader_skips_the_fields_that_it_does_not_name():
+    assert span_log.struct_of({"a": "I", "b": "8s", "c": "Q"}, "a c").format == "=I8xQ"
+
+
+@pytest.mark.parametrize("names", ["b a", "a c"])
+def test_a_reader_that_disagrees_with_the_header_is_refused(names):
+    with pytest.raises(ValueError, match="in this order"):
+        span_log.struct_of({"a": "I", "b": "I"}, names)
 
 
 @pytest.mark.parametrize(

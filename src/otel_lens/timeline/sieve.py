@@ -1,12 +1,11 @@
 """Picks the records of a span log that are worth parsing."""
 
-import struct
 from collections.abc import Container, Iterator
 
-from otel_lens.timeline.span_log import CURRENT, END, START
+from otel_lens.timeline.span_log import struct_of
+from otel_lens.timeline.span_log_layout import CURRENT, END, KIND_MASK, KIND_SHIFT, RECORD_FIELDS, START
 
-#: A record's tag, span, parent, start and end.
-_SIEVE_FIELDS = struct.Struct("=4xI8x8s8s16xQQ")
+_SIEVE_FIELDS = struct_of(RECORD_FIELDS, "tag span_id parent_id start_unix end_unix")
 
 
 class Sieve:
@@ -33,7 +32,7 @@ class Sieve:
         self.refused = 0
         short = {span for _, span, _, start, end in ends if end - start <= shortest}
         for number, (tag, span, parent, start, end) in enumerate(rows):
-            kind = tag >> 24 & 15
+            kind = tag >> KIND_SHIFT & KIND_MASK
             if kind == CURRENT:  # so the tag is the same for all of one thread's
                 if span in kept or span in known:
                     busy.add(tag)

@@ -16,21 +16,50 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from otel_lens.model.errors import LensError
+from otel_lens.timeline.span_log_layout import (
+    CAPACITY,
+    CURRENT,
+    END,
+    EXPLICIT_TIME,
+    FLAGS_SHIFT,
+    HEADER_FIELDS,
+    KIND_MASK,
+    KIND_SHIFT,
+    MAGIC,
+    NAME,
+    RECORD_FIELDS,
+    REMOTE_PARENT,
+    START,
+    TID_MASK,
+    VERSION,
+)
 from otel_lens.workload import mappings, memfd
 from otel_lens.workload.failure import not_permitted, process_gone
 
-MAGIC = b"LENSSPAN"
-VERSION = 1
-HEADER = struct.Struct("=8sIIIIQ224s")
-RECORD = struct.Struct("=IIQ8s8s16sQQ")
-CURRENT, START, END = 1, 2, 3
-EXPLICIT_TIME, REMOTE_PARENT = 1, 2
 
-MAX_CAPACITY = 65_536
+def struct_of(fields: dict[str, str], names: str) -> struct.Struct:
+    """Returns a `Struct` that unpacks the named fields of a C struct, and skips its other fields.
+
+    Callers unpack by position, so this raises unless the struct has those fields in that order.
+    """
+    wanted = names.split()
+    if [name for name in fields if name in wanted] != wanted:
+        raise ValueError(f"span_log.h does not have these fields in this order: {names}")
+    codes = (code if name in wanted else f"{struct.calcsize('=' + code)}x" for name, code in fields.items())
+    return struct.Struct("=" + "".join(codes))
+
+
+HEADER = struct_of(HEADER_FIELDS, "magic version record_size capacity pid head service_name")
+RECORD = struct_of(RECORD_FIELDS, "sequence tag time span_id parent_id trace_id start_unix end_unix")
+
+#: Part of the path that /proc/PID/maps shows for a span log.
+LABEL = b"memfd:" + NAME
+#: A log that claims more records than our publisher's holds is refused.
+MAX_CAPACITY = CAPACITY
 MAX_DESCRIPTORS = 4096
 MAX_HANDOVERS = 256
 
-_PATH = "/memfd:otel_lens_spans (deleted)"
+_PATH = f"/{LABEL.decode()} (deleted)"
 _NO_SPAN = bytes(8)
 _CREDENTIALS = struct.Struct("iII")
 
@@ -165,7 +194,7 @@ def _parse(
     add, new = records.append, tuple.__new__  # A named tuple's own constructor doubles the cost of a record.
     for place in places:
         sequence, tag, time, span, parent, trace, start, end = RECORD.unpack_from(data, place * RECORD.size)
-        kind, tid = tag >> 24 & 15, tag & 0xFFFFFF
+        kind, tid = tag >> KIND_SHIFT & KIND_MASK, tag & TID_MASK
         if sequence != (first + place + 1) & 0xFFFFFFFF:
             dropped["span_log_torn"] += 1
         elif kind == CURRENT:
@@ -176,7 +205,8 @@ def _parse(
             dropped["span_log_malformed"] += 1
         else:
             parent = None if parent == _NO_SPAN else parent
-            remote, explicit = tag >> 28 & REMOTE_PARENT != 0, tag >> 28 & EXPLICIT_TIME != 0
+            flags = tag >> FLAGS_SHIFT
+            remote, explicit = flags & REMOTE_PARENT != 0, flags & EXPLICIT_TIME != 0
             if kind == START:
                 add(new(SpanStarted, (time, tid, trace, span, parent, remote, start, explicit)))
             else:
@@ -205,7 +235,7 @@ def _links(pid: int) -> Iterator[str]:
         yield from (entry.path for entry in islice(entries, MAX_DESCRIPTORS))
     # A daemon may have closed the descriptor. This way needs CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE.
     for mapping in mappings.read(pid):
-        if b"memfd:otel_lens_spans" in mapping.path:
+        if LABEL in mapping.path:
             yield mapping.link(pid)
 
 

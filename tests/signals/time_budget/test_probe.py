@@ -17,7 +17,8 @@ from otel_lens.semconv.timeline import PARTIAL, SPAN_TIME, TIME
 from otel_lens.sensor.scope import Targets
 from otel_lens.signals.time_budget.facts import SlowSpan
 from otel_lens.timeline.sieve import Sieve
-from otel_lens.timeline.span_log import END, RECORD
+from otel_lens.timeline.span_log import RECORD
+from otel_lens.timeline.span_log_layout import END
 
 PROBES = ["block"]
 APP = [sys.executable, str(compile.PROGRAMS / "time_budget_app.py")]

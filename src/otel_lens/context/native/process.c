@@ -195,12 +195,12 @@ void log_append(enum span_log_kind kind, unsigned flags, uint32_t tid, struct sp
 		return;
 	uint64_t n = log->head;
 	record.sequence = n + 1;
-	record.tag = tid | kind << 24 | flags << 28;
+	record.tag = tid | kind << SPAN_LOG_KIND_SHIFT | flags << SPAN_LOG_FLAGS_SHIFT;
 	record.time = boot_time();
 	record.span_id = htobe64(record.span_id);
 	record.parent_id = htobe64(record.parent_id);
-	record.trace_high = htobe64(record.trace_high);
-	record.trace_low = htobe64(record.trace_low);
+	record.trace_id[0] = htobe64(record.trace_id[0]);
+	record.trace_id[1] = htobe64(record.trace_id[1]);
 	__atomic_thread_fence(__ATOMIC_RELEASE); /* the last head is seen before this slot changes */
 	log->records[n % SPAN_LOG_CAPACITY] = record;
 	__atomic_store_n(&log->head, n + 1, __ATOMIC_RELEASE);

@@ -1,6 +1,6 @@
 /* The span log: what a process's sampled spans did, for the time budget.
  *
- * It is a memfd named "otel_lens_spans", sealed at its size: this header, then a ring of records.
+ * It is a memfd named SPAN_LOG_NAME, sealed at its size: this header, then a ring of records.
  * Ids are big-endian, which is W3C byte order; other numbers are host-endian. A process has one log,
  * and a forked child starts its own. A change of layout or meaning takes a new version; a new kind
  * or flag does not.
@@ -8,6 +8,9 @@
  * There is one writer at a time, and it never waits. Record n (from 0) goes to slot n % capacity, and
  * `head` then becomes n + 1. A reader takes `head`, copies records, and takes `head` again: a record
  * at or below the second head - capacity may have been overwritten during the copy.
+ *
+ * This is the only definition of the layout. After changing it, run
+ * tests/timeline/generate_span_log_layout.py, which writes timeline/span_log_layout.py for the agent.
  */
 #pragma once
 #include <stdint.h>
@@ -16,6 +19,16 @@
 #define SPAN_LOG_MAGIC "LENSSPAN"
 #define SPAN_LOG_VERSION 1
 #define SPAN_LOG_CAPACITY 65536 /* 3 s at 20,000 records a second, in 4 MiB */
+
+/* A record's `tag` packs, from the lowest bit: the thread id, in the writer's pid namespace; the
+ * record's kind; and its flags. */
+#define SPAN_LOG_TID_MASK 0xFFFFFF
+#define SPAN_LOG_KIND_SHIFT 24
+#define SPAN_LOG_KIND_MASK 0xF
+#define SPAN_LOG_FLAGS_SHIFT 28
+
+/* A span id, or half of a trace id. It is big-endian in the log. */
+typedef uint64_t span_log_id;
 
 enum span_log_kind {
 	/* From `time` until its next such record, thread `tid` works for `span_id`, or for no logged
@@ -36,13 +49,12 @@ enum span_log_flag {
 
 struct span_log_record {
 	uint32_t sequence; /* the low bits of n + 1 */
-	uint32_t tag;      /* bits 0-23: tid, in the writer's pid namespace; 24-27: kind; 28-31: flags */
+	uint32_t tag;      /* thread id, kind and flags */
 	uint64_t time;     /* CLOCK_BOOTTIME, ns; never decreases within a log */
-	uint64_t span_id;
-	uint64_t parent_id; /* 0 for a root */
-	uint64_t trace_high;
-	uint64_t trace_low;
-	uint64_t start_unix; /* ns, as the SDK exports them; 0 if the application gave no integer */
+	span_log_id span_id;
+	span_log_id parent_id;   /* 0 for a root */
+	span_log_id trace_id[2]; /* the high half, then the low */
+	uint64_t start_unix;     /* ns, as the SDK exports them; 0 if the application gave no integer */
 	uint64_t end_unix;
 };
 

@@ -143,8 +143,7 @@ static void log_span(enum span_log_kind kind, PyObject *object, struct span span
 		return;
 	struct span_log_record record = {
 		.span_id = span.id,
-		.trace_high = span.trace_high,
-		.trace_low = span.trace_low,
+		.trace_id = {span.trace_high, span.trace_low},
 	};
 	unsigned flags = given ? SPAN_LOG_EXPLICIT_TIME : 0;
 	PyObject *parent = PyObject_GetAttr(object, parent_name);

@@ -12,6 +12,7 @@ from otel_lens.semconv import timeline
 from otel_lens.sensor.probe import Probe
 from otel_lens.signals.time_budget.facts import SlowSpan
 from otel_lens.signals.time_budget.shared_work import SharedWork
+from otel_lens.timeline import span_log
 from otel_lens.timeline.foreign import Foreign
 from otel_lens.timeline.ledger import Budget, Ledger, Unfinished, keep_slowest
 from otel_lens.timeline.logs import Logs
@@ -47,7 +48,7 @@ class TimeBudget(Probe):
         shared.held.callback(self._logs.close)
         if self._enabled:
             shared.discovery.subscribe(b"memfd:OTEL_CTX", self._attach)
-            shared.discovery.subscribe(b"memfd:otel_lens_spans", self._look)
+            shared.discovery.subscribe(span_log.LABEL, self._look)
 
     def environment(self, variables: dict[str, str]) -> dict[str, str]:
         self._attach()
