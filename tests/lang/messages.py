@@ -6,7 +6,7 @@ from pathlib import Path
 
 import otel_lens
 from otel_lens.explain import explanations
-from otel_lens.report import tables
+from otel_lens.report import catalog
 from otel_lens.semconv import VERDICT_KINDS
 from otel_lens.verdicts.catalog import RULES
 
@@ -32,8 +32,8 @@ def _each():
         yield from ((text, f"explain {kind}") for text in (VERDICT_KINDS[kind].doc, rule.measure))
         if told := explanations().get(kind):
             yield from ((text, f"explain {kind}") for text in (told.means, told.when))
-    for table in tables.discover():
-        yield from ((text, "tables") for text in (table.kind.title, *table.kind.labels, *table.kind.figures))
+    for table in catalog.row_types():
+        yield from ((text, "tables") for text in (table.title, *table.labels, *table.figures))
     for path in sorted(SOURCE.rglob("*")):
         where = str(path.relative_to(SOURCE))
         if path.suffix == ".py":

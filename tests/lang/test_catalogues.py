@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from otel_lens import config
 from otel_lens.lang import ENGLISH, LANGUAGES, placeholders, texts_in, translator
 from otel_lens.model.text import is_wide
-from otel_lens.report import tables
+from otel_lens.report import catalog
 from otel_lens.signals.time_budget.rules import WORDED_CULPRITS
 
 MESSAGES = messages()
@@ -104,8 +104,8 @@ def test_every_message_can_be_filled_in(language, names):
 
 def test_every_tables_headings_fit_a_terminal(lang):
     _ = translator(lang)
-    for table in tables.discover():
-        assert sum(2 + cell_len(_(heading)) for heading in table.kind.labels + table.kind.figures) <= 80
+    for table in catalog.row_types():
+        assert sum(2 + cell_len(_(heading)) for heading in table.labels + table.figures) <= 80
 
 
 def test_marked_messages_are_found():

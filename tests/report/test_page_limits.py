@@ -11,11 +11,12 @@ from export.samples import NOW, SECOND
 from otel_lens.lang import translator
 from otel_lens.model import Interval, Owner, SpanRef, Workload
 from otel_lens.model.records import Point
-from otel_lens.report.html import Page, names
+from otel_lens.report import catalog
+from otel_lens.report.html import Page
 from otel_lens.report.html.charts import Charts
 from otel_lens.report.html.histograms import histograms
-from otel_lens.report.html.timeline import MOST_SLOTS, Timeline
-from otel_lens.report.html.traces import KEPT_TRACES, SHOWN_LANES, Traces
+from otel_lens.report.html.series import MAX_SLOTS, SeriesStore
+from otel_lens.report.html.traces import KEPT_TRACES, SHOWN_LANES, SlowestTraces
 from otel_lens.report.html.waterfall import waterfall
 from otel_lens.semconv import METRICS, Metric, block, gpu, timeline
 
@@ -48,10 +49,10 @@ def tops(line):
 @pytest.mark.parametrize(("seconds", "every"), [(60, 1), (60, 10), (1000, 10), (86_400, 10)])
 def test_a_steady_rate_is_flat_however_slots_and_points_line_up(seconds, every):
     points = (point(block.IO, 4 * MIB * every, at, lasted=every) for at in range(0, seconds, every))
-    (chart,) = Charts(gathered(Timeline, points), _)
+    (chart,) = Charts(gathered(SeriesStore, points), _)
     assert chart.ticks[-1].label == "4 MiB"
-    assert set(tops(chart.lines[0])) == {100}
-    assert min(seconds, MOST_SLOTS / 2) <= len(tops(chart.lines[0])) <= MOST_SLOTS + 1
+    assert set(tops(chart.curves[0])) == {100}
+    assert min(seconds, MAX_SLOTS / 2) <= len(tops(chart.curves[0])) <= MAX_SLOTS + 1
 
 
 def test_a_page_of_several_hosts_and_days_says_where_and_when_each_verdict_was():
@@ -64,19 +65,19 @@ def test_a_page_of_several_hosts_and_days_says_where_and_when_each_verdict_was()
 def test_a_burst_stays_in_its_place_whatever_the_order():
     points = [point(block.IO, MIB * (1000 if at == 7500 else 1), at) for at in range(10_000)]
     random.Random(1).shuffle(points)
-    (chart,) = Charts(gathered(Timeline, points), _)
-    heights = tops(chart.lines[0])
+    (chart,) = Charts(gathered(SeriesStore, points), _)
+    heights = tops(chart.curves[0])
     assert heights.index(max(heights)) / len(heights) == pytest.approx(0.75, abs=0.02)
-    assert chart.lines[0].figure == "11 GiB in all"
+    assert chart.curves[0].figure == "11 GiB in all"
 
 
 def test_a_late_heavy_workload_is_named_among_thousands_and_no_byte_is_lost():
     crowd = [point(block.IO, 1024, at, f"small-{n}") for at in range(4) for n in range(2048)]
-    timeline = gathered(Timeline, [*crowd, point(block.IO, 64 * MIB, 5, "late")])
-    (chart,) = Charts(timeline, _)
-    assert (chart.lines[0].label.split()[0], chart.lines[0].figure) == ("late", "64 MiB in all")
-    assert chart.lines[-1].label == "(others)"
-    (track,) = timeline.tracks.values()
+    store = gathered(SeriesStore, [*crowd, point(block.IO, 64 * MIB, 5, "late")])
+    (chart,) = Charts(store, _)
+    assert (chart.curves[0].label.split()[0], chart.curves[0].figure) == ("late", "64 MiB in all")
+    assert chart.curves[-1].label == "(others)"
+    (track,) = store.by_metric.values()
     assert sum(sum(one.sums.values()) for one in (*track.series.values(), track.others)) == 72 * MIB
 
 
@@ -84,16 +85,18 @@ def test_a_level_is_a_mean_and_its_line_breaks_where_samples_stop():
     where = {gpu.NAME: "GPU 0", gpu.TASK: "general"}
     times = [*range(300), *range(600, 900)]
     points = (point(gpu.UTILIZATION, 0.25 + at % 2 / 2, at, "otel-lens", attributes=where) for at in times)
-    (chart,) = Charts(gathered(Timeline, points), _)
-    (line,) = chart.lines
+    (chart,) = Charts(gathered(SeriesStore, points), _)
+    (line,) = chart.curves
     assert (line.label, line.path.count("M")) == ("GPU 0", 2)
     assert line.path.count("V50.00") > 60
 
 
 def test_one_slow_event_in_a_million_has_a_bar():
     events = [samples.tally(count=10**6, each_ns=40_000), samples.tally(count=1, each_ns=3 * SECOND)]
-    (histogram,) = histograms(gathered(Timeline, (point(block.DURATION, one.totals, 0) for one in events)), _)
-    quick, slow = histogram.spreads[0].bars
+    (histogram,) = histograms(
+        gathered(SeriesStore, (point(block.DURATION, one.totals, 0) for one in events)), _
+    )
+    quick, slow = histogram.distributions[0].bars
     assert (quick.note, slow.note) == ("1,000,000 took 20 µs to 50 µs", "1 took 2 s to 5 s")
     assert slow.height >= 5 and quick.left < slow.left < 100
 
@@ -102,16 +105,16 @@ def test_every_metric_of_the_catalogue_is_drawn_and_a_new_one_needs_no_edit():
     new = Metric("lens.new.io", "counter", "By", "Bytes through a new thing.", (block.DEVICE,))
     metrics = [*METRICS.values(), new]
     values = {"histogram": samples.tally().totals}
-    timeline = gathered(Timeline, (point(one, values.get(one.instrument, 1), 0) for one in metrics))
-    charts = {chart.metric: chart for chart in Charts(timeline, _)}
+    store = gathered(SeriesStore, (point(one, values.get(one.instrument, 1), 0) for one in metrics))
+    charts = {chart.metric: chart for chart in Charts(store, _)}
     assert set(charts) == set(metrics)
-    assert (charts[new].title, charts[new].lines[0].label) == ("Bytes through a new thing", "shop · nvme0n1")
-    assert {*names.TITLES, *names.MINOR_TITLES} <= set(METRICS)
+    assert (charts[new].title, charts[new].curves[0].label) == ("Bytes through a new thing", "shop · nvme0n1")
+    assert {*catalog.chart_titles(), *catalog.minor_chart_titles()} <= set(METRICS)
 
 
 def test_the_slowest_traces_survive_a_flood_with_all_their_spans():
     durations = random.Random(2).sample(range(1000, 10**9), 30_000)
-    traces = Traces()
+    traces = SlowestTraces()
     for n, duration in enumerate(durations):
         traces.add(span(0, n * SECOND, n * SECOND + 1000))  # as the trace of a run goes on throughout
         traces.add(span(n + 1, 0, 500))
@@ -130,7 +133,7 @@ def test_a_waterfall_nests_keeps_failures_and_counts_what_it_leaves_out():
     request.parent = read.ref
     failure = span(1, 999, 1000, "tcp connect", samples.REFUSED)
     crowd = [span(1, 0, 10, "cuda launch", {"lens.cuda.kernel.name": f"k{n}"}) for n in range(500)]
-    (trace,) = gathered(Traces, [request, failure, *crowd, read]).slowest()
+    (trace,) = gathered(SlowestTraces, [request, failure, *crowd, read]).slowest()
     drawn = waterfall(trace)
     assert [(row.name, row.depth, row.error, row.bars) for row in drawn.rows[-3:]] == [
         ("file read", 0, "", [(25, 50)]),

@@ -6,7 +6,7 @@ from export.samples import AGENT, NOW, OWNER, READ, REFUSED, SECOND, interval, t
 
 from otel_lens.model import Owner, Workload
 from otel_lens.model.records import Point
-from otel_lens.report import Report, findings, tables
+from otel_lens.report import Report, tables, verdict_groups
 from otel_lens.semconv import block, common, tcp
 
 
@@ -109,7 +109,7 @@ def test_a_repeated_verdict_is_counted():
 
 
 def test_a_flood_of_verdicts_hides_no_warning(monkeypatch):
-    monkeypatch.setattr(findings, "KEPT_OF_A_LEVEL", 30)
+    monkeypatch.setattr(verdict_groups, "KEPT_PER_LEVEL", 30)
     text = printed(*(verdict(incident_id=str(n)) for n in range(100)), verdict("late", "warning"))
     assert (entries(text)[0], len(entries(text))) == ("late", 20)
     assert text.startswith("otel-lens: 1 warning, 100 cautions\n") and "And 81 more." in text

@@ -10,8 +10,8 @@ from rich.cells import cell_len
 from otel_lens.lang import translator
 from otel_lens.model import LensError, Owner
 from otel_lens.model.records import Point
-from otel_lens.report.top.board import KEPT_PASSING, KEPT_ROWS, Board
-from otel_lens.report.top.columns import WORKLOADS
+from otel_lens.report.catalog import workloads_panel
+from otel_lens.report.top.board import KEPT_ROWS, KEPT_VERDICTS, Board
 from otel_lens.report.top.layout import Layout, Watching
 from otel_lens.semconv import agent, block, common, cpu, tcp
 
@@ -129,5 +129,8 @@ def test_a_crowd_is_bounded_and_the_troubled_then_the_busiest_come_first():
         tell(board, 1, cpu.TIME, 0.9 if number == 700 else 0.0001, f"w{number}")
         board.add(samples.verdict(level="ok", owner=Owner(samples.workload(f"w{number}"))), 1)
     board.add(incident(1, owner=Owner(samples.workload("w5"))), 1)
-    assert len(board.rows[WORKLOADS]) == KEPT_ROWS + 1 and len(board.findings()) <= KEPT_PASSING + 1
+    assert (
+        len(board.rows[workloads_panel()]) == KEPT_ROWS + 1
+        and len(board.verdict_groups()) <= KEPT_VERDICTS + 1
+    )
     assert re.search(r"\n! w5 .*\n  w700 .*\n  \(others\) .*and 9\d\d more", shown(board, 1), re.DOTALL)

@@ -1,1 +1,1 @@
-"""Small workloads with real faults, for `otel-lens demo`. Each has a healthy twin."""
+"""Small workloads with real faults, for `otel-lens demo`. Each is healthy if `faulty` is false."""

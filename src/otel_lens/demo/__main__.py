@@ -1,6 +1,7 @@
-"""Runs every faulty workload as a service of its own. `NAME` runs one, and `NAME healthy` its twin.
+"""Runs the demo's workloads: `python -m otel_lens.demo [LANGUAGE | NAME [healthy]]`.
 
-A language in place of NAME runs them all, and tells of them in that language.
+With no argument or a language, it runs each faulty workload as a service of its own, and describes it in that
+language. `NAME` runs one workload, and `NAME healthy` runs it without its fault.
 """
 
 import os

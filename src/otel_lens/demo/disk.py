@@ -1,4 +1,4 @@
-"""Disk faults, on a loop device over memory that goes away when it is closed."""
+"""Workloads with disk faults. The disk is a loop device over memory, which goes away when it is closed."""
 
 import contextlib
 import fcntl
@@ -17,7 +17,7 @@ _MIB = 1 << 20
 
 @contextlib.contextmanager
 def scratch_disk(size: int = 8 * _MIB) -> Iterator[tuple[int, int]]:
-    """The descriptors of the device, opened for direct I/O, and of the memory behind it."""
+    """Creates a disk, and yields descriptors of the device (for direct I/O) and of the memory behind it."""
     with contextlib.ExitStack() as stack:
         memory = memfd.create("otel-lens-disk")
         stack.callback(os.close, memory)
@@ -26,13 +26,16 @@ def scratch_disk(size: int = 8 * _MIB) -> Iterator[tuple[int, int]]:
             fcntl.flock(control, fcntl.LOCK_EX)
             device = os.open(f"/dev/loop{fcntl.ioctl(control, _LOOP_GET_FREE)}", os.O_RDWR | os.O_DIRECT)
             stack.callback(os.close, device)
-            # struct loop_config: the file, and at 60 the flags.
+            # struct loop_config has the backing file's descriptor at offset 0, and the flags at 60.
             fcntl.ioctl(device, _LOOP_CONFIGURE, struct.pack("I56xI240x", memory, _AUTOCLEAR))
         yield device, memory
 
 
 def stalling(faulty: bool) -> None:
-    """A big write to the memory behind the disk holds its lock, and the disk's own writes wait for that."""
+    """Writes to a disk that stalls.
+
+    A big write to the memory behind the disk holds that file's lock, and the disk's own writes wait for it.
+    """
 
     def hog() -> None:
         os.pwritev(memory, [bytes(_MIB)] * 192, 8 * _MIB)
@@ -50,6 +53,7 @@ def stalling(faulty: bool) -> None:
 
 
 def failing(faulty: bool) -> None:
+    """Writes to a disk that fails, because the memory behind it is sealed against writes."""
     with scratch_disk() as (device, memory):
         if faulty:
             fcntl.fcntl(memory, memfd.ADD_SEALS, memfd.SEAL_WRITE)

@@ -1,4 +1,4 @@
-"""A trainer that spends its time on copies, written straight on NVIDIA's driver API."""
+"""A training loop that spends its time on copies to a GPU. It calls NVIDIA's driver API directly."""
 
 import ctypes
 import time
@@ -8,7 +8,7 @@ _SECONDS = 4
 
 
 def copying(faulty: bool) -> None:
-    """Its twin copies the data once, and keeps it on the GPU."""
+    """Copies a batch to the GPU at every step, or only once if not `faulty`. Raises OSError with no GPU."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -29,5 +29,5 @@ def copying(faulty: bool) -> None:
         if faulty or first:
             call("cuMemcpyHtoD_v2", on_gpu, batch, ctypes.c_size_t(_BATCH))
         first = False
-        # The rest of a step, half as long as its copy.
+        # The sleep stands for the rest of the step, which takes half as long as the copy.
         time.sleep(0.5 * (time.monotonic() - began) if faulty else 0.1)

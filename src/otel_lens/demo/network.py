@@ -1,4 +1,4 @@
-"""Network faults, on loopback alone."""
+"""Workloads with network faults. They use only the loopback interface."""
 
 import contextlib
 import ctypes
@@ -16,6 +16,7 @@ def _bound() -> socket.socket:
 
 
 def refused(faulty: bool) -> None:
+    """Connects twelve times to a port where nothing listens."""
     with _bound() as server:
         if not faulty:
             server.listen(16)
@@ -25,7 +26,7 @@ def refused(faulty: bool) -> None:
 
 
 def lost_syn(faulty: bool) -> None:
-    """A listener with a full queue drops the SYN, which is sent again after a second."""
+    """Connects to a listener whose queue is full. It drops the SYN, which is sent again after a second."""
     with _bound() as server:
         server.listen(0 if faulty else 16)
         with socket.create_connection(server.getsockname()), socket.socket() as late:
@@ -37,7 +38,7 @@ def lost_syn(faulty: bool) -> None:
 
 
 def lossy_link(faulty: bool) -> None:
-    """Forty connections each lose a few packets to a filter on the receiving socket."""
+    """Sends over forty connections, each of which loses a few packets to a filter on its receiving socket."""
     drop_all = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))  # classic BPF: return 0
     with _bound() as server, contextlib.ExitStack() as sockets:
         server.listen(64)

@@ -14,14 +14,14 @@ from otel_lens.report.terminal import print_hanging
 
 
 def show_kinds(file: TextIO, kinds: Mapping[str, str], _: Translator) -> None:
-    with terminal.page(file) as console:
+    with terminal.buffered_console(file) as console:
         _print_aligned(console, [Entry(*item) for item in kinds.items()], "")
         console.print()
         print_hanging(console, Text(), Text(_("`otel-lens explain KIND` says more of one."), "dim"))
 
 
 def show_page(file: TextIO, kind: str, page: Page, _: Translator) -> None:
-    with terminal.page(file) as console:
+    with terminal.buffered_console(file) as console:
         print_hanging(console, Text(f"{kind}  ", "bold"), Text(page.summary))
         console.print("\n" + _("What it means"), style="bold")
         print_hanging(console, Text("  "), Text(page.means))

@@ -1,17 +1,22 @@
-"""What the agent lost."""
+"""How the agent's own metrics are shown: what it dropped, and its counts of verdicts and incidents."""
 
+from otel_lens.lang import Translator, message
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
-from otel_lens.report.tables import Row, count
-from otel_lens.semconv.common import DROP_REASON, DROPPED, PROBE
+from otel_lens.report.cells import count
+from otel_lens.report.tables import TableRow
+from otel_lens.report.view import ChartTitles, View
+from otel_lens.semconv.common import DROP_REASON, DROPPED, INCIDENTS_OPEN, PROBE, VERDICTS
 
 
-class Dropped(Row):
+class DropRow(TableRow):
+    """What one part of the agent dropped for one reason."""
+
     title = "Dropped by otel-lens"
     metrics = (DROPPED,)
     labels = ("Where", "Reason")
     figures = ("Count",)
-    place = 1
+    order = 1
 
     def __init__(self) -> None:
         self._count = 0.0
@@ -27,5 +32,17 @@ class Dropped(Row):
     def weight(self) -> tuple[float, ...]:
         return (self._count,)
 
-    def cells(self) -> tuple[str, ...]:
+    def cells(self, _: Translator) -> tuple[str, ...]:
         return (count(self._count),)
+
+
+VIEW = View(
+    tables=(DropRow,),
+    minor_charts=ChartTitles(
+        order=1000,
+        titles={
+            VERDICTS: message("Verdicts given"),
+            INCIDENTS_OPEN: message("Incidents open"),
+        },
+    ),
+)

@@ -1,4 +1,4 @@
-"""Gathers records, in bounded memory, and prints them."""
+"""The report that `run` and `report` print: verdicts first, then tables of evidence."""
 
 from collections import defaultdict
 from typing import TextIO
@@ -6,43 +6,47 @@ from typing import TextIO
 from otel_lens.lang import ENGLISH, translator
 from otel_lens.model import Interval, Verdict
 from otel_lens.model.records import Record
-from otel_lens.report import tables
+from otel_lens.report import catalog
 from otel_lens.report.extent import Extent
-from otel_lens.report.findings import Findings
+from otel_lens.report.tables import Table
+from otel_lens.report.verdict_groups import VerdictGroups
 from otel_lens.semconv.agent import OWN_METRICS
 from otel_lens.semconv.common import INCIDENTS_OPEN, RUN_SPAN
 
+#: Neither the span of `run` itself nor the agent's own metrics show that a probe saw anything.
 _RUN = RUN_SPAN.partition("<")[0]
 _NO_ACTIVITY = (*OWN_METRICS, INCIDENTS_OPEN)
 
 
 class Report:
+    """Collects records with `add`, in bounded memory, and writes them out with `print`."""
+
     def __init__(self, lang: str = ENGLISH) -> None:
-        """Verdicts are shown as they were worded; `lang` is for the rest."""
+        """`lang` is the language of headings and tables. Verdicts keep the text that they arrive with."""
         self._lang = lang
-        self.findings, self.extent = Findings(), Extent()
-        self.tables = tables.discover()
-        self._fed_by: defaultdict[str, list[tables.Table]] = defaultdict(list)
+        self.verdicts, self.extent = VerdictGroups(), Extent()
+        self.tables = [Table(row_type) for row_type in catalog.row_types()]
+        self._tables_by_metric: defaultdict[str, list[Table]] = defaultdict(list)
         for table in self.tables:
-            for metric in table.kind.metrics:
-                self._fed_by[metric.name].append(table)
+            for metric in table.row_type.metrics:
+                self._tables_by_metric[metric.name].append(table)
         self.saw_activity = False
 
     def add(self, record: Record) -> None:
         if isinstance(record, Interval):
             self.saw_activity = self.saw_activity or not record.name.startswith(_RUN)
         elif isinstance(record, Verdict):
-            self.findings.add(record)
+            self.verdicts.add(record)
             self.extent.add(record.owner.workload, record.time_ns)
         else:
             self.extent.add(record.workload, record.time_ns)
             self.saw_activity = self.saw_activity or record.metric not in _NO_ACTIVITY
-            for table in self._fed_by.get(record.metric.name, ()):
+            for table in self._tables_by_metric.get(record.metric.name, ()):
                 table.add(record)
 
     def print(self, file: TextIO) -> None:
         from otel_lens.report import terminal  # rich is slow to import, and `agent` never needs it.
 
         terminal.show(
-            file, self.findings, self.extent, self.tables, self.saw_activity, translator(self._lang)
+            file, self.verdicts, self.extent, self.tables, self.saw_activity, translator(self._lang)
         )

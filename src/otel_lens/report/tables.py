@@ -1,99 +1,77 @@
-"""Tables of evidence. Each module here holds one: a subclass of `Row`, which is found automatically."""
+"""The tables of evidence that follow the verdicts. A signal defines one by subclassing `TableRow`."""
 
-import importlib
 from abc import ABC, abstractmethod
-from collections import Counter
 from typing import ClassVar
 
-from otel_lens import signals
-from otel_lens.lang import ENGLISH, Translator, message, translator
-from otel_lens.model import Totals
+from otel_lens.lang import Translator, message
 from otel_lens.model.records import Point
-from otel_lens.model.text import seconds, size
 from otel_lens.semconv import Metric
 from otel_lens.semconv.common import OVERFLOW
 
+#: Once a table has this many rows, points that would start another are summed in one more.
 KEPT_ROWS = 5000
-NOTHING = "-"
-_OTHERS = message("(others)")
+#: Names the row or series that sums whatever is past a limit.
+OTHERS = message("(others)")
 
 
-class Row(ABC):
+class TableRow(ABC):
+    """One row of a table. The class describes the table, and is listed in its signal's `VIEW`.
+
+    For each point of `metrics`, the table calls `label` to choose a row, creates that row if it is new, and
+    passes the point to the row's `add`. To be shown, it sorts the rows by `weight` and calls `cells`.
+    The title and headings are written in English, and translated when they are shown.
+    """
+
     title: ClassVar[str]
     metrics: ClassVar[tuple[Metric, ...]]
-    #: Headings of the columns that tell rows apart, and of those that `cells` fills.
+    #: The headings of the columns that `label` fills.
     labels: ClassVar[tuple[str, ...]]
+    #: The headings of the columns that `cells` fills.
     figures: ClassVar[tuple[str, ...]]
-    #: Tables stand in this order, then by title.
-    place: ClassVar[int] = 0
-
-    #: Translates the words in `cells`. Titles and headings are translated for it.
-    _: Translator = translator(ENGLISH)
+    #: Tables are sorted by this number, then by their English titles.
+    order: ClassVar[int] = 0
 
     @staticmethod
     @abstractmethod
-    def label(point: Point) -> tuple[str, ...]: ...
+    def label(point: Point) -> tuple[str, ...]:
+        """Returns the first cells of the row that the point belongs to. They identify the row."""
 
     @abstractmethod
-    def add(self, point: Point) -> None: ...
+    def add(self, point: Point) -> None:
+        """Adds a point to the row's sums."""
 
     @abstractmethod
     def weight(self) -> tuple[float, ...]:
-        """The heaviest rows are shown."""
+        """Returns the row's sort key. The rows with the largest keys are shown."""
 
     @abstractmethod
-    def cells(self) -> tuple[str, ...]: ...
+    def cells(self, _: Translator) -> tuple[str, ...]:
+        """Returns the text for each heading in `figures`, with any words translated by `_`."""
 
 
 class Table:
-    def __init__(self, kind: type[Row]) -> None:
-        self.kind = kind
-        self._names = {metric.name for metric in kind.metrics}
-        self._rows: dict[tuple[str, ...], Row] = {}
+    """Sums metric points into a bounded number of rows of one type."""
+
+    def __init__(self, row_type: type[TableRow]) -> None:
+        self.row_type = row_type
+        self._metric_names = {metric.name for metric in row_type.metrics}
+        self._rows: dict[tuple[str, ...], TableRow] = {}
 
     def add(self, point: Point) -> None:
-        if point.metric.name not in self._names:
+        if point.metric.name not in self._metric_names:
             return
-        label = self.kind.label(point)
+        label = self.row_type.label(point)
         if OVERFLOW in point.attributes or (label not in self._rows and len(self._rows) >= KEPT_ROWS):
-            label = (_OTHERS, *[""] * (len(label) - 1))
+            label = (OTHERS, *[""] * (len(label) - 1))
         if label not in self._rows:
-            self._rows[label] = self.kind()
+            self._rows[label] = self.row_type()
         self._rows[label].add(point)
 
-    def top(self, count: int, _: Translator = Row._) -> tuple[list[tuple[str, ...]], int]:
-        """The heaviest rows, and how many others there are."""
+    def top(self, count: int, _: Translator) -> tuple[list[tuple[str, ...]], int]:
+        """Returns the cells of the `count` rows of largest weight, and the number of rows left out."""
         rows = sorted(self._rows.items(), key=lambda item: ([-part for part in item[1].weight()], item[0]))
-        shown = []
-        for label, row in rows[:count]:
-            row._ = _
-            shown.append((*(_(cell) if cell == _OTHERS else cell for cell in label), *row.cells()))
+        shown = [
+            (*(_(cell) if cell == OTHERS else cell for cell in label), *row.cells(_))
+            for label, row in rows[:count]
+        ]
         return shown, len(rows[count:])
-
-
-def discover() -> list[Table]:
-    importlib.import_module(f"{__name__}.drops")
-    signals.modules("*view.py")
-    return [Table(kind) for kind in sorted(Row.__subclasses__(), key=lambda kind: (kind.place, kind.title))]
-
-
-def count(value: float) -> str:
-    return f"{value:,.0f}" if value else NOTHING
-
-
-def duration(value_s: float) -> str:
-    return seconds(value_s) if value_s else NOTHING
-
-
-def volume(value: float) -> str:
-    return size(value) if value else NOTHING
-
-
-def by_cause(causes: Counter[str], _: Translator) -> str:
-    """Their number, and the cause if they have only one."""
-    cause = next(iter(causes)) if len(causes) == 1 else _("(mixed)")
-    return f"{causes.total():,} {cause}" if causes else NOTHING
-
-
-def percentile(totals: Totals, percent: float) -> str:
-    return seconds(totals.percentile(percent) / 1e9) if totals.count else NOTHING

@@ -1,4 +1,4 @@
-"""The report as text: wrapped and in colour on a terminal, one plain line a sentence elsewhere."""
+"""Prints the report: wrapped and in colour on a terminal, and elsewhere plain, with a line per sentence."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,25 +15,29 @@ from otel_lens.model import Level
 from otel_lens.model.text import printable
 from otel_lens.report import phrases
 from otel_lens.report.extent import Extent
-from otel_lens.report.findings import Finding, Findings
 from otel_lens.report.tables import Table
+from otel_lens.report.verdict_groups import VerdictGroup, VerdictGroups
 from otel_lens.report.wrapping import breaks
 
-SHOWN_FINDINGS = 20
+SHOWN_VERDICTS = 20
 SHOWN_ROWS = 8
 
 _COLOURS = {"warning": "red", "caution": "yellow", "ok": "green"}
-_WIDEST = 110
-#: A line that the terminal wraps is better than a figure cut short.
-_NARROWEST_TABLE = 80
-_UNBROKEN = 1_000_000
+_MAX_WIDTH = 110
+#: Tables get at least this width: a line that the terminal wraps is better than a figure cut short.
+_MIN_TABLE_WIDTH = 80
+#: The width for a file or a pipe, where no line should be wrapped.
+_UNLIMITED_WIDTH = 1_000_000
 
 
 @contextmanager
-def page(file: TextIO) -> Iterator[Console]:
-    """A console whose text goes to the file at the end, whatever the file's encoding."""
+def buffered_console(file: TextIO) -> Iterator[Console]:
+    """Yields a console, and writes what it printed to `file` on exit.
+
+    Characters that the file's encoding lacks are written as escapes.
+    """
     console = Console(file=file, markup=False, emoji=False, highlight=False)
-    console.width = min(console.width, _WIDEST) if file.isatty() else _UNBROKEN
+    console.width = min(console.width, _MAX_WIDTH) if file.isatty() else _UNLIMITED_WIDTH
     with console.capture() as captured:
         yield console
     text = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
@@ -42,16 +46,22 @@ def page(file: TextIO) -> Iterator[Console]:
 
 
 def show(
-    file: TextIO, findings: Findings, extent: Extent, tables: list[Table], saw_activity: bool, _: Translator
+    file: TextIO,
+    groups: VerdictGroups,
+    extent: Extent,
+    tables: list[Table],
+    saw_activity: bool,
+    _: Translator,
 ) -> None:
-    ordered = findings.in_order()
-    with page(file) as console:
-        _print_headline(console, phrases.headline(ordered, findings.passed_over, saw_activity, _))
-        for finding in ordered[:SHOWN_FINDINGS]:
-            _print_finding(console, finding, extent, _)
-        if more := len(ordered[SHOWN_FINDINGS:]) + findings.passed_over.total():
+    """Prints the headline, the verdicts and the tables."""
+    ordered = groups.in_order()
+    with buffered_console(file) as console:
+        _print_headline(console, phrases.headline(ordered, groups.overflow, saw_activity, _))
+        for group in ordered[:SHOWN_VERDICTS]:
+            _print_verdict(console, group, extent, _)
+        if more := len(ordered[SHOWN_VERDICTS:]) + groups.overflow.total():
             console.print("\n" + _("And {count:,} more.", count=more), style="dim")
-        console.width = max(console.width, _NARROWEST_TABLE)
+        console.width = max(console.width, _MIN_TABLE_WIDTH)
         for table in tables:
             _print_table(console, table, _)
 
@@ -62,11 +72,11 @@ def _print_headline(console: Console, parts: list[tuple[str, Level | None]]) -> 
     print_hanging(console, Text("otel-lens: ", "bold"), text)
 
 
-def _print_finding(console: Console, finding: Finding, extent: Extent, _: Translator) -> None:
-    verdict = finding.worst
+def _print_verdict(console: Console, group: VerdictGroup, extent: Extent, _: Translator) -> None:
+    verdict = group.worst
     console.print()
     level = Text(set_cell_size(phrases.level(verdict.level, _), 9), f"bold {_COLOURS[verdict.level]}")
-    notes = phrases.notes(finding, extent, _)
+    notes = phrases.notes(group, extent, _)
     heading = Text.assemble((printable(verdict.kind), "bold"), "  ", (notes, "dim"))
     print_hanging(console, level, heading)
     print_hanging(console, Text("  "), Text(printable(verdict.summary)))
@@ -75,6 +85,7 @@ def _print_finding(console: Console, finding: Finding, extent: Extent, _: Transl
 
 
 def print_hanging(console: Console, lead: Text, text: Text) -> None:
+    """Prints `lead` and then `text`, wrapped so that each later line starts where `lead` ends."""
     lines = text.divide(breaks(text.plain, console.width - lead.cell_len))
     for number, line in enumerate(lines):
         line.rstrip()
@@ -86,14 +97,14 @@ def _print_table(console: Console, table: Table, _: Translator) -> None:
     if not rows:
         return
     grid = rich.table.Table(box=None, pad_edge=False, header_style="dim")
-    for heading in table.kind.labels:
+    for heading in table.row_type.labels:
         grid.add_column(_(heading), overflow="fold")
-    for heading in table.kind.figures:
+    for heading in table.row_type.figures:
         grid.add_column(_(heading), justify="right", no_wrap=True)
     for row in rows:
         grid.add_row(*(Text(printable(cell)) for cell in row))
     console.print()
-    console.print(_(table.kind.title), style="bold")
+    console.print(_(table.row_type.title), style="bold")
     console.print(Padding.indent(grid, 2))
     if more:
         console.print("  " + _("and {count:,} more", count=more), style="dim")

@@ -1,4 +1,4 @@
-"""Where lines end. English breaks at spaces, and Japanese between most of its characters."""
+"""Wraps text to a width in terminal columns: English at spaces, and Japanese between most characters."""
 
 import re
 from itertools import pairwise
@@ -9,12 +9,12 @@ _JAPANESE = "\u3000-\u9fff\uff00-\uff60"
 _KATAKANA = "\u30a1-\u30fa\u30fc"
 _OPENING = "「『（"
 _NEVER_FIRST = "、。・」』ーっゃゅょ々）：；！？"
-#: What stays on one line: a word in Latin letters or katakana, or one other character, with its punctuation.
+#: Matches text that is not split: a Latin or katakana word, or one other character, with its punctuation.
 _PIECE = re.compile(rf"[{_OPENING}]*(?:[^ {_JAPANESE}]+|[{_KATAKANA}]+|[^ ])[{_NEVER_FIRST}]*")
 
 
 def breaks(text: str, width: int) -> list[int]:
-    """Where each line after the first begins. A piece wider than a line is cut."""
+    """Returns the index at which each line after the first begins. A word wider than a line is split."""
     starts = [0]
     for piece in _PIECE.finditer(text):
         if cell_len(text[starts[-1] : piece.end()]) <= width:
@@ -28,4 +28,5 @@ def breaks(text: str, width: int) -> list[int]:
 
 
 def wrap(text: str, width: int) -> list[str]:
+    """Returns the text as lines of at most `width` columns."""
     return [text[start:end].rstrip() for start, end in pairwise((0, *breaks(text, width), len(text)))]

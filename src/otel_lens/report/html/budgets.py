@@ -1,4 +1,4 @@
-"""Time budgets as bars: where the time of a workload's spans, or of one span, went."""
+"""Lays out time budgets as stacked bars, which show where the time of one span or many went."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -7,12 +7,13 @@ from typing import NamedTuple
 from otel_lens.lang import message
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
-from otel_lens.report.html.names import OTHERS
+from otel_lens.report.tables import OTHERS
 from otel_lens.semconv.timeline import PART
 
 KEPT_WORKLOADS = 1000
 SHOWN_WORKLOADS = 12
 
+#: The name of each part of a time budget. The keys are also the CSS classes that colour the parts.
 PARTS = {
     "cpu": message("Computing"),
     "runqueue": message("Waiting for a CPU"),
@@ -29,15 +30,17 @@ PARTS = {
 
 
 class Slice(NamedTuple):
+    """One part of a time budget, placed in its bar."""
+
     part: str
     seconds: float
-    #: Percentages of the whole.
+    #: Its left edge and width, as percentages of the bar.
     left: float
     width: float
 
 
 def slices(parts: Mapping[str, object]) -> list[Slice]:
-    """The largest first."""
+    """Returns a bar's slices, largest first, given seconds by part. Implausible values are skipped."""
     known = {part: time for part, time in parts.items() if isinstance(time, int | float) and 0 < time < 1e30}
     whole, left, result = sum(known.values()), 0.0, []
     for part, time in sorted(known.items(), key=lambda item: -item[1]):
@@ -46,7 +49,9 @@ def slices(parts: Mapping[str, object]) -> list[Slice]:
     return result
 
 
-class Budgets:
+class WorkloadBudgets:
+    """Sums the time of each workload's application spans, by part."""
+
     def __init__(self) -> None:
         self._workloads: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
 
@@ -58,6 +63,6 @@ class Budgets:
             self._workloads[name][part if part in PARTS else "other"] += point.value
 
     def largest(self) -> list[tuple[str, float, list[Slice]]]:
-        """Workloads, each with its seconds and their parts."""
+        """Returns the name, total seconds and slices of the workloads with the most time, largest first."""
         every = [(name, sum(parts.values()), slices(parts)) for name, parts in self._workloads.items()]
         return sorted(every, key=lambda one: -one[1])[:SHOWN_WORKLOADS]

@@ -1,4 +1,4 @@
-"""How long events took over the whole recording: a few series of each histogram, on one axis."""
+"""Lays out the latency histograms, which show how long events took over the whole recording."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,18 +6,21 @@ from typing import NamedTuple
 from otel_lens.lang import Translator
 from otel_lens.model import Totals
 from otel_lens.model.text import seconds
-from otel_lens.report.html import names
 from otel_lens.report.html.axes import Tick
-from otel_lens.report.html.charts import LATENCY_SERIES, heaviest, is_used
-from otel_lens.report.html.timeline import SECOND_NS, Timeline
+from otel_lens.report.html.charts import LATENCY_SERIES, has_data, largest_series
+from otel_lens.report.html.labels import chart_order, chart_title, is_minor, series_labels
+from otel_lens.report.html.series import SECOND_NS, SeriesStore
+from otel_lens.report.tables import OTHERS
 from otel_lens.semconv.common import BOUNDS_NS
 
-_BUCKETS_A_DECADE = 3
-#: So that one slow event among a million can be seen.
+_BUCKETS_PER_DECADE = 3
+#: The least height of a bar, in percent, so that one slow event among a million can be seen.
 _LOWEST_BAR = 7
 
 
 class Bar(NamedTuple):
+    """One bucket as it is drawn. Its position and size are percentages."""
+
     left: float
     width: float
     height: float
@@ -26,36 +29,44 @@ class Bar(NamedTuple):
     note: str
 
 
-class Spread(NamedTuple):
+class Distribution(NamedTuple):
+    """One series of a histogram: its label, its count and percentiles in words, and its bars."""
+
     label: str
     figures: str
     bars: list[Bar]
 
 
 class Histogram(NamedTuple):
+    """The largest series of one metric, drawn above a shared axis."""
+
     title: str
     subject: str
-    spreads: list[Spread]
+    distributions: list[Distribution]
     ticks: list[Tick]
 
 
-def histograms(timeline: Timeline, _: Translator) -> Iterator[Histogram]:
-    for track in sorted(timeline.tracks.values(), key=lambda track: names.place(track.metric)):
-        if track.metric.instrument != "histogram" or names.is_minor(track.metric):
+def histograms(store: SeriesStore, _: Translator) -> Iterator[Histogram]:
+    """Yields a histogram for each latency metric that has events, except those with minor charts."""
+    for metric_series in sorted(
+        store.by_metric.values(), key=lambda metric_series: chart_order(metric_series.metric)
+    ):
+        if metric_series.metric.instrument != "histogram" or is_minor(metric_series.metric):
             continue
-        keys, others = heaviest(track, track.series, LATENCY_SERIES)
-        subject, labels = names.labels(track, keys, whole=is_used(others))
-        rows = [(label, track.series[key].whole) for label, key in zip(labels, keys, strict=True)]
-        if is_used(others):
-            rows.append((_(names.OTHERS), others.whole))
+        keys, others = largest_series(metric_series, metric_series.series, LATENCY_SERIES)
+        subject, labels = series_labels(metric_series, keys, in_full=has_data(others))
+        rows = [(label, metric_series.series[key].whole) for label, key in zip(labels, keys, strict=True)]
+        if has_data(others):
+            rows.append((_(OTHERS), others.whole))
         if filled := [n for _label, totals in rows for n, events in enumerate(totals.buckets) if events]:
             shown = range(max(min(filled) - 2, 0), min(max(filled) + 2, len(BOUNDS_NS)) + 1)
-            spreads = [_spread(label, totals, shown, _) for label, totals in rows]
-            yield Histogram(names.title(track.metric, _), subject, spreads, _ticks(shown))
+            distributions = [_distribution(label, totals, shown, _) for label, totals in rows]
+            yield Histogram(chart_title(metric_series.metric, _), subject, distributions, _ticks(shown))
 
 
 def _ticks(shown: range) -> list[Tick]:
-    every = _BUCKETS_A_DECADE * (1 if len(shown) <= 15 else 2)
+    """Returns a tick for each power of ten in the buckets shown, or every other one if there are many."""
+    every = _BUCKETS_PER_DECADE * (1 if len(shown) <= 15 else 2)
     return [
         Tick(100 * (n + 1 - shown.start) / len(shown), seconds(BOUNDS_NS[n] / SECOND_NS))
         for n in shown[:-1]
@@ -63,7 +74,7 @@ def _ticks(shown: range) -> list[Tick]:
     ]
 
 
-def _spread(label: str, totals: Totals, shown: range, _: Translator) -> Spread:
+def _distribution(label: str, totals: Totals, shown: range, _: Translator) -> Distribution:
     edges = [edge / SECOND_NS for edge in (0, *BOUNDS_NS, max(totals.longest_ns, BOUNDS_NS[-1]))]
     p50, p99 = (totals.percentile(percent) / SECOND_NS for percent in (50, 99))
     width, bars = 100 / len(shown), []
@@ -77,4 +88,4 @@ def _spread(label: str, totals: Totals, shown: range, _: Translator) -> Spread:
                 Bar((n - shown.start + 0.06) * width, 0.88 * width, height, edges[n + 1] >= p99, note)
             )
     figures = _("{count:,} in all, median {p50:time}, p99 {p99:time}", count=totals.count, p50=p50, p99=p99)
-    return Spread(label, figures, bars)
+    return Distribution(label, figures, bars)

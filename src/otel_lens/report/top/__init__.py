@@ -1,1 +1,1 @@
-"""The live view: `board` gathers records, `layout` makes lines of them, and `screen` shows those."""
+"""The live view: `board` collects records, `layout` turns them into lines, and `screen` draws the lines."""

@@ -1,32 +1,36 @@
-"""The last minute of records. Time is whole seconds since watching began, and the caller tells it."""
+"""Holds the last minute of records for `top`.
+
+The caller passes the time as `now`, in whole seconds since watching began.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from otel_lens.lang import message
 from otel_lens.model import Totals, Verdict
 from otel_lens.model.records import Point, Record
 from otel_lens.model.verdict import SEVERITY
+from otel_lens.report import catalog
 from otel_lens.report.extent import Extent
-from otel_lens.report.findings import Finding, Findings
-from otel_lens.report.top.columns import PANELS, Column, Panel
+from otel_lens.report.tables import OTHERS
+from otel_lens.report.top.columns import Column, Panel
+from otel_lens.report.verdict_groups import VerdictGroup, VerdictGroups
 from otel_lens.semconv.agent import PROBE_STATUS
 from otel_lens.semconv.common import DROP_REASON, DROPPED, PROBE
 
 KEPT_S = 60
-#: Figures are taken over this long, as verdicts are. A nearly idle process's CPU time comes no oftener.
+#: Figures cover this long, as verdicts do. A nearly idle process's CPU time arrives only this often.
 RECENT_S = 10
 KEPT_ROWS = 1000
-KEPT_PASSING = 200
-OTHERS = message("(others)")
+#: The limit on verdicts that belong to no open incident. The least severe go first.
+KEPT_VERDICTS = 200
 
-#: An idle GPU is sampled only every few seconds.
+#: A gauge's sample is shown for this long, because an idle device is sampled only every few seconds.
 _LEVEL_LASTS_S = 7
 
 
-class History:
-    """One cell's values by second."""
+class CellHistory:
+    """The values behind one cell of a panel, by second."""
 
     def __init__(self, column: Column) -> None:
         self._column = column
@@ -34,33 +38,38 @@ class History:
         self._events: dict[int, Totals] = {}
 
     def add(self, point: Point, now: int) -> None:
-        value, shows = point.value, self._column.shows
-        lasted_s = 1 if shows in ("level", "faults") else max((point.time_ns - point.start_ns) / 1e9, 0.5)
+        """Spreads a point evenly over the seconds that it covers, which end at `now`."""
+        value, statistic = point.value, self._column.statistic
+        lasted_s = (
+            1 if statistic in ("level", "failures") else max((point.time_ns - point.start_ns) / 1e9, 0.5)
+        )
         amount = (
-            (value.busy_ns / 1e9 if shows == "busy" else value.count) if isinstance(value, Totals) else value
+            (value.busy_ns / 1e9 if statistic == "busy" else value.count)
+            if isinstance(value, Totals)
+            else value
         )
         for second in range(now - min(max(round(lasted_s), 1), KEPT_S) + 1, now + 1):
-            if isinstance(value, Totals) and shows == "p99":
+            if isinstance(value, Totals) and statistic == "p99":
                 self._events.setdefault(second, Totals()).add(value)
             else:
                 self._values[second] = self._values.get(second, 0) + amount / lasted_s
 
     def forget_before(self, second: int) -> bool:
-        """Whether anything is left."""
+        """Drops the values from before that second, and returns whether any are left."""
         for kept in self._values, self._events:
             while kept and (oldest := next(iter(kept))) < second:
                 del kept[oldest]
         return bool(self._values or self._events)
 
     def over(self, last: int, seconds: int) -> float | None:
-        """The figure for the seconds that end with `last`. None if nothing happened."""
+        """Returns the column's figure for the `seconds` that end with `last`, or None if all was idle."""
         period = range(last, last - seconds, -1)
-        if self._column.shows == "level":
+        if self._column.statistic == "level":
             period = range(last, last - _LEVEL_LASTS_S, -1)
             return next((self._values[second] for second in period if second in self._values), None)
-        if self._column.shows == "faults":
+        if self._column.statistic == "failures":
             return sum(self._values.values()) or None
-        if self._column.shows == "p99":
+        if self._column.statistic == "p99":
             totals = Totals()
             for second in self._events.keys() & period:
                 totals.add(self._events[second])
@@ -68,31 +77,35 @@ class History:
         return sum(self._values.get(second, 0) for second in period) / seconds or None
 
 
-Row = dict[Column, History]
+#: The cells of one row of a panel.
+PanelRow = dict[Column, CellHistory]
 
 
 @dataclass(slots=True)
-class _Passing:
+class _RecentVerdict:
     verdict: Verdict
     second: int
 
 
 class Board:
+    """Collects what `top` shows: the panels' rows, the verdicts, and the agent's own troubles."""
+
     def __init__(self) -> None:
-        self.rows: dict[Panel, dict[str, Row]] = {panel: {} for panel in PANELS}
-        #: Since the start, by probe and reason.
+        self.rows: dict[Panel, dict[str, PanelRow]] = {panel: {} for panel in catalog.panels()}
+        #: What the agent has dropped since the start, by probe and reason.
         self.dropped: Counter[tuple[str, str]] = Counter()
-        #: Why each probe that sees only part of its signal does so.
+        #: The probes that see only some of their events, each with the reason.
         self.limited: dict[str, str] = {}
         self.extent = Extent()
         self._columns: defaultdict[str, list[tuple[Panel, Column]]] = defaultdict(list)
-        for panel in PANELS:
+        for panel in self.rows:
             for column in panel.columns:
                 self._columns[column.metric.name].append((panel, column))
         #: Each open incident's verdicts.
         self._open: dict[str, list[Verdict]] = {}
-        #: The latest of each verdict that no closing will follow, the oldest first.
-        self._passing: dict[Hashable, _Passing] = {}
+        #: Closed incidents, and the latest of each verdict outside an incident, oldest first. They expire.
+        self._recent: dict[Hashable, _RecentVerdict] = {}
+        #: The latest collection of metrics: its Unix time in nanoseconds, and the second that it is shown at.
         self._collection = 0, 0
 
     def add(self, record: Record, now: int) -> None:
@@ -106,22 +119,24 @@ class Board:
             self._add_point(record, self._collection[1])
 
     def forget(self, now: int) -> None:
+        """Drops values, rows and verdicts that are over a minute old. Open incidents stay."""
         for rows in self.rows.values():
             for name, row in list(rows.items()):
                 if not sum(history.forget_before(now - KEPT_S) for history in row.values()):
                     del rows[name]
-        self._passing = {key: one for key, one in self._passing.items() if one.second >= now - KEPT_S}
+        self._recent = {key: one for key, one in self._recent.items() if one.second >= now - KEPT_S}
 
     def latest(self, now: int) -> int:
-        """The last second whose metrics are in. A second with no activity may have none."""
+        """Returns the last second whose metrics have arrived. An idle second may have none."""
         return max(self._collection[1], now - 1)
 
-    def findings(self) -> list[Finding]:
-        findings = Findings()
-        for verdicts in (*self._open.values(), [one.verdict for one in self._passing.values()]):
+    def verdict_groups(self) -> list[VerdictGroup]:
+        """Returns the open incidents and recent verdicts, in the order in which they are shown."""
+        groups = VerdictGroups()
+        for verdicts in (*self._open.values(), [one.verdict for one in self._recent.values()]):
             for verdict in verdicts:
-                findings.add(verdict)
-        return findings.in_order()
+                groups.add(verdict)
+        return groups.in_order()
 
     def _add_verdict(self, verdict: Verdict, now: int) -> None:
         if verdict.incident_id and verdict.incident_state != "closed":
@@ -129,10 +144,10 @@ class Board:
             return
         self._open.pop(verdict.incident_id or "", None)
         key = verdict.incident_id or (verdict.kind, verdict.owner.workload, verdict.case, verdict.level)
-        self._passing.pop(key, None)
-        self._passing[key] = _Passing(verdict, now)
-        if len(self._passing) > KEPT_PASSING:
-            del self._passing[min(self._passing, key=lambda key: SEVERITY[self._passing[key].verdict.level])]
+        self._recent.pop(key, None)
+        self._recent[key] = _RecentVerdict(verdict, now)
+        if len(self._recent) > KEPT_VERDICTS:
+            del self._recent[min(self._recent, key=lambda key: SEVERITY[self._recent[key].verdict.level])]
 
     def _add_point(self, point: Point, now: int) -> None:
         if point.metric is DROPPED and not isinstance(point.value, Totals):
@@ -145,11 +160,11 @@ class Board:
             elif self.limited.get(probe) == reason:
                 del self.limited[probe]
         for panel, column in self._columns.get(point.metric.name, ()):
-            if column.takes(point):
-                rows, name = self.rows[panel], panel.name(point)
+            if column.accepts(point):
+                rows, name = self.rows[panel], panel.row_name(point)
                 if not name or (name not in rows and len(rows) >= KEPT_ROWS):
                     name = OTHERS
                 row = rows.setdefault(name, {})
                 if column not in row:
-                    row[column] = History(column)
+                    row[column] = CellHistory(column)
                 row[column].add(point, now)

@@ -1,4 +1,4 @@
-"""The live view as lines: a heading, then open verdicts, tables, and what the agent cannot see."""
+"""Lays out `top` as lines: a heading, then open verdicts, panels, and what the agent cannot see."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,16 +11,16 @@ from otel_lens.lang import Translator
 from otel_lens.model import LensError, Level, Verdict
 from otel_lens.model.text import printable
 from otel_lens.report import phrases
-from otel_lens.report.findings import Finding
 from otel_lens.report.top.board import RECENT_S, Board
 from otel_lens.report.top.grid import Grid
-from otel_lens.report.top.lines import Line, Piece, hanging, width_of
+from otel_lens.report.top.lines import Line, Segment, hanging, width_of
+from otel_lens.report.verdict_groups import VerdictGroup
 
 SHOWN_ALARMS = 20
 SHOWN_NOTES = 5
 
-_WIDEST_PROSE = 120
-_FEWEST_ROWS = 4
+_MAX_PROSE_WIDTH = 120
+_MIN_ROWS = 4
 _NAME_WIDTHS = 14, 42
 
 
@@ -33,41 +33,52 @@ class Watching(NamedTuple):
 
 
 class Frame(NamedTuple):
-    #: These stay in place while the body scrolls.
+    """Everything that `top` shows at one moment, before scrolling."""
+
+    #: The lines that stay in place while the body scrolls.
     heading: list[Line]
     body: list[Line]
-    #: Whether verdicts need more than their share of the screen.
+    #: Whether the verdicts, written in full, need more than half of the screen.
     crowded: bool
 
 
 class Layout:
+    """Turns the contents of a board into frames."""
+
     def __init__(self, board: Board, watching: Watching, _: Translator) -> None:
         self._board, self._watching, self._ = board, watching, _
 
     def frame(self, now: int, messages: Sequence[str], width: int, height: int, in_full: bool) -> Frame:
-        """Verdicts past half of the height get a line each, unless `in_full`. Tables share the rest."""
-        findings, prose = self._board.findings(), min(width, _WIDEST_PROSE)
-        alarms = [finding for finding in findings if finding.worst.level != "ok"]
+        """Returns the frame for a terminal of this size. `messages` are the log lines to show.
+
+        Verdicts past half of the height get one line each, unless `in_full`. Panels share the rest.
+        """
+        groups, prose = self._board.verdict_groups(), min(width, _MAX_PROSE_WIDTH)
+        alarms = [group for group in groups if group.worst.level != "ok"]
         heading = self._heading(alarms, bool(messages), width)
-        whole = [self._verdict(finding, prose) for finding in alarms[:SHOWN_ALARMS]]
+        whole = [self._verdict(group, prose) for group in alarms[:SHOWN_ALARMS]]
         fitting = max(sum(lines <= height // 2 for lines in accumulate(map(len, whole))), 1)
         body = [line for lines in (whole if in_full else whole[:fitting]) for line in lines]
         if (crowded := fitting < len(whole)) and not in_full:
-            body += [[], *(self._brief(finding, width) for finding in alarms[fitting:SHOWN_ALARMS])]
+            body += [[], *(self._brief(group, width) for group in alarms[fitting:SHOWN_ALARMS])]
         if more := len(alarms[SHOWN_ALARMS:]):
-            body += [[], [Piece(self._("And {count:,} more.", count=more), "faint")]]
+            body += [[], [Segment(self._("And {count:,} more.", count=more), "faint")]]
         body += self._tables(alarms, now, width, height - len(heading) - len(body))
-        notes = sorted((one for one in findings if one.worst.level == "ok"), key=lambda one: -one.began_ns)
-        body += [line for finding in notes[:SHOWN_NOTES] for line in self._verdict(finding, prose)]
-        return Frame(heading, body + self._own_state(messages, prose), crowded)
+        notes = sorted((one for one in groups if one.worst.level == "ok"), key=lambda one: -one.began_ns)
+        body += [line for group in notes[:SHOWN_NOTES] for line in self._verdict(group, prose)]
+        return Frame(heading, body + self._footer(messages, prose), crowded)
 
-    def _heading(self, alarms: list[Finding], messages: bool, width: int) -> list[Line]:
+    def _heading(self, alarms: list[VerdictGroup], messages: bool, width: int) -> list[Line]:
+        """Returns the count of open problems, and a second line if the agent itself has trouble."""
         _, watching = self._, self._watching
         headline = phrases.headline(alarms, Counter(), True, _)
-        parts = [Piece(text, level or "plain") for text, level in headline]
-        first = [Piece("otel-lens: ", "bold"), *(parts if alarms else [Piece(_("no open problems"), "ok")])]
+        parts = [Segment(text, level or "plain") for text, level in headline]
+        first = [
+            Segment("otel-lens: ", "bold"),
+            *(parts if alarms else [Segment(_("no open problems"), "ok")]),
+        ]
         if (spare := width - width_of(first) - cell_len(target := printable(watching.target))) >= 2:
-            first.append(Piece(" " * spare + target, "faint"))
+            first.append(Segment(" " * spare + target, "faint"))
         troubles = []
         if watching.failures:
             troubles.append(_("Probes off: {names}", names=", ".join(watching.failures)))
@@ -77,33 +88,36 @@ class Layout:
             troubles.append(_("Messages below"))
         return [first, *(hanging([], "   ".join(troubles), "caution", width) if troubles else ())]
 
-    def _lead(self, verdict: Verdict) -> Line:
+    def _level_and_kind(self, verdict: Verdict) -> Line:
         level = phrases.level(verdict.level, self._)
-        return [Piece(f"{level}  ", verdict.level), Piece(f"{verdict.kind}  ", "bold")]
+        return [Segment(f"{level}  ", verdict.level), Segment(f"{verdict.kind}  ", "bold")]
 
-    def _brief(self, finding: Finding, width: int) -> Line:
-        lead, summary = self._lead(finding.worst), printable(finding.worst.summary)
+    def _brief(self, group: VerdictGroup, width: int) -> Line:
+        """Returns a verdict cut to one line."""
+        lead, summary = self._level_and_kind(group.worst), printable(group.worst.summary)
         room = max(width - width_of(lead), 1)
         return [
             *lead,
-            Piece(summary if cell_len(summary) <= room else f"{set_cell_size(summary, room - 1)}…"),
+            Segment(summary if cell_len(summary) <= room else f"{set_cell_size(summary, room - 1)}…"),
         ]
 
-    def _verdict(self, finding: Finding, width: int) -> list[Line]:
-        _, verdict, lead = self._, finding.worst, self._lead(finding.worst)
-        notes = phrases.notes(finding, self._board.extent, _)
+    def _verdict(self, group: VerdictGroup, width: int) -> list[Line]:
+        """Returns a verdict in full, after a blank line."""
+        _, verdict, lead = self._, group.worst, self._level_and_kind(group.worst)
+        notes = phrases.notes(group, self._board.extent, _)
         if width_of(lead) + cell_len(notes) <= width:
-            lines = [[], [*lead, Piece(notes, "faint")]]
+            lines = [[], [*lead, Segment(notes, "faint")]]
         else:
-            lines = [[], lead, *hanging([Piece("  ")], notes, "faint", width)]
-        lines += hanging([Piece("  ")], verdict.summary, "plain", width)
+            lines = [[], lead, *hanging([Segment("  ")], notes, "faint", width)]
+        lines += hanging([Segment("  ")], verdict.summary, "plain", width)
         if verdict.next_step and verdict.incident_state != "closed":
-            lines += hanging([Piece("  " + _("Next: "), "accent")], verdict.next_step, "plain", width)
+            lines += hanging([Segment("  " + _("Next: "), "accent")], verdict.next_step, "plain", width)
         return lines
 
-    def _tables(self, alarms: list[Finding], now: int, width: int, height: int) -> list[Line]:
+    def _tables(self, alarms: list[VerdictGroup], now: int, width: int, height: int) -> list[Line]:
+        """Returns the panels that have rows, with as many rows each as the height allows."""
         alarmed: dict[str, Level] = {}
-        for verdict in sorted((finding.worst for finding in alarms), key=lambda one: one.level == "warning"):
+        for verdict in sorted((group.worst for group in alarms), key=lambda one: one.level == "warning"):
             alarmed |= dict.fromkeys((verdict.owner.workload.name, *verdict.culprit), verdict.level)
         latest = self._board.latest(now)
         grids = [
@@ -111,17 +125,18 @@ class Layout:
         ]
         if not grids:
             return [[], *hanging([], self._("No activity in the last minute."), "faint", width)]
-        most = max(height, _FEWEST_ROWS)
-        while most > _FEWEST_ROWS and sum(2 + min(len(grid.names), most + 1) for grid in grids) > height:
-            most -= 1
-        longest = max(cell_len(printable(name)) for grid in grids for name in grid.names[: most + 1]) + 2
+        max_rows = max(height, _MIN_ROWS)
+        while max_rows > _MIN_ROWS and sum(2 + min(len(grid.names), max_rows + 1) for grid in grids) > height:
+            max_rows -= 1
+        longest = max(cell_len(printable(name)) for grid in grids for name in grid.names[: max_rows + 1]) + 2
         name_width = max(min(longest, _NAME_WIDTHS[1], width * 2 // 5), _NAME_WIDTHS[0])
         lines: list[Line] = []
-        for grid in grids:  # one more row takes no more room than saying that there is one
-            lines += [[], *grid.lines(width, name_width, most + (len(grid.names) == most + 1))]
+        for grid in grids:  # A single extra row is shown, as "and 1 more" would take a line too.
+            lines += [[], *grid.lines(width, name_width, max_rows + (len(grid.names) == max_rows + 1))]
         return lines
 
-    def _own_state(self, messages: Sequence[str], width: int) -> list[Line]:
+    def _footer(self, messages: Sequence[str], width: int) -> list[Line]:
+        """Returns the agent's troubles and log lines, how to read the figures, and which probes are on."""
         _, watching = self._, self._watching
         troubles = [
             *(
@@ -140,7 +155,7 @@ class Layout:
         )
         probes = _("Probes on: {names}", names=", ".join(sorted(watching.probes)))
         lines = [
-            line for text in troubles for line in hanging([Piece("! ", "caution")], text, "plain", width)
+            line for text in troubles for line in hanging([Segment("! ", "caution")], text, "plain", width)
         ]
         limits = (
             f"{_('The {probe} probe is limited.', probe=name)} {why}"

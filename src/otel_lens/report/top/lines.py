@@ -11,20 +11,25 @@ from otel_lens.report.wrapping import wrap
 Style = Literal["plain", "bold", "faint", "accent", "ok", "caution", "warning"]
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
+    """A run of text in one style."""
+
     text: str
     style: Style = "plain"
 
 
-Line = list[Piece]
+Line = list[Segment]
 
 
 def width_of(line: Line) -> int:
-    return sum(cell_len(piece.text) for piece in line)
+    return sum(cell_len(segment.text) for segment in line)
 
 
 def fitted(text: str, width: int, *, right: bool = False) -> str:
-    """Exactly that wide. What is too long loses its middle, as names tend to differ at their ends."""
+    """Returns the text padded or cut to exactly `width` columns.
+
+    Text that is too long loses its middle, because names tend to differ at their ends.
+    """
     if cell_len(text) > width:
         tail = set_cell_size(text[::-1], (width - 1) // 2)[::-1]
         return f"{set_cell_size(text, width // 2)}…{tail}"
@@ -33,12 +38,15 @@ def fitted(text: str, width: int, *, right: bool = False) -> str:
 
 
 def hanging(lead: Line, text: str, style: Style, width: int) -> list[Line]:
-    """The text wrapped, with every line starting where the lead ends. What is in backticks is bold."""
+    """Returns `lead` and the wrapped text, with every line starting where `lead` ends.
+
+    Text between backticks is bold.
+    """
     indent, quotes = width_of(lead), 0
     lines: list[Line] = []
     for line in wrap(printable(text), max(width - indent, 10)):
-        lines.append([Piece(" " * indent)] if lines else [*lead])
+        lines.append([Segment(" " * indent)] if lines else [*lead])
         for part in re.split("(`)", line):
             quotes += part == "`"
-            lines[-1].append(Piece(part, "faint" if part == "`" else "bold" if quotes % 2 else style))
+            lines[-1].append(Segment(part, "faint" if part == "`" else "bold" if quotes % 2 else style))
     return lines

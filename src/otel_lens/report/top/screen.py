@@ -1,4 +1,4 @@
-"""The terminal: drawing, keys and resizing. curses gives it back as it was, on Ctrl-Z too."""
+"""Draws `top` with curses, and handles keys and resizing. curses restores the terminal, on Ctrl-Z too."""
 
 import contextlib
 import curses
@@ -17,7 +17,7 @@ from otel_lens.model.records import Record
 from otel_lens.report.top.board import Board
 from otel_lens.report.top.grid import BARS
 from otel_lens.report.top.layout import Frame, Layout, Watching
-from otel_lens.report.top.lines import Line, Piece, Style
+from otel_lens.report.top.lines import Line, Segment, Style
 
 KEPT_MESSAGES = 20
 
@@ -29,23 +29,26 @@ _COLOURS: dict[Style, int] = {
     "warning": curses.COLOR_RED,
 }
 _IN_ASCII = str.maketrans(BARS + "µ…×↑↓", "_.:-=+*#u~x^v")
-_INSTEAD = "`otel-lens agent --duration 60 --output FILE`, and then `otel-lens report FILE`"
+_WITHOUT_TOP = "`otel-lens agent --duration 60 --output FILE`, and then `otel-lens report FILE`"
 
 
 def require_terminal() -> None:
+    """Raises `LensError` unless input and output are a terminal that can move its cursor."""
     if not (os.isatty(0) and os.isatty(1)):
-        raise LensError("`otel-lens top` needs a terminal", f"Without one, use {_INSTEAD}")
+        raise LensError("`otel-lens top` needs a terminal", f"Without one, use {_WITHOUT_TOP}")
     with contextlib.suppress(curses.error):
         curses.setupterm()
         if curses.tigetstr("cup"):
             return
     raise LensError(
         f"`otel-lens top` cannot draw on a terminal of type {os.environ.get('TERM', '')!r}",
-        f"Set TERM=xterm-256color, or use {_INSTEAD}",
+        f"Set TERM=xterm-256color, or use {_WITHOUT_TOP}",
     )
 
 
-class _Messages(logging.Handler):
+class _LogCapture(logging.Handler):
+    """Keeps the latest log records, which would spoil the screen if they were printed."""
+
     def __init__(self) -> None:
         super().__init__()
         self.records: deque[logging.LogRecord] = deque(maxlen=KEPT_MESSAGES)
@@ -55,7 +58,7 @@ class _Messages(logging.Handler):
 
     @contextlib.contextmanager
     def diverted(self) -> Iterator[None]:
-        """Log lines come here meanwhile, and go their usual way afterwards."""
+        """Captures log records while the block runs, then passes those kept to the usual handlers."""
         root = logging.getLogger()
         usual, root.handlers = root.handlers, [self]
         try:
@@ -67,19 +70,19 @@ class _Messages(logging.Handler):
 
 
 class Screen:
-    """`add` and `close` may be called from other threads than `show`."""
+    """The interactive display. `add` and `close` may be called from other threads than `show`."""
 
     def __init__(self, _: Translator) -> None:
         self._ = _
         self._board, self._lock = Board(), threading.Lock()
-        self._messages = _Messages()
+        self._messages = _LogCapture()
         self._began = time.monotonic()
         self._closed = False
         self._scrolled = 0
         self._in_full = False
 
     def start_clock(self) -> None:
-        """Call it as watching begins, so that each tick's metrics come just after a second has begun."""
+        """Restarts the clock. Call it as watching begins, so that metrics arrive just after each second."""
         self._began = time.monotonic()
 
     def add(self, record: Record) -> None:
@@ -90,8 +93,8 @@ class Screen:
         self._closed = True
 
     def show(self, watching: Watching) -> None:
-        """Until the user quits, the terminal goes away, or `close`."""
-        with self._messages.diverted(), contextlib.suppress(curses.error):  # a lost terminal cannot be reset
+        """Runs the display until the user quits, the terminal goes away, or `close` is called."""
+        with self._messages.diverted(), contextlib.suppress(curses.error):  # A lost terminal cannot be reset.
             curses.wrapper(self._loop, Layout(self._board, watching, self._))
 
     def _loop(self, window: curses.window, layout: Layout) -> None:
@@ -114,7 +117,7 @@ class Screen:
             elif key == curses.KEY_RESIZE:
                 drawn = None
             elif key != curses.ERR:
-                self._scrolled += _steps(key, height - len(frame.heading) - 2, len(frame.body))
+                self._scrolled += _scroll_distance(key, height - len(frame.heading) - 2, len(frame.body))
                 window.clearok(key == ord("L") & 0x1F)
                 self._draw(window, frame, styles)
 
@@ -123,25 +126,28 @@ class Screen:
         room = max(height - len(frame.heading) - 1, 0)
         self._scrolled = max(min(self._scrolled, len(frame.body) - room), 0)
         body = frame.body[self._scrolled : self._scrolled + room]
-        keys = [Piece("q ", "accent"), Piece(_("quit"), "faint")]
+        keys = [Segment("q ", "accent"), Segment(_("quit"), "faint")]
         if frame.crowded:
             keys += [
-                Piece("  v ", "accent"),
-                Piece(_("less") if self._in_full else _("all next steps"), "faint"),
+                Segment("  v ", "accent"),
+                Segment(_("less") if self._in_full else _("all next steps"), "faint"),
             ]
         if len(frame.body) > room:
             below = len(frame.body) - self._scrolled - room
             more = (
-                Piece(_("{count:#line} below", count=below), "bold") if below else Piece(_("scroll"), "faint")
+                Segment(_("{count:#line} below", count=below), "bold")
+                if below
+                else Segment(_("scroll"), "faint")
             )
-            keys += [Piece("  ↑↓ ", "accent"), more]
+            keys += [Segment("  ↑↓ ", "accent"), more]
         window.erase()
         for y, line in (*enumerate([*frame.heading, *body][: height - 1]), (height - 1, keys)):
             _put(window, y, line, width, styles)
         window.refresh()
 
 
-def _steps(key: int, page: int, whole: int) -> int:
+def _scroll_distance(key: int, page: int, whole: int) -> int:
+    """Returns how many lines a key scrolls down, which is negative for up and 0 for any other key."""
     for keys, steps in (
         ((curses.KEY_DOWN, ord("j")), 1),
         ((curses.KEY_UP, ord("k")), -1),
@@ -156,6 +162,7 @@ def _steps(key: int, page: int, whole: int) -> int:
 
 
 def _styles() -> dict[Style, int]:
+    """Hides the cursor, sets up colours if they are wanted, and returns each style's curses attributes."""
     styles: dict[Style, int] = {"bold": curses.A_BOLD, "faint": curses.A_DIM, "warning": curses.A_BOLD}
     with contextlib.suppress(curses.error):
         curses.curs_set(0)
@@ -169,11 +176,12 @@ def _styles() -> dict[Style, int]:
 
 
 def _put(window: curses.window, y: int, line: Line, width: int, styles: dict[Style, int]) -> None:
+    """Draws a line on row `y`, cut to the width, and in ASCII if the terminal does not take UTF-8."""
     x = 0
     for text, style in line:
         if window.encoding.lower() != "utf-8":
             text = text.translate(_IN_ASCII).encode("ascii", "replace").decode()
         text = set_cell_size(text, min(cell_len(text), width - x))
-        with contextlib.suppress(curses.error):  # as when it fills the last cell, or the terminal has shrunk
+        with contextlib.suppress(curses.error):  # Raised at the last cell, or if the terminal has shrunk.
             window.addstr(y, x, text, styles.get(style, 0))
         x += cell_len(text)

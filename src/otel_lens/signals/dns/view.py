@@ -1,15 +1,20 @@
-"""Each workload's lookups of each name."""
+"""How the report and the page show name lookups."""
 
 from collections import Counter
 
+from otel_lens.lang import Translator, message
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
-from otel_lens.report.tables import Row, by_cause, count, percentile
+from otel_lens.report.cells import by_cause, count, percentile
+from otel_lens.report.tables import TableRow
+from otel_lens.report.view import ChartTitles, View
 from otel_lens.semconv.common import ERROR_TYPE
 from otel_lens.semconv.dns import LOOKUP_DURATION, NAME
 
 
-class Name(Row):
+class LookupRow(TableRow):
+    """One workload's lookups of one name."""
+
     title = "Name lookups"
     metrics = (LOOKUP_DURATION,)
     labels = ("Workload", "Name")
@@ -32,6 +37,13 @@ class Name(Row):
     def weight(self) -> tuple[float, ...]:
         return self._errors.total(), self._lookups.busy_ns // 1000
 
-    def cells(self) -> tuple[str, ...]:
-        failed = by_cause(self._errors, self._)
+    def cells(self, _: Translator) -> tuple[str, ...]:
+        failed = by_cause(self._errors, _)
         return count(self._lookups.count), failed, percentile(self._lookups, 99)
+
+
+VIEW = View(
+    tables=(LookupRow,),
+    charts=ChartTitles(order=110, titles={LOOKUP_DURATION: message("Time to look up a name")}),
+    span_colours={"dns": "network"},
+)

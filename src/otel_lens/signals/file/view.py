@@ -1,15 +1,20 @@
-"""Each workload's operations on each mount."""
+"""How the report and the page show operations on files."""
 
 from collections import defaultdict
 
+from otel_lens.lang import Translator, message
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
-from otel_lens.report.tables import Row, count, percentile, volume
+from otel_lens.report.cells import count, percentile, volume
+from otel_lens.report.tables import TableRow
+from otel_lens.report.view import ChartTitles, View
 from otel_lens.semconv.common import ERROR_TYPE, IO_DIRECTION
 from otel_lens.semconv.file import CALLS, DURATION, IO, MOUNT_POINT
 
 
-class Mount(Row):
+class MountRow(TableRow):
+    """One workload's operations on one mount."""
+
     title = "Files"
     metrics = (IO, CALLS, DURATION)
     labels = ("Workload", "Mount")
@@ -29,13 +34,14 @@ class Mount(Row):
             self._calls.add(point.value)
         elif point.metric.name == IO.name:
             self._bytes[point.attributes.get(IO_DIRECTION)] += point.value
-        elif point.attributes.get(ERROR_TYPE, "ENOENT") != "ENOENT":  # programs search for files by opening
+        elif point.attributes.get(ERROR_TYPE, "ENOENT") != "ENOENT":
+            # A missing file is no failure, because programs search for files by trying to open them.
             self._failed += point.value
 
     def weight(self) -> tuple[float, ...]:
         return self._failed, self._calls.busy_ns // 1000
 
-    def cells(self) -> tuple[str, ...]:
+    def cells(self, _: Translator) -> tuple[str, ...]:
         return (
             volume(self._bytes["read"]),
             volume(self._bytes["write"]),
@@ -44,3 +50,17 @@ class Mount(Row):
             percentile(self._calls, 50),
             percentile(self._calls, 99),
         )
+
+
+VIEW = View(
+    tables=(MountRow,),
+    charts=ChartTitles(
+        order=80,
+        titles={
+            IO: message("File traffic"),
+            DURATION: message("File latency"),
+        },
+    ),
+    minor_charts=ChartTitles(order=70, titles={CALLS: message("Operations on files")}),
+    span_colours={"file": "disk"},
+)

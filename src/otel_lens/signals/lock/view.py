@@ -1,13 +1,18 @@
-"""Each workload's waits for locks."""
+"""How the report and the page show waits for locks."""
 
+from otel_lens.lang import Translator, message
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
 from otel_lens.model.text import seconds
-from otel_lens.report.tables import Row, count, percentile
+from otel_lens.report.cells import count, percentile
+from otel_lens.report.tables import TableRow
+from otel_lens.report.view import ChartTitles, View
 from otel_lens.semconv.lock import KIND, WAIT_DURATION
 
 
-class Locks(Row):
+class LockRow(TableRow):
+    """One workload's waits for one kind of lock."""
+
     title = "Lock waits"
     metrics = (WAIT_DURATION,)
     labels = ("Workload", "Lock")
@@ -27,5 +32,12 @@ class Locks(Row):
     def weight(self) -> tuple[float, ...]:
         return (self._waits.busy_ns // 1000,)
 
-    def cells(self) -> tuple[str, ...]:
+    def cells(self, _: Translator) -> tuple[str, ...]:
         return count(self._waits.count), seconds(self._waits.busy_ns / 1e9), percentile(self._waits, 99)
+
+
+VIEW = View(
+    tables=(LockRow,),
+    charts=ChartTitles(order=130, titles={WAIT_DURATION: message("Waiting for a lock")}),
+    span_colours={"lock": "lock"},
+)

@@ -1,15 +1,24 @@
-"""Each rank's calls into MPI."""
+"""How the report and the page show calls into MPI."""
 
+from otel_lens.lang import Translator, message
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
 from otel_lens.model.text import seconds, size
-from otel_lens.report.tables import NOTHING, Row, count
+from otel_lens.report.cells import NOTHING, count
+from otel_lens.report.tables import TableRow
+from otel_lens.report.view import ChartTitles, View
 from otel_lens.semconv import mpi
 from otel_lens.semconv.collectives import RANK
 from otel_lens.semconv.common import ERROR_TYPE
 
 
-class MpiCalls(Row):
+class MpiCallRow(TableRow):
+    """One rank's calls of one MPI operation.
+
+    Its data is marked `≤` if a buffer's capacity stood in for a message's size, and is `?` if a size is
+    unknown.
+    """
+
     title = "MPI calls"
     metrics = (mpi.CALLS, mpi.IO, mpi.TIME)
     labels = ("Workload", "Rank", "Call")
@@ -35,7 +44,7 @@ class MpiCalls(Row):
     def weight(self) -> tuple[float, ...]:
         return self._failed, self._sums[mpi.TIME.name]
 
-    def cells(self) -> tuple[str, ...]:
+    def cells(self, _: Translator) -> tuple[str, ...]:
         calls, data, time = self._sums.values()
         written = f"{'≤ ' * ('capacity' in self._sizings)}{size(data)}" if data else NOTHING
         return (
@@ -44,3 +53,17 @@ class MpiCalls(Row):
             seconds(time),
             "?" if "unknown" in self._sizings else written,
         )
+
+
+VIEW = View(
+    tables=(MpiCallRow,),
+    charts=ChartTitles(order=40, titles={mpi.TIME: message("Time in MPI calls")}),
+    minor_charts=ChartTitles(
+        order=40,
+        titles={
+            mpi.CALLS: message("Calls to MPI"),
+            mpi.IO: message("Data passed to MPI"),
+        },
+    ),
+    span_colours={"mpi": "network"},
+)

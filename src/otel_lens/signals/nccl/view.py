@@ -1,15 +1,20 @@
-"""Each rank's calls into NCCL."""
+"""How the report and the page show calls into NCCL."""
 
+from otel_lens.lang import Translator, message
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
 from otel_lens.model.text import seconds
-from otel_lens.report.tables import NOTHING, Row, count, volume
+from otel_lens.report.cells import NOTHING, count, volume
+from otel_lens.report.tables import TableRow
+from otel_lens.report.view import ChartTitles, View
 from otel_lens.semconv import nccl
 from otel_lens.semconv.collectives import RANK
 from otel_lens.semconv.common import ERROR_TYPE
 
 
-class NcclCalls(Row):
+class NcclCallRow(TableRow):
+    """One rank's calls of one NCCL operation."""
+
     title = "NCCL calls"
     metrics = (nccl.CALLS, nccl.IO, nccl.TIME)
     labels = ("Workload", "Rank", "Call")
@@ -33,6 +38,20 @@ class NcclCalls(Row):
     def weight(self) -> tuple[float, ...]:
         return self._failed, self._sums[nccl.IO.name]
 
-    def cells(self) -> tuple[str, ...]:
+    def cells(self, _: Translator) -> tuple[str, ...]:
         calls, data, time = self._sums.values()
         return count(calls), count(self._failed), seconds(time), volume(data)
+
+
+VIEW = View(
+    tables=(NcclCallRow,),
+    charts=ChartTitles(order=30, titles={nccl.TIME: message("Time in NCCL calls")}),
+    minor_charts=ChartTitles(
+        order=30,
+        titles={
+            nccl.CALLS: message("Calls to NCCL"),
+            nccl.IO: message("Data passed to NCCL"),
+        },
+    ),
+    span_colours={"nccl": "gpu_sync"},
+)

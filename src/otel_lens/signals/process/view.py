@@ -1,24 +1,29 @@
-"""Each workload's processes, and how they ended."""
+"""How the report and the page show execs and exits."""
 
 from collections import Counter
 
+from otel_lens.lang import Translator, message
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
 from otel_lens.model.text import seconds
-from otel_lens.report.tables import NOTHING, Row, by_cause, count
-from otel_lens.semconv.process import EXECS, LIFETIME, OUTCOME, SIGNAL
+from otel_lens.report.cells import NOTHING, by_cause, count
+from otel_lens.report.tables import TableRow
+from otel_lens.report.view import ChartTitles, View
+from otel_lens.semconv.process import EXECS, LIFETIME, OOM_KILLS, OUTCOME, SIGNAL
 
 
-class Processes(Row):
+class ProcessRow(TableRow):
+    """One workload's processes, and how they ended."""
+
     title = "Processes"
     metrics = (EXECS, LIFETIME)
     labels = ("Workload",)
     figures = ("Execs", "Exits", "Non-zero", "By signal", "Mean life")
-    place = 1
+    order = 1
 
     def __init__(self) -> None:
         self._execs = self._failed = self._crashed = 0.0
-        self._lives = Totals()
+        self._lifetimes = Totals()
         self._signals: Counter[str] = Counter()
 
     @staticmethod
@@ -29,7 +34,7 @@ class Processes(Row):
         if not isinstance(point.value, Totals):
             self._execs += point.value
             return
-        self._lives.add(point.value)
+        self._lifetimes.add(point.value)
         outcome = point.attributes.get(OUTCOME)
         self._failed += point.value.count * (outcome == "failure")
         self._crashed += point.value.count * (outcome == "crash")
@@ -37,10 +42,23 @@ class Processes(Row):
             self._signals[str(signal)] += point.value.count
 
     def weight(self) -> tuple[float, ...]:
-        return self._crashed, self._lives.busy_ns // 1000
+        return self._crashed, self._lifetimes.busy_ns // 1000
 
-    def cells(self) -> tuple[str, ...]:
-        exits = self._lives.count
-        signals = by_cause(self._signals, self._)
-        mean = seconds(self._lives.busy_ns / exits / 1e9) if exits else NOTHING
+    def cells(self, _: Translator) -> tuple[str, ...]:
+        exits = self._lifetimes.count
+        signals = by_cause(self._signals, _)
+        mean = seconds(self._lifetimes.busy_ns / exits / 1e9) if exits else NOTHING
         return count(self._execs), count(exits), count(self._failed), signals, mean
+
+
+VIEW = View(
+    tables=(ProcessRow,),
+    charts=ChartTitles(order=150, titles={OOM_KILLS: message("Processes killed for lack of memory")}),
+    minor_charts=ChartTitles(
+        order=100,
+        titles={
+            EXECS: message("Programs started"),
+            LIFETIME: message("Lifetime of processes"),
+        },
+    ),
+)

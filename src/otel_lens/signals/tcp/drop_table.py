@@ -1,13 +1,17 @@
-"""The packets that this host dropped."""
+"""The report's table of the packets that this host dropped."""
 
+from otel_lens.lang import Translator
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
-from otel_lens.report.tables import NOTHING, Row, count
+from otel_lens.report.cells import NOTHING, count
+from otel_lens.report.tables import TableRow
 from otel_lens.semconv.tcp import DROPS, REASON
 from otel_lens.signals.tcp.sockets import socket_name
 
 
-class Packets(Row):
+class PacketDropRow(TableRow):
+    """One workload's packets that were dropped for one reason, at one socket if that is known."""
+
     title = "Packets dropped"
     metrics = (DROPS,)
     labels = ("Workload", "Reason", "Socket")
@@ -31,5 +35,5 @@ class Packets(Row):
     def weight(self) -> tuple[float, ...]:
         return (self._packets,)
 
-    def cells(self) -> tuple[str, ...]:
+    def cells(self, _: Translator) -> tuple[str, ...]:
         return (count(self._packets),)

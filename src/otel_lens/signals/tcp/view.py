@@ -1,15 +1,31 @@
-"""Each workload's connections to each peer."""
+"""How the report, the page and `top` show TCP connects, retransmits and dropped packets."""
 
 from collections import Counter
 
+from otel_lens.lang import Translator, message
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
-from otel_lens.report.tables import Row, by_cause, count, percentile
+from otel_lens.model.text import seconds
+from otel_lens.report.cells import by_cause, count, percentile, rate
+from otel_lens.report.tables import TableRow
+from otel_lens.report.top.columns import Column, Panel, failed
+from otel_lens.report.view import ChartTitles, View
 from otel_lens.semconv.common import ERROR_TYPE
-from otel_lens.semconv.tcp import CONNECT_DURATION, PEER_ADDRESS, PEER_PORT, RETRANSMITS
+from otel_lens.semconv.tcp import CONNECT_DURATION, DROPS, PEER_ADDRESS, PEER_PORT, RETRANSMITS
+from otel_lens.signals.tcp.drop_table import PacketDropRow
 
 
-class Peer(Row):
+def _peer(point: Point) -> str:
+    """Returns the peer's address, with its port if the point has one, as in `[2001:db8::1]:443`."""
+    address = str(point.attributes.get(PEER_ADDRESS, ""))
+    if port := point.attributes.get(PEER_PORT):
+        return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+    return address
+
+
+class PeerRow(TableRow):
+    """One workload's connections to one peer."""
+
     title = "TCP peers"
     metrics = (CONNECT_DURATION, RETRANSMITS)
     labels = ("Workload", "Peer")
@@ -22,10 +38,7 @@ class Peer(Row):
 
     @staticmethod
     def label(point: Point) -> tuple[str, ...]:
-        peer = str(point.attributes.get(PEER_ADDRESS, ""))
-        if port := point.attributes.get(PEER_PORT):
-            peer = f"[{peer}]:{port}" if ":" in peer else f"{peer}:{port}"
-        return point.workload.name, peer
+        return point.workload.name, _peer(point)
 
     def add(self, point: Point) -> None:
         if isinstance(point.value, Totals):
@@ -38,6 +51,34 @@ class Peer(Row):
     def weight(self) -> tuple[float, ...]:
         return self._errors.total() + self._resent, self._connects.busy_ns // 1000
 
-    def cells(self) -> tuple[str, ...]:
-        failed = by_cause(self._errors, self._)
-        return count(self._connects.count), failed, percentile(self._connects, 99), count(self._resent)
+    def cells(self, _: Translator) -> tuple[str, ...]:
+        failures = by_cause(self._errors, _)
+        return count(self._connects.count), failures, percentile(self._connects, 99), count(self._resent)
+
+
+VIEW = View(
+    tables=(PeerRow, PacketDropRow),
+    charts=ChartTitles(
+        order=100,
+        titles={
+            CONNECT_DURATION: message("Time to connect"),
+            RETRANSMITS: message("Packets sent again"),
+            DROPS: message("Packets dropped by this host"),
+        },
+    ),
+    span_colours={"tcp": "network"},
+    panels=(
+        Panel(
+            title=message("TCP peers"),
+            order=30,
+            row_name=_peer,
+            columns=(
+                Column(message("Connects"), CONNECT_DURATION, "rate", rate, sparkline_scale=5),
+                Column(message("Failed"), CONNECT_DURATION, "failures", count, accepts=failed),
+                Column(message("p99"), CONNECT_DURATION, "p99", seconds, sparkline_scale=0.01),
+                Column(message("Resent"), RETRANSMITS, "failures", count),
+            ),
+        ),
+    ),
+    workload_columns=(Column(message("Connects"), CONNECT_DURATION, "rate", rate, order=60),),
+)
