@@ -1,7 +1,8 @@
-"""Every English message of the product, with where it comes from."""
+"""Finds every English message of the product, and the catalogue files that must translate it."""
 
 import ast
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import otel_lens
@@ -12,10 +13,20 @@ from otel_lens.verdicts.catalog import RULES
 
 SOURCE = Path(otel_lens.__file__).parent
 _IN_A_TEMPLATE = re.compile(r"""\b_\(\s*("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')""")
+#: The file in `lang/<language>/` for the messages that only one of these folders uses.
+_ENGINE_FILES = {
+    "demo": "demo.toml",
+    "lang": "formats.toml",
+    "explain": "explain.toml",
+    "report/explain": "explain.toml",
+    "report/html": "html.toml",
+    "report/top": "top.toml",
+}
+_OTHER_ENGINE_FILE = "report.toml"
 
 
 def marked(code):
-    """The literals given to `_` and `message`."""
+    """Yields the literals given to `_` and `message`."""
     for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in ("_", "message"):
             first = node.args[0] if node.args else None
@@ -24,27 +35,49 @@ def marked(code):
             yield from (choice.value for choice in choices if isinstance(choice, ast.Constant))
 
 
-def _each():
+def _file_of(definition):
+    return definition.__module__.removeprefix("otel_lens.").replace(".", "/") + ".py"
+
+
+def _uses():
+    """Yields each use of a message: its text, the source file that it belongs to, and what it is for."""
     for kind, rule in RULES.items():
         for wording in rule.wording.values():
-            yield from ((text, kind) for text in wording)
+            yield from ((text, _file_of(rule.find), kind) for text in wording)
     for kind, rule in RULES.items():
-        yield from ((text, f"explain {kind}") for text in (VERDICT_KINDS[kind].doc, rule.measure))
+        texts = [VERDICT_KINDS[kind].doc, rule.measure]
         if told := explanations().get(kind):
-            yield from ((text, f"explain {kind}") for text in (told.means, told.when))
-    for table in catalog.row_types():
-        yield from ((text, "tables") for text in (table.title, *table.labels, *table.figures))
+            texts += [told.means, told.when]
+        yield from ((text, _file_of(rule.find), f"explain {kind}") for text in texts)
+    for row_type in catalog.row_types():
+        texts = row_type.title, *row_type.labels, *row_type.figures
+        yield from ((text, _file_of(row_type), "tables") for text in texts)
     for path in sorted(SOURCE.rglob("*")):
-        where = str(path.relative_to(SOURCE))
+        source = str(path.relative_to(SOURCE))
         if path.suffix == ".py":
-            yield from ((text, where) for text in marked(path.read_text()))
+            yield from ((text, source, source) for text in marked(path.read_text()))
         elif path.suffix in (".html", ".j2", ".jinja"):
-            yield from ((ast.literal_eval(text), where) for text in _IN_A_TEMPLATE.findall(path.read_text()))
+            literals = _IN_A_TEMPLATE.findall(path.read_text())
+            yield from ((ast.literal_eval(literal), source, source) for literal in literals)
 
 
 def messages():
-    found = {}
-    for text, where in _each():
+    """Returns what each message is for, by the source files that use it: `{text: {source: purpose}}`."""
+    found = defaultdict(dict)
+    for text, source, purpose in _uses():
         if text:
-            found.setdefault(text, where)
-    return found
+            found[text].setdefault(source, purpose)
+    return dict(found)
+
+
+def homes(sources, lang):
+    """Returns the catalogue files that must hold a message that these source files use.
+
+    A message that the engine uses is the engine's alone. Any other is in the file of every signal that uses
+    it, so that deleting one signal takes nothing from the rest.
+    """
+    folders = {str(Path(source).parent).removesuffix("/templates") for source in sources}
+    if engine := [folder for folder in folders if not folder.startswith("signals/")]:
+        name, *others = {_ENGINE_FILES.get(folder, _OTHER_ENGINE_FILE) for folder in engine}
+        return {f"lang/{lang}/{_OTHER_ENGINE_FILE if others else name}"}
+    return {f"signals/{folder.split('/')[1]}/{lang}.toml" for folder in folders}

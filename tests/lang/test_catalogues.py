@@ -4,11 +4,11 @@ from collections import defaultdict
 
 import pytest
 import tomli
-from lang.messages import SOURCE, marked, messages
+from lang.messages import SOURCE, homes, marked, messages
 from rich.cells import cell_len
 
 from otel_lens import config
-from otel_lens.lang import ENGLISH, LANGUAGES, placeholders, texts_in, translator
+from otel_lens.lang import ENGLISH, LANGUAGES, catalogue_files, placeholders, read_toml, translator
 from otel_lens.model.text import is_wide
 from otel_lens.report import catalog
 from otel_lens.signals.time_budget.rules import WORDED_CULPRITS
@@ -26,7 +26,7 @@ def lang(request):
 
 @pytest.fixture
 def files(lang):
-    return {path.name: tomli.loads(path.read_text()) for path in (SOURCE / "lang" / lang).glob("*.toml")}
+    return {str(path.relative_to(SOURCE)): tomli.loads(path.read_text()) for path in catalogue_files(lang)}
 
 
 @pytest.fixture
@@ -43,19 +43,45 @@ def shape(template):
     }
 
 
-def test_no_message_is_missing(lang, pairs):
-    known = dict(pairs)
-    lines = [
-        f'{json.dumps(text, ensure_ascii=False)} = ""  # {where}'
-        for text, where in MESSAGES.items()
-        if not known.get(text)
-    ]
-    if lines:
-        pytest.fail("\n".join((f"Translate these in src/otel_lens/lang/{lang}/:", *lines)), pytrace=False)
+def test_no_message_is_missing(lang, files, pairs):
+    known, missing = dict(pairs), defaultdict(list)
+    for text, uses in MESSAGES.items():
+        for file in homes(uses, lang):
+            if not files.get(file, {}).get(text):
+                key, value = (json.dumps(one, ensure_ascii=False) for one in (text, known.get(text, "")))
+                missing[file].append(f"{key} = {value}  # {next(iter(uses.values()))}")
+    if missing:
+        advice = ("\n".join((f"Add to src/otel_lens/{file}:", *lines)) for file, lines in missing.items())
+        pytest.fail("\n\n".join(advice), pytrace=False)
 
 
 def test_no_message_is_stale(files):
     assert [(name, text) for name, file in files.items() for text in file if text not in MESSAGES] == []
+
+
+def test_no_message_is_in_the_wrong_file(lang, files):
+    advice = [
+        f"Remove {text!r} from src/otel_lens/{name}: it belongs in {' and '.join(sorted(right))}"
+        for name, file in files.items()
+        for text in file
+        if text in MESSAGES and name not in (right := homes(MESSAGES[text], lang))
+    ]
+    if advice:
+        pytest.fail("\n".join(advice), pytrace=False)
+
+
+@pytest.mark.parametrize(
+    ("sources", "expected"),
+    [
+        (["signals/a/rules.py", "signals/a/view.py"], {"signals/a/ja.toml"}),
+        (["signals/a/view.py", "signals/b/view.py"], {"signals/a/ja.toml", "signals/b/ja.toml"}),
+        (["signals/a/view.py", "report/top/grid.py"], {"lang/ja/top.toml"}),
+        (["report/html/templates/page.html", "report/html/charts.py"], {"lang/ja/html.toml"}),
+        (["report/html/charts.py", "report/top/grid.py"], {"lang/ja/report.toml"}),
+    ],
+)
+def test_a_message_belongs_to_the_engine_or_to_each_signal_that_uses_it(sources, expected):
+    assert homes(sources, "ja") == expected
 
 
 def test_two_files_never_disagree(pairs):
@@ -77,7 +103,7 @@ def test_commands_are_the_same(pairs):
 
 
 def test_japanese_keeps_no_english_plural_or_stand_in():
-    said = texts_in(SOURCE / "lang/ja").values()
+    said = read_toml(catalogue_files("ja")).values()
     specs = {spec for text in said for specs in placeholders(text).values() for spec in specs}
     words = {spec for spec in specs - KEPT_FORMATS - {"", ","} if not NUMBER_FORMAT.fullmatch(spec)}
     assert [word for word in words if word.startswith("#") or not any(map(is_wide, word))] == []

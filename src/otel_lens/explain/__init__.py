@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from otel_lens import config
-from otel_lens.lang import Translator, parsed, texts_in
+from otel_lens.lang import Translator, parsed, read_toml
 from otel_lens.model import Level
 from otel_lens.model.settings import Settings, duration
 from otel_lens.semconv import VERDICT_KINDS
@@ -53,7 +53,10 @@ class Page(NamedTuple):
 
 @functools.cache
 def explanations() -> dict[str, Explanation]:
-    return {kind: Explanation(**fields) for kind, fields in texts_in(Path(__file__).parent).items()}
+    return {
+        kind: Explanation(**fields)
+        for kind, fields in read_toml(sorted(Path(__file__).parent.glob("*.toml"))).items()
+    }
 
 
 def summaries(_: Translator) -> dict[str, str]:

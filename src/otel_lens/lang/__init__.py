@@ -1,4 +1,7 @@
-"""Messages in the user's language. The English text is the key; each other language is a folder of TOML.
+"""Translates messages into the user's language, and fills in their values.
+
+The English text is the key. Another language's catalogue is a set of TOML files: `lang/<language>/*.toml` for
+the engine's messages, and `signals/<name>/<language>.toml` for each signal's.
 
 A message is a format string. Values are always made printable, and these formats are added:
 
@@ -14,32 +17,33 @@ import functools
 import operator
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from string import Formatter
 from typing import Any
 
+from otel_lens import signals
 from otel_lens.model import text
 
 ENGLISH = "en"
 LANGUAGES = (ENGLISH, "ja")
-#: Japanese commas, full stops and opening brackets bring their own space.
+#: No space is written after these: a Japanese comma, full stop or opening bracket is wide enough already.
 _STOPS = ("、", "。", "（")
 
 
 def message(english: str) -> str:
-    """Marks a constant that is translated where it is used, so that the catalogues' test finds it."""
+    """Returns the text unchanged. It marks a constant that is translated later, so that tests find it."""
     return english
 
 
 @functools.lru_cache(maxsize=1024)
 def parsed(template: str) -> tuple[tuple[str, str, str], ...]:
-    """Each stretch of plain text, with the name and format of the placeholder after it, if any."""
+    """Splits a template into (literal text, placeholder name, format). The last name may be empty."""
     return tuple((literal, name or "", spec or "") for literal, name, spec, _ in Formatter().parse(template))
 
 
 def placeholders(template: str) -> dict[str, set[str]]:
-    """The names that it takes, each with its formats."""
+    """Returns the names of a template's placeholders, each with the formats that it is used with."""
     found: dict[str, set[str]] = {}
     for _literal, name, spec in parsed(template):
         if name:
@@ -47,26 +51,33 @@ def placeholders(template: str) -> dict[str, set[str]]:
     return found
 
 
-def texts_in(folder: Path) -> dict[str, Any]:
-    """The entries of all its TOML files."""
+def read_toml(files: Iterable[Path]) -> dict[str, Any]:
+    """Returns the top-level entries of these TOML files, merged into one dictionary."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
 
-    files = (tomllib.loads(file.read_text("utf-8")) for file in sorted(folder.glob("*.toml")))
-    return {key: value for file in files for key, value in file.items()}
+    return {key: value for file in files for key, value in tomllib.loads(file.read_text("utf-8")).items()}
+
+
+def catalogue_files(lang: str) -> list[Path]:
+    """Returns the files that hold a language's translations: the engine's, then each signal's."""
+    return [*sorted(Path(__file__).with_name(lang).glob("*.toml")), *signals.files(f"{lang}.toml")]
 
 
 class Translator:
-    """Bind one to `_`. `_("Disks")` translates, and `_("{n:#disk}", n=2)` fills the message in too."""
+    """Translates into one language. Name it `_`, so that tests find the messages that it is called with.
+
+    `_("Disks")` translates, and `_("{n:#disk}", n=2)` also fills in the values.
+    """
 
     def __init__(self, lang: str, messages: Mapping[str, str]) -> None:
         self.lang = lang
         self._messages = messages
 
     def __call__(self, english: str, /, **values: object) -> str:
-        """What the catalogue lacks stays English."""
+        """Returns the translated message with its values. A message that has no translation stays English."""
         template = self._messages.get(english, english)
         if not values:
             return template
@@ -78,6 +89,7 @@ class Translator:
         return written
 
     def _format(self, value: Any, spec: str) -> str:
+        """Returns a value as text, in one of the module docstring's formats or one of Python's own."""
         _ = self
         if isinstance(value, tuple):
             *others, last = value or (spec or _("several workloads"),)
@@ -102,7 +114,7 @@ class Translator:
 
 
 def _joined(left: str, right: str) -> str:
-    """Japanese puts a space beside a value in Latin letters, and none beside one in its own."""
+    """Joins two pieces of a Japanese message, keeping a space between them only beside Latin text."""
     before, after = left.removesuffix(" "), right.removeprefix(" ")
     if before.endswith(_STOPS) or (text.is_wide(before[-1:]) and text.is_wide(after[:1])):
         return before + after
@@ -111,4 +123,5 @@ def _joined(left: str, right: str) -> str:
 
 @functools.cache
 def translator(lang: str) -> Translator:
-    return Translator(lang, {} if lang == ENGLISH else texts_in(Path(__file__).with_name(lang)))
+    """Returns the translator for a language. Its catalogue is read on the first call."""
+    return Translator(lang, {} if lang == ENGLISH else read_toml(catalogue_files(lang)))
