@@ -26,8 +26,8 @@ class VerdictGroup:
 def _importance(verdict: Verdict) -> tuple[bool, int, float, int]:
     """Returns the sort key that picks the verdict to show for a group.
 
-    Any verdict beats the one that closes an incident. Then the most severe wins, the slowest span, the
-    latest.
+    Any verdict beats the one that closes an incident. After that the most severe wins, then the one on the
+    slowest span, then the latest.
     """
     duration_key = catalog.span_verdicts().get(verdict.kind)
     duration = verdict.evidence.get(duration_key) if duration_key else None

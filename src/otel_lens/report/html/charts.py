@@ -121,9 +121,7 @@ class Charts:
         self.clock = axes.clock(store.first_ns, store.last_ns)
 
     def __iter__(self) -> Iterator[Chart]:
-        for metric_series in sorted(
-            self._store.by_metric.values(), key=lambda metric_series: chart_order(metric_series.metric)
-        ):
+        for metric_series in sorted(self._store.by_metric.values(), key=lambda one: chart_order(one.metric)):
             metric = metric_series.metric
             series = _coarsened(metric_series) if metric.instrument == "counter" else metric_series.series
             keys, others = largest_series(

@@ -48,9 +48,7 @@ class Histogram(NamedTuple):
 
 def histograms(store: SeriesStore, _: Translator) -> Iterator[Histogram]:
     """Yields a histogram for each latency metric that has events, except those with minor charts."""
-    for metric_series in sorted(
-        store.by_metric.values(), key=lambda metric_series: chart_order(metric_series.metric)
-    ):
+    for metric_series in sorted(store.by_metric.values(), key=lambda one: chart_order(one.metric)):
         if metric_series.metric.instrument != "histogram" or is_minor(metric_series.metric):
             continue
         keys, others = largest_series(metric_series, metric_series.series, LATENCY_SERIES)

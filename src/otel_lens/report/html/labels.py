@@ -53,6 +53,6 @@ def _words(metric_series: MetricSeries, key: SeriesKey) -> list[str]:
             words.append(f"{name.rpartition('.')[2]} {value}")
         elif value and value != catalog.default_values().get(name):
             words.append(str(value))
-    if key[0] == SCOPE_NAME and words[1:]:  # It is no workload's, so the agent's name would mislead.
+    if key[0] == SCOPE_NAME and words[1:]:  # Devices are reported under the agent's own name.
         del words[0]
     return list(dict.fromkeys(words))
