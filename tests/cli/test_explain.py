@@ -5,8 +5,8 @@ import pytest
 from lab import lens
 
 from otel_lens import config
-from otel_lens.explain import explain, explanations, terminal
 from otel_lens.lang import LANGUAGES, translator
+from otel_lens.report.explain import explain, explanations, terminal
 from otel_lens.semconv import VERDICT_KINDS
 from otel_lens.verdicts.catalog import RULES
 
@@ -15,12 +15,12 @@ DEFAULTS = config.load(None, {}, {}, {})
 
 def shown(kind, lang="en", settings=DEFAULTS):
     file, _ = io.StringIO(), translator(lang)
-    terminal.show_page(file, kind, explain(kind, settings, _), _)
+    terminal.show_kind(file, kind, explain(kind, settings, config.SETTINGS, _), _)
     return file.getvalue()
 
 
 def test_every_kind_has_an_explanation():
-    assert set(explanations()) == set(VERDICT_KINDS) == set(RULES), "Add it in src/otel_lens/explain/"
+    assert set(explanations()) == set(VERDICT_KINDS) == set(RULES), "Add it to the signal's explain.toml"
 
 
 @pytest.mark.parametrize("lang", LANGUAGES)

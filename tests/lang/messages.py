@@ -6,8 +6,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import otel_lens
-from otel_lens.explain import explanations
 from otel_lens.report import catalog
+from otel_lens.report.explain import explanations
 from otel_lens.semconv import VERDICT_KINDS
 from otel_lens.verdicts.catalog import RULES
 

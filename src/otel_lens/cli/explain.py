@@ -20,9 +20,10 @@ def explain(kind: str | None, **options: Any) -> None:
 
     Without KIND, list the kinds. The limits shown are those in force. Needs no privileges.
     """
-    from otel_lens import explain as explaining
-    from otel_lens.explain import terminal
+    from otel_lens import config
     from otel_lens.lang import translator
+    from otel_lens.report import explain as explaining
+    from otel_lens.report.explain import terminal
 
     settings = settings_from(options)
     _ = translator(settings["lang"])
@@ -30,12 +31,13 @@ def explain(kind: str | None, **options: Any) -> None:
     if kind is None:
         terminal.show_kinds(sys.stdout, known, _)
     elif kind in known:
-        terminal.show_page(sys.stdout, kind, explaining.explain(kind, settings, _), _)
+        terminal.show_kind(sys.stdout, kind, explaining.explain(kind, settings, config.SETTINGS, _), _)
     else:
         raise LensError(f"`{kind[:80]}` is no kind of verdict", _nearest(kind[:80].lower(), known))
 
 
 def _nearest(wrong: str, known: Collection[str]) -> str:
+    """Returns the advice for an unknown kind, with the known kinds that resemble it."""
     import difflib
 
     close = [kind for kind in known if wrong and wrong in kind] or difflib.get_close_matches(
