@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "timeline": BASE | {"loader", "workload", "sensor", "context"},
     "verdicts": BASE | {"lang"},
     "export": BASE | {"invoker"},
-    "report": BASE | {"lang", "invoker", "verdicts"},
+    "report": BASE | {"lang", "invoker"},
 }
 #: Asks which signals there are, and names none.
 DISCOVERY = "otel_lens.signals"

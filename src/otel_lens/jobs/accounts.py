@@ -1,4 +1,4 @@
-"""Sorts each batch by job, and settles a job's account when it ends."""
+"""Splits each batch by Slurm job, and writes a job's summary and the end of its recording when it ends."""
 
 import time
 from collections import defaultdict
@@ -15,22 +15,25 @@ from otel_lens.model.jobs import Job
 from otel_lens.model.settings import Settings
 from otel_lens.sensor.jobs import Roster
 
-#: Between the points of a recording that is full.
+#: The time between points once a recording is full.
 _SPARSE_NS = 3600 * 10**9
-#: From the last batch, so that it passes while the exporter is waited for.
+#: How long `close` may wait. It counts from the last batch, so it overlaps the wait for the exporter.
 _FLUSH_S = 3.5
 
 
 class _Account:
+    """The summary and the recording of one running job."""
+
     def __init__(self, job: Job, privacy: Privacy, recording: JobRecording | None, interval_ns: int) -> None:
         self.summary = Summary()
         self._job, self._recording, self._interval_ns = job, recording, interval_ns
         self._privacy = privacy
-        #: What has not been collected, so a quiet job holds none, and for how long.
+        #: The metrics since the last collection, and their age. None for a quiet job, to save memory.
         self._metrics: Metrics | None = None
         self._uncollected_ns = 0
 
     def add(self, own: Batch, verdicts: list[Verdict], lang: str) -> None:
+        """Takes the job's own part of a batch, and the verdicts on it."""
         if own.tallies or own.readings:
             self._metrics = self._metrics or Metrics(self._job.workload)
             self._metrics.add_batch(own)
@@ -42,14 +45,16 @@ class _Account:
         if self._recording:
             self._recording.add_spans(map(self._privacy.span, own.intervals), list(filter(None, shown)))
 
-    def pass_time(self, batch: Batch) -> None:
+    def advance(self, batch: Batch) -> None:
+        """Counts a batch's time, and collects the job's metrics if they are due."""
         if self._metrics:
             self._uncollected_ns += batch.duration_ns
             due_ns = _SPARSE_NS if self._recording and self._recording.full else self._interval_ns
             if self._uncollected_ns + batch.duration_ns / 2 >= due_ns:
                 self._collect(batch.end_ns)
 
-    def settle(self, now_ns: int) -> Interval:
+    def finish(self, now_ns: int) -> Interval:
+        """Ends the recording, and returns the job's summary span."""
         self._collect(now_ns)
         span = self.summary.span(self._job, now_ns)
         if self._recording:
@@ -65,7 +70,10 @@ class _Account:
 
 
 class Accounts:
-    """Only the constructor raises, with LensError, and only `close` waits."""
+    """Keeps an account for each running job.
+
+    Only the constructor raises, with LensError. Only `close` blocks, as a thread does the writing.
+    """
 
     def __init__(self, settings: Settings, roster: Roster) -> None:
         self._settings, self._roster = settings, roster
@@ -76,7 +84,10 @@ class Accounts:
         self._observed_at = time.monotonic()
 
     def observe(self, batch: Batch, verdicts: list[Verdict], *, last: bool = False) -> bool:
-        """Adds to the batch the summary of each job that ends, or with `last` of all. True if any did."""
+        """Adds a batch to the accounts, and returns whether any job ended.
+
+        The summary span of each job that ended is added to the batch. With `last`, all jobs count as ended.
+        """
         self._observed_at = time.monotonic()
         for job in self._roster.running():
             if job not in self._open:
@@ -86,22 +97,24 @@ class Accounts:
             batch.drops += [Drop("export", reason, count, lossy=False) for reason, count in losses if count]
         if not self._open:
             return False
-        self._share_out(batch, verdicts)
+        self._distribute(batch, verdicts)
         lossy = any(drop.lossy for drop in batch.drops)
         for account in self._open.values():
             account.summary.lossy |= lossy
-            account.pass_time(batch)
+            account.advance(batch)
         ended = self._roster.take_ended(batch.end_ns, last)
-        summaries = [self._open.pop(job).settle(batch.end_ns) for job in ended]
+        summaries = [self._open.pop(job).finish(batch.end_ns) for job in ended]
         if self._settings["spans.level"] != "off":
             batch.intervals += summaries
         return bool(ended)
 
     def is_over(self, workload: Workload) -> bool:
+        """Returns whether a workload is part of a job that has ended."""
         job = self._roster.job_of(workload)
         return job is not None and job.end_ns is not None
 
     def close(self) -> None:
+        """Waits a short time for the recordings to be written."""
         if self._folder:
             self._folder.close(max(self._observed_at + _FLUSH_S - time.monotonic(), 0))
 
@@ -113,7 +126,8 @@ class Accounts:
         privacy = Privacy(lambda workload: self._roster.job_of(workload) is job)
         return _Account(job, privacy, recording, self._settings["slurm.recording_interval"])
 
-    def _share_out(self, batch: Batch, verdicts: list[Verdict]) -> None:
+    def _distribute(self, batch: Batch, verdicts: list[Verdict]) -> None:
+        """Gives each open account its own job's tallies, readings, spans and verdicts."""
         job_of = self._roster.job_of
         shares: defaultdict[Job | None, tuple[Batch, list[Verdict]]] = defaultdict(
             lambda: (Batch(batch.end_ns, batch.duration_ns), [])

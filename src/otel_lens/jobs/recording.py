@@ -1,4 +1,4 @@
-"""What goes into one job's recording."""
+"""Chooses and encodes what goes into one job's recording."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -12,22 +12,22 @@ from otel_lens.model.records import Point
 
 
 class JobRecording:
-    """Once it is `full` it takes no more events, but its totals and incidents stay complete."""
+    """One job's recording. Once it is `full` it takes no more events, but still all totals and incidents."""
 
     def __init__(self, job: Job, folder: JobsFolder, packer: Packer, size: int) -> None:
         self._job, self._folder, self._packer = job, folder, packer
-        self._room = size
+        self._bytes_left = size
 
     @property
     def full(self) -> bool:
-        return self._room <= 0
+        return self._bytes_left <= 0
 
     def begin(self, resource: Mapping[str, str]) -> None:
         self._put([EncodedRequest("traces", otlp_json.first_line(resource), 0)], high_priority=True)
 
     def add_spans(self, intervals: Iterable[Interval], verdicts: Sequence[Verdict]) -> None:
-        told = (to_span(verdict) for verdict in verdicts if verdict.incident_id or not self.full)
-        self._put(self._packer.spans(told), high_priority=True)
+        spans = (to_span(verdict) for verdict in verdicts if verdict.incident_id or not self.full)
+        self._put(self._packer.spans(spans), high_priority=True)
         if not self.full:
             self._put(self._packer.spans((span, None) for span in intervals), high_priority=False)
 
@@ -40,5 +40,5 @@ class JobRecording:
 
     def _put(self, requests: Iterable[EncodedRequest], high_priority: bool) -> None:
         for request in requests:
-            self._room -= len(request.body)
+            self._bytes_left -= len(request.body)
             self._folder.put(self._job, request._replace(high_priority=high_priority))

@@ -1,4 +1,4 @@
-"""What a job did in all, as one span."""
+"""Sums up a job in one span."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,12 +14,15 @@ _TOTAL = jobs.TOTAL.removesuffix("*")
 
 
 class Summary:
+    """A job's totals, and its worst verdict of each kind."""
+
     def __init__(self) -> None:
         self.lossy = False
         self._totals: defaultdict[str, int | float] = defaultdict(int)
         self._worst: dict[str, tuple[Level, str]] = {}
 
     def add_points(self, deltas: Iterable[Point]) -> None:
+        """Adds the increases of counters and histograms to the totals."""
         for point in deltas:
             if point.metric.instrument not in ("counter", "histogram") or point.metric is VERDICTS:
                 continue
@@ -34,13 +37,14 @@ class Summary:
                 self._totals[f"{name}_failed"] += amount
 
     def add_verdict(self, verdict: Verdict, shown: Verdict | None) -> None:
-        """`shown` is what the job's owner may see of it."""
+        """Notes a verdict. `shown` is what the job's owner may see of it: if None, only level and kind."""
         known = self._worst.get(verdict.kind)
         if verdict.incident_state != "closed" and (not known or SEVERITY[verdict.level] > SEVERITY[known[0]]):
             line = f"{verdict.level} {verdict.kind}"
             self._worst[verdict.kind] = verdict.level, f"{line}: {shown.summary}" if shown else line
 
     def span(self, job: Job, now_ns: int) -> Interval:
+        """Returns the `slurm job` span. It ends at `now_ns` if the job is still running."""
         worst = sorted(self._worst.values(), key=lambda one: -SEVERITY[one[0]])
         attributes: dict[str, Value] = {
             **{_TOTAL + name: amount for name, amount in sorted(self._totals.items())},

@@ -1,4 +1,4 @@
-"""The plain records that pass between the folders. Times are nanoseconds; instants are Unix time."""
+"""The plain records that pass between the packages. Times are nanoseconds; instants are Unix time."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Records are imported when wanted, since they bring in the catalogue and `--help` needs none."""
+        """Imports a record on first use. They bring in `semconv`, which `--help` should not wait for."""
         for part in ("owner", "verdict", "totals", "observations") if name in __all__ else ():
             if hasattr(module := importlib.import_module(f"{__name__}.{part}"), name):
                 return getattr(module, name)

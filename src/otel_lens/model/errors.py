@@ -2,7 +2,7 @@
 
 
 class LensError(Exception):
-    """Something that the user can mend. It is shown as one message, never as a traceback."""
+    """A problem that the user can fix. It is shown as its cause and remedy, never as a traceback."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(f"{cause}. {remedy}.")

@@ -1,4 +1,4 @@
-"""A batch job's stay on this host."""
+"""A batch job, as one host sees it."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,15 @@ from otel_lens.model.owner import Workload
 
 @dataclass(slots=True, eq=False)
 class Job:
+    """A Slurm job, from the creation of its cgroup on this host to its removal."""
+
     #: The job as a whole, with no step.
     workload: Workload
     start_ns: int
-    #: It began before it was watched.
+    #: Whether it began before the agent watched it.
     joined_late: bool
+    #: None while it runs.
     end_ns: int | None = None
-    #: Each is None until it is known.
+    #: The job's owner. Each is None until it is known.
     uid: int | None = None
     user_name: str | None = None

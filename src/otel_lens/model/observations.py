@@ -1,4 +1,4 @@
-"""What the probes saw."""
+"""The records in which probes report what they saw."""
 
 import random
 from collections.abc import Mapping
@@ -32,14 +32,14 @@ class Interval:
     end_ns: int
     attributes: Attributes
     parent: SpanRef | None = None
-    #: The kind of its events, as in `Tally`, and the longest of them: what an exemplar needs.
+    #: The kind of its events, as in `Tally`, and the longest one's duration. Exemplars are chosen by these.
     event: str | None = None
     longest_ns: int = 0
     links: tuple[SpanRef, ...] = ()
     span_id: bytes = field(default_factory=lambda: random.randbytes(8))
     #: The trace that it begins if it has no parent.
     own_trace_id: bytes = field(default_factory=lambda: random.randbytes(16))
-    #: That trace is its own even under `run`, whose span then links to it.
+    #: Whether it begins that trace even under `run`. The `run` span then links to it and is not its parent.
     root: bool = False
 
     @property
@@ -49,7 +49,7 @@ class Interval:
 
 @dataclass(slots=True)
 class Reading:
-    """A value of a metric that no tally feeds: a counter's increase, or any other instrument's level."""
+    """A value of a metric that is not made from tallies: a counter's increase, or else a current level."""
 
     metric: Metric
     workload: Workload
@@ -59,10 +59,12 @@ class Reading:
 
 @dataclass(slots=True)
 class Drop:
+    """A count of events, spans or points that were lost, by probe and reason."""
+
     probe: str
     reason: str
     count: int
-    #: Whether totals miss events because of it. A dropped span changes no total.
+    #: Whether totals are too low because of it. A dropped span, for one, changes no total.
     lossy: bool = True
 
 
@@ -70,12 +72,12 @@ class Drop:
 class Batch:
     """Everything seen in one tick, about a second."""
 
-    #: Unix time at the batch's end. It can step; `duration_ns` cannot.
+    #: Unix time at the batch's end. It jumps when the clock is set, which `duration_ns` never does.
     end_ns: int
     duration_ns: int
     tallies: list[Tally] = field(default_factory=list)
     intervals: list[Interval] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
     drops: list[Drop] = field(default_factory=list)
-    #: Typed observations that only rules read, such as `model.block.DiskLoad`.
+    #: Typed observations that only rules read, such as a disk's load. Each signal's are in its `facts.py`.
     facts: list[object] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Settings that hold for some workloads, devices or peers alone."""
+"""Settings that apply only to some workloads, devices or peers."""
 
 import fnmatch
 import functools
@@ -18,11 +18,12 @@ _Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 @dataclass(frozen=True)
 class Pattern:
-    """Names, in which `*` is any text, and networks such as 10.2.0.0/16."""
+    """A list of names, in which `*` matches any text, and of networks such as 10.2.0.0/16."""
 
     written: tuple[str, ...]
 
     def matches(self, names: Iterable[str]) -> bool:
+        """Returns whether any of the names matches."""
         for name in names:
             address = _address(name) if self._networks else None
             if self._text.match(name) or (address and any(address in one for one in self._networks)):
@@ -42,14 +43,17 @@ class Pattern:
 
 @dataclass(frozen=True)
 class Override:
-    #: By `workload`, `device` or `peer`. All must match.
+    """One `[[overrides]]` table of the config file."""
+
+    #: Patterns under the keys `workload`, `device` and `peer`. All that are given must match.
     where: Mapping[str, Pattern]
     settings: Settings
-    #: The same keys, as the user wrote their values.
+    #: The values of `settings` before parsing, for showing to the user.
     written: Mapping[str, object]
 
 
 def pattern(value: object) -> Pattern:
+    """Parses an override's `workload`, `device` or `peer`. Raises ValueError with what is expected."""
     names: list[Any] = value if isinstance(value, list) else [value]
     if not 0 < len(names) <= _MOST_NAMES or not all(isinstance(name, str) and name for name in names):
         raise ValueError(f"a name in quotes, or a list of up to {_MOST_NAMES}")
@@ -67,7 +71,7 @@ def _network(written: str) -> _Network | None:
 
 @functools.lru_cache(maxsize=64)
 def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    """Each override asks about the same name in turn."""
+    """Parses an IP address, or returns None. It is cached as every override asks about the same name."""
     try:
         return ipaddress.ip_address(name)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Whose an event is."""
+"""Who an event belongs to: a workload, a process and a span."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class SpanRef(NamedTuple):
+    """The ids that identify a span."""
+
     trace_id: bytes
     span_id: bytes
 
@@ -27,14 +29,14 @@ class Owner:
     workload: Workload
     pid: int | None = None
     executable: str | None = None
-    #: Tells processes of one pid apart. Nanoseconds since boot.
+    #: When it started, in nanoseconds since boot. This distinguishes processes that had the same pid.
     started: int = 0
     #: The sampled span named by the process's `TRACEPARENT`.
     traceparent: SpanRef | None = field(default=None, compare=False)
 
     @property
     def label(self) -> str:
-        """How a verdict names it."""
+        """The text by which verdicts and reports name it, such as `shop (gunicorn, pid 7)`."""
         if self.pid is None:
             return self.workload.name
         if self.executable in (None, self.workload.name):

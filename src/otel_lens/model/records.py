@@ -1,4 +1,4 @@
-"""What a report is made of, whether it comes from a running agent or from a recording."""
+"""The records that a report is made from, whether they come from a running agent or a recording."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +11,8 @@ from otel_lens.semconv import Metric
 
 
 class Exemplar(NamedTuple):
+    """A span that is an example of the events in a histogram's point."""
+
     duration_ns: int
     time_ns: int
     span: SpanRef
@@ -18,7 +20,7 @@ class Exemplar(NamedTuple):
 
 @dataclass(slots=True)
 class Point:
-    """What a counter or histogram gained from `start_ns` to `time_ns`, or another instrument's level."""
+    """A metric's data point: a counter's or histogram's increase since `start_ns`, or else a level."""
 
     metric: Metric
     workload: Workload

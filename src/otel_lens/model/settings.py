@@ -1,6 +1,7 @@
-"""How a setting is declared. Each part declares its own; `otel_lens.config` fills them in.
+"""How a setting is declared. Each package declares its own, and `otel_lens.config` gives them values.
 
-A parser takes a value from TOML, or text from a variable or flag, and raises ValueError with what it wants.
+A parser takes a value from TOML, or text from a variable or flag. For a bad one it raises ValueError, with a
+description of what is expected.
 """
 
 import re
@@ -18,15 +19,17 @@ _NUMBER = r"\d{1,9}(?:\.\d+)?"
 
 @dataclass(frozen=True)
 class Setting:
+    """A setting's dotted key, parser, default and documentation."""
+
     key: str
     parse: Callable[[object], Any]
-    #: As a user would write it.
+    #: The default before parsing, as a user would write it.
     default: object
     doc: str
 
 
 def duration(value: object) -> int:
-    """Nanoseconds."""
+    """Parses a duration such as `10ms` into nanoseconds."""
     match = re.fullmatch(rf"({_NUMBER}) ?({'|'.join(_UNIT_NS)})", str(value).strip())
     if not match or float(match[1]) * _UNIT_NS[match[2]] > 24 * _UNIT_NS["h"]:
         raise ValueError('a duration of up to 24 hours with its unit, such as "10ms" or "2s"')
@@ -40,7 +43,7 @@ def number(value: object) -> float:
 
 
 def size(value: object) -> int:
-    """Bytes."""
+    """Parses a size such as `1GiB` into bytes."""
     match = re.fullmatch(rf"({_NUMBER}) ?({'|'.join(_UNIT_BYTES)})|0", str(value).strip())
     if not match:
         raise ValueError('0, or a size with its unit, such as "500MB" or "1GiB"')
@@ -54,6 +57,8 @@ def boolean(value: object) -> bool:
 
 
 def choice(*words: str) -> Callable[[object], str]:
+    """Returns a parser that accepts only these words."""
+
     def parse(value: object) -> str:
         if value not in words:
             raise ValueError(f"one of {', '.join(words)}")

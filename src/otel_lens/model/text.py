@@ -1,23 +1,23 @@
-"""Outside text made safe, and quantities made readable."""
+"""Makes untrusted text safe to print, and formats quantities for reading."""
 
 import math
 import unicodedata
 
 
 def decode(raw: bytes) -> str:
-    """A C string of any bytes, as valid text."""
+    """Decodes a NUL-terminated string, replacing bytes that are not valid UTF-8."""
     return raw.partition(b"\0")[0].decode(errors="replace")
 
 
 def printable(text: str) -> str:
-    """Spells out what a terminal would obey, such as escapes and line breaks."""
+    """Returns the text with control characters, such as ESC and line breaks, escaped."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def is_wide(char: str) -> bool:
-    """Whether it takes two columns, as Japanese does. The empty string does not."""
+    """Returns whether a character takes two columns, as Japanese does. False for the empty string."""
     return bool(char) and unicodedata.east_asian_width(char) in "WF"
 
 
@@ -28,8 +28,10 @@ def _scaled(value: float, step: int, units: tuple[str, ...]) -> str:
 
 
 def seconds(value: float) -> str:
+    """Formats a duration in a fitting unit, such as `12 ms`."""
     return _scaled(value * 1e9, 1000, ("ns", "µs", "ms", "s")) if value else "0 s"
 
 
 def size(value: float) -> str:
+    """Formats a number of bytes in a fitting unit, such as `4 MiB`."""
     return _scaled(value, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"))

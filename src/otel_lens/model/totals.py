@@ -8,6 +8,8 @@ from otel_lens.semconv.common import BOUNDS_NS
 
 @dataclass(slots=True)
 class Totals:
+    """The count, bytes, time and latency histogram of a set of events."""
+
     count: int = 0
     size: int = 0
     busy_ns: int = 0
@@ -26,7 +28,7 @@ class Totals:
         self.buckets = list(map(operator.add, self.buckets, other.buckets))
 
     def percentile(self, percent: float) -> float:
-        """The duration in nanoseconds, interpolated inside its bucket and never above the longest."""
+        """Returns a percentile in nanoseconds, interpolated in its bucket and never above the longest."""
         rank = sum(self.buckets) * percent / 100
         edges = zip((0, *BOUNDS_NS), (*BOUNDS_NS, self.longest_ns), self.buckets, strict=True)
         for low, high, events in edges:

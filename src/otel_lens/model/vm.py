@@ -1,9 +1,9 @@
-"""Which processes are virtual machines."""
+"""Recognises the processes that are virtual machines."""
 
 from otel_lens.model.owner import Owner
 from otel_lens.semconv.resource import VM_NAME
 
-#: How QEMU's executables begin, in the 8 bytes that the kernel compares.
+#: The first 8 bytes of the names of QEMU's executables, which is as much as the BPF program compares.
 QEMU = ("qemu-sys", "qemu-kvm")
 
 

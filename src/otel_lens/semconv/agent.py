@@ -1,4 +1,4 @@
-"""What the agent says about itself, on its own resource."""
+"""Names of the agent's metrics about itself, which are on its own resource."""
 
 from otel_lens.semconv.catalog import Metric, attribute, metric
 from otel_lens.semconv.common import CPU_MODE, DROPPED, PROBE
@@ -33,5 +33,5 @@ PROBE_RUNS = metric(
 CPU_TIME = metric(Metric("process.cpu.time", "counter", "s", "The agent's own time on a CPU.", (CPU_MODE,)))
 MEMORY = metric(Metric("process.memory.usage", "updowncounter", "By", "The agent's own resident memory."))
 
-#: These say nothing of what was watched.
+#: The metrics that describe the agent, and not the workloads that it watches.
 OWN_METRICS = (DROPPED, HEARTBEAT, PROBE_STATUS, PROBE_TIME, PROBE_RUNS, CPU_TIME, MEMORY)

@@ -7,11 +7,11 @@ from otel_lens.semconv.common import BUSY_TIME, COUNT, ERROR_TYPE, SIZE
 #: return. `queue_ns` is the part of `busy_ns` spent waiting for the GPU: all of a sync, and what a copy takes
 #: beyond its bytes at 1 GB/s. `size` is the bytes copied or asked for; a failed copy has none.
 CALL = "cuda.call"
-#: `busy_ns` is the CPU time that threads used inside those calls, which is spinning and not computing.
+#: `busy_ns` is the CPU time that threads used inside those calls, which counts as spinning, not computing.
 CPU_IN_CALLS = "cuda.cpu_in_calls"
 
 LAUNCH, MEMCPY, SYNC, ALLOC = "launch", "memcpy", "sync", "alloc"
-#: Allocations of pinned host memory, whose failure says nothing of the GPU's.
+#: Allocations of pinned host memory, whose failure does not mean that the GPU's memory is full.
 PIN = "pin"
 HOST_TO_DEVICE, DEVICE_TO_HOST = "host_to_device", "device_to_host"
 DEVICE_TO_DEVICE, HOST_TO_HOST = "device_to_device", "host_to_host"

@@ -6,8 +6,8 @@ from otel_lens.semconv.common import BUSY_TIME, COUNT, ERROR_TYPE, SIZE
 
 #: Calls, by JOB, RANK, OPERATION, KIND, SIZING and ERROR_TYPE.
 CALL = "mpi.call"
-#: By JOB and RANK, one event for each collective: the time since the one before that the rank neither waited
-#: for other ranks nor for a CPU. Its size is the nanoseconds of CPU time in that.
+#: A rank's work between two collectives, by JOB and RANK. Its duration leaves out waits for other ranks and
+#: for a CPU. Its size is the CPU time in it, in nanoseconds.
 WORK = "mpi.work"
 
 JOB = attribute("lens.mpi.job.id", "string", "What the launcher calls the job.")

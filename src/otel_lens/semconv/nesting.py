@@ -1,4 +1,4 @@
-"""The name of the span that stands in for a parent."""
+"""The name of the span that replaces a parent span that was never sent."""
 
 from otel_lens.semconv.catalog import span
 

@@ -1,4 +1,4 @@
-"""The attributes that say whose telemetry it is. Each workload is one resource."""
+"""The resource attributes, which identify a workload. Each workload is one resource."""
 
 from otel_lens.semconv.catalog import attribute
 

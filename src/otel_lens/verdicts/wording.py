@@ -1,4 +1,4 @@
-"""A verdict's sentences, in any language, from its kind, case, culprit and evidence alone.
+"""Writes a verdict's sentences, in any language, from its kind, case, culprit and evidence alone.
 
 `otel_lens.lang` lists the formats that templates may use.
 """
@@ -12,6 +12,7 @@ from otel_lens.verdicts.catalog import RULES
 from otel_lens.verdicts.phrases import PHRASES
 from otel_lens.verdicts.rule import Wording
 
+#: The case of a verdict that closes an incident. All kinds share its wording.
 CLOSED = "closed"
 
 _CLOSED = Wording(
@@ -24,7 +25,7 @@ _PEAKS = {"caution": message("caution"), "warning": message("warning")}
 def word(
     kind: str, case: str, culprit: tuple[str, ...], evidence: Attributes, lang: str = ENGLISH
 ) -> Wording:
-    """The summary and the next step. Raises KeyError for a kind or case that this release lacks."""
+    """Returns the summary and the next step. Raises KeyError for a kind or case that is unknown here."""
     _, cases = translator(lang), RULES[kind].wording
     values: dict[str, Any] = {**evidence, "kind": kind, "culprit": culprit}
     if case == CLOSED:
@@ -38,7 +39,11 @@ def word(
 
 
 def reworded(verdict: Verdict, lang: str) -> Verdict:
-    """A recorded verdict in that language, or as it was stored if another release's terms do not fit."""
+    """Returns a recorded verdict in that language.
+
+    If its kind, case or evidence comes from another release and does not fit, it is returned as it was
+    stored.
+    """
     try:
         summary, next_step = word(verdict.kind, verdict.case, verdict.culprit, verdict.evidence, lang)
     except (LookupError, TypeError, ValueError, OverflowError):

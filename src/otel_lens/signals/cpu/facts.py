@@ -7,6 +7,8 @@ from otel_lens.model.owner import Owner
 
 @dataclass(frozen=True, slots=True)
 class CpuUse:
+    """A process's time on a CPU."""
+
     owner: Owner
     user_ns: int
     system_ns: int
@@ -17,7 +19,7 @@ class CpuHeld:
     """The part of a process's wait during which `holder` had the CPU, estimated from samples."""
 
     owner: Owner
-    #: It need not be watched.
+    #: The process that had the CPU. It may be one that is not watched.
     holder: Owner
     #: Whether the holder is part of the same workload, or of the same job, as a build's compilers are.
     own: bool
@@ -30,7 +32,7 @@ class CpuThrottled:
 
     owner: Owner
     cgroup: str
-    #: In CPUs.
+    #: The quota, as a number of CPUs.
     quota: float
     wait_ns: int
 
@@ -46,13 +48,13 @@ class SystemCall:
 
 @dataclass(frozen=True, slots=True)
 class ThreadPool:
-    """Several threads of a process waited for a CPU, and a numerical library started them."""
+    """A numerical library's thread pool, several of whose threads waited for a CPU."""
 
     owner: Owner
     library: str
     #: The environment variable that sizes the pool.
     variable: str
-    #: Those that waited, the pool's caller included.
+    #: The number of threads that waited, including the one that calls into the pool.
     threads: int
     #: The CPUs that any of the process's threads may use.
     affinity: frozenset[int]

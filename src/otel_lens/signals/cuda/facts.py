@@ -7,8 +7,11 @@ from otel_lens.model.owner import Owner
 
 @dataclass(frozen=True, slots=True)
 class DriverUser:
-    """A watched process that has the CUDA driver mapped, whether or not it calls it. One in every batch.
-    A fork that only inherited the mapping, such as a data loader, is not one."""
+    """A watched process that has the CUDA driver mapped, whether or not it calls it.
+
+    Every batch has one for each such process. A fork that only inherited the mapping, such as a data loader,
+    gets none.
+    """
 
     owner: Owner
 
@@ -29,6 +32,8 @@ class OpenCall:
 
 @dataclass(frozen=True, slots=True)
 class RankEntry:
+    """One rank's entry into a collective."""
+
     owner: Owner
     rank: int
     #: How long after the first of this host's ranks it entered.
@@ -37,8 +42,10 @@ class RankEntry:
 
 @dataclass(frozen=True, slots=True)
 class Collective:
-    """One collective that all of this host's ranks of a communicator, two or more, have entered. A batch
-    has a communicator's latest few dozen at most, in order, and none twice."""
+    """A collective that all of a communicator's ranks on this host, two or more, have entered.
+
+    A batch holds at most a communicator's latest few dozen, in order. None is reported twice.
+    """
 
     #: The same for all collectives of one communicator.
     communicator: int

@@ -63,19 +63,20 @@ _COMPUTE_CASES = {
 }
 
 
-def _with(opening: str, cases: dict[str, tuple[str, str]]) -> dict[str, Wording]:
+def _wordings(opening: str, cases: dict[str, tuple[str, str]]) -> dict[str, Wording]:
+    """Returns a wording for each case, whose summary is `opening` followed by the case's own words."""
     return {case: Wording(f"{opening} {what}.", step) for case, (what, step) in cases.items()}
 
 
-MIXED = _with("{gpu} is {busy:percent} busy, taking turns with the CPU: {affected}", _COMPUTE_CASES)
-CPU_BOUND = _with("{gpu} is only {busy:percent} busy, held back by the CPU: {affected}", _COMPUTE_CASES)
+MIXED = _wordings("{gpu} is {busy:percent} busy, taking turns with the CPU: {affected}", _COMPUTE_CASES)
+CPU_BOUND = _wordings("{gpu} is only {busy:percent} busy, held back by the CPU: {affected}", _COMPUTE_CASES)
 _STARVED = "{gpu} has been only {busy:percent} busy for {window:time}, while {affected}"
-STARVED = _with(_STARVED, _COMPUTE_CASES) | _with(_STARVED + " spends", _COPY_CASES)
+STARVED = _wordings(_STARVED, _COMPUTE_CASES) | _wordings(_STARVED + " spends", _COPY_CASES)
 
 _MORE_WORKERS = "`DataLoader(..., num_workers=8, prefetch_factor=4)`"
 _STORAGE = "storage ({disks:no local disk was seen})"
 _SOMETHING = "See which line waits with " + _STACKS + "."
-#: By cause: what is waited for, and the next step.
+#: For each cause of a wait, the words for what is waited for, and the next step.
 WORKERS_WAIT = {
     "storage": (
         _STORAGE,

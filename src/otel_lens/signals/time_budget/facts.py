@@ -9,8 +9,11 @@ from otel_lens.model.timeline import Cause
 
 @dataclass(frozen=True, slots=True)
 class SlowSpan:
+    """An application span that passed the threshold, with its time by cause."""
+
     #: Its `time budget` span.
     budget: Interval
-    #: They add up to that span's duration.
+    #: Nanoseconds by cause. They add up to that span's duration.
     causes_ns: Mapping[Cause, int]
+    #: Whether only some of the span's waits are known.
     partial: bool
