@@ -8,6 +8,7 @@ import pytest
 from export.samples import NOW, SECOND, batch, interval, tally
 from jobs.users import ALICE, BOB, open_folder, readers
 from lab import backends, lens
+from signals.time_budget.test_rules import slow
 from verdicts.batches import MS, Watch, connects, requests, steady, totals
 
 from otel_lens import config, invoker
@@ -15,13 +16,16 @@ from otel_lens.export.recording import jobs_folder, read
 from otel_lens.jobs import Accounts
 from otel_lens.jobs.privacy import HIDDEN, Privacy
 from otel_lens.model import Drop, Interval, LensError, Owner, Tally, Verdict
+from otel_lens.model.culprits import DeviceName, Name, PathName, PeerName, ProcessName, Term, WorkloadName
 from otel_lens.model.jobs import Job
 from otel_lens.model.records import Point
-from otel_lens.semconv import file
+from otel_lens.semconv import dns, file
 from otel_lens.semconv.common import ERROR_TYPE
 from otel_lens.semconv.cpu import HOLDER, WAIT
 from otel_lens.signals.cpu.facts import CpuHeld, CpuUse
 from otel_lens.signals.process.facts import Exit, OutOfMemory, Sender
+from otel_lens.verdicts.catalog import RULES
+from otel_lens.verdicts.rule import Finding, Wording, rule
 from otel_lens.workload.identity import identify, names_of
 
 
@@ -136,12 +140,75 @@ def test_the_jobs_own_processes_are_named():
     assert privacy.verdict(verdict, "en") == verdict and "pid 101" in verdict.summary
 
 
+def privacy_of_job_1():
+    jobs = Jobs()
+    job = jobs.begin(1)
+    return Privacy(lambda workload: jobs.job_of(workload) is job)
+
+
 def test_a_time_budget_does_not_repeat_a_neighbours_name():
-    evidence = {"affected": (MINE.label,), "cause": "disk", "share": 0.9, "time": 1.0, "duration": 1.1}
-    evidence |= {"fault": "disk_slow", "fault_case": "shared_queue", "fault_issuers": ("secret",)}
-    verdict = Verdict("time_budget", "caution", MINE, NOW, "", "secret", "disk_fault", ("sda",), evidence)
-    shown = Privacy(lambda _: True).verdict(verdict, "en")
+    watch = Watch()
+    watch.tick(*BY_A_STRANGER["disk_slow"], times=8)
+    (verdict,) = watch.tick(slow(MINE, disk={"sda": 500}))
+    assert verdict.evidence["fault_case"] == "shared_queue" and "secret" in verdict.next_step
+    shown = privacy_of_job_1().verdict(verdict, "en")
     assert "secret" not in repr(shown) and HIDDEN in shown.next_step and "sda" in shown.summary
+
+
+@pytest.mark.parametrize("name", ["sda", "slurm-job-1", "slurm-job-1 (pid 100)"])
+def test_a_neighbour_gains_nothing_by_imitating_a_device_or_the_job(name):
+    imitator = Owner(task(666, 666, service=name).workload)
+    seen = [requests(30, 40, MINE), requests(1500, 40, imitator)]
+    verdicts = [*steady(*waiting(MINE, imitator)), *Watch().tick(*killed(sender=Sender(name, None)))]
+    verdicts += [verdict for verdict in steady(*seen) if verdict.owner == MINE and name == "sda"]
+    assert len(verdicts) == 2 + (name == "sda")
+    for verdict in verdicts:
+        shown = privacy_of_job_1().verdict(verdict, "en")
+        assert verdict.culprit[-1] == name
+        assert shown.culprit == (*verdict.culprit[:-1], HIDDEN)
+        assert HIDDEN in shown.summary
+
+
+def test_a_neighbour_with_a_pid_that_the_job_once_had_is_hidden():
+    (verdict,) = steady(*waiting(MINE, task(666, MINE.pid, executable="secret")))
+    assert privacy_of_job_1().verdict(verdict, "en").culprit == (HIDDEN,)
+
+
+def test_a_sender_is_named_if_its_pid_is_the_jobs():
+    privacy = privacy_of_job_1()
+    (verdict,) = Watch().tick(*killed(sender=Sender("watchdog", 101)))
+    assert privacy.verdict(verdict, "en").evidence["sender"] == HIDDEN
+    privacy.know(task(1, 101))
+    assert privacy.verdict(verdict, "en") == verdict
+
+
+def test_a_new_rule_leaks_nothing(monkeypatch):
+    class NewName(Name):
+        pass
+
+    mine, theirs = frozenset((MINE.workload,)), frozenset((STRANGER.workload,))
+    hidden = {
+        "process": ProcessName.of(STRANGER),
+        "workload": WorkloadName.of(STRANGER.workload),
+        "peer": PeerName("secret.example", theirs),
+        "shared": PathName("/secret", mine | theirs),
+        "nobodys": PathName("/secret"),
+        "new": NewName("secret", theirs),
+        "untyped": "secret",
+    }
+    shown = {"path": PathName("/mine", mine), "disk": DeviceName("sda"), "error": Term("EIO")}
+    culprit = (hidden["process"], hidden["peer"], shown["disk"])
+    finding = Finding("caution", "it", culprit, {**hidden, **shown, "count": 3}, (), at_once=True, owner=MINE)
+    wording = Wording(" ".join(f"{{{key}}}" for key in (*hidden, *shown)) + ".", "Ask {culprit}.")
+    monkeypatch.setitem(RULES, "new", None)
+    rule("new", probe="cpu", reads=(WAIT,), wording={"it": wording})(lambda window, limits: [finding])
+    monkeypatch.setattr("verdicts.batches.SETTINGS", [s for r in RULES.values() for s in r.settings()])
+
+    (verdict,) = Watch().tick(Tally(WAIT, MINE, {}, totals(1, 1)))
+    safe = privacy_of_job_1().verdict(verdict, "en")
+    assert "secret" in verdict.summary and not any(name in repr(safe) for name in ("secret", "job-666"))
+    assert safe.summary == f"{HIDDEN} " * len(hidden) + "/mine sda EIO."
+    assert (safe.culprit, safe.evidence["count"]) == ((HIDDEN, "sda"), 3)
 
 
 def test_a_verdict_on_several_workloads_is_only_counted(start, jobs, folder):
@@ -176,14 +243,18 @@ def test_jobs_of_one_name_do_not_see_each_others_paths(start, jobs, folder, othe
 
 
 def test_a_time_budget_does_not_repeat_a_verdict_on_several_jobs():
-    evidence = {"affected": (MINE.label,), "cause": "network", "share": 0.9, "time": 1.0, "duration": 1.1}
-    evidence |= {"fault": "dns_slow", "fault_case": "slow", "fault_name": "secret.example"}
-    budget = Verdict("time_budget", "caution", MINE, NOW, "", "", "network_fault", (), evidence)
-    fault = Verdict("dns_slow", "caution", MINE, NOW, "", "", "slow", (), {})
-    fault.workloads = frozenset((MINE.workload, STRANGER.workload))
-    privacy = Privacy(lambda workload: workload == MINE.workload)
+    def fault_and_budget(*lookups):
+        watch, name = Watch(), {dns.NAME: "secret.example"}
+        tallies = [Tally(dns.LOOKUP, owner, name, totals(count, 2000)) for owner, count in lookups]
+        (fault,) = watch.tick(*tallies) + watch.tick(times=4)
+        (budget,) = watch.tick(slow(MINE, network=500))
+        assert budget.caused_by == fault.kind
+        return fault, budget
+
+    privacy = privacy_of_job_1()
+    _, budget = fault_and_budget((MINE, 5))
     assert "secret.example" in privacy.verdict(budget, "en").next_step
-    assert [privacy.verdict(one, "en") for one in (fault, budget)] == [None, None]
+    assert [privacy.verdict(one, "en") for one in fault_and_budget((MINE, 4), (STRANGER, 1))] == [None, None]
 
 
 def test_totals_survive_quiet_hours_and_many_steps(start, jobs, folder):

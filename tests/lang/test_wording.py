@@ -110,13 +110,6 @@ def test_a_recording_keeps_all_that_wording_needs(tmp_path):
     )
 
 
-def test_an_earlier_releases_time_budget_keeps_its_stored_step():
-    (told,) = Watch().tick(slow(disk=500))
-    evidence = {**told.evidence, "fault": "disk_slow", "fault_step": "Buy a disk."}
-    again = reworded(replace(told, case="disk_fault", evidence=evidence), "ja")
-    assert again.summary == japanese(told).summary and again.next_step.endswith("ください。Buy a disk.")
-
-
 @pytest.mark.parametrize(
     "change",
     [{"kind": "from_the_future"}, {"case": "from_the_future"}, {"evidence": {}}, {"culprit": (1, 2)}]

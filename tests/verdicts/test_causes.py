@@ -44,6 +44,13 @@ def test_another_workloads_fault_explains_nothing(declare):
     assert [(verdict.kind, verdict.caused_by) for verdict in verdicts] == [(NET_CONNECT_FAIL, None)]
 
 
+def test_an_effect_can_declare_its_cause(declare):
+    watch = declare(explained_by=(NET_CONNECT_FAIL,))
+    verdicts = watch.tick(retransmits(1), connects(6, "ECONNREFUSED"), times=5)
+    assert [(v.kind, v.caused_by) for v in verdicts] == [(NET_CONNECT_FAIL, None), ("deep", NET_CONNECT_FAIL)]
+    assert RULES[NET_CONNECT_FAIL].effects() == ("deep",)
+
+
 def test_a_rule_can_have_its_own_hold(declare):
     watch = declare(hold_s=6)
     assert watch.tick(retransmits(1), times=6) == []
@@ -52,7 +59,7 @@ def test_a_rule_can_have_its_own_hold(declare):
 
 def test_a_rule_for_each_batch_speaks_every_time_and_knows_the_open_incidents(declare):
     alarms, span = [], SpanRef(b"t" * 16, b"s" * 8)
-    watch = declare(lambda window: alarms.append(window.alarms), span, each=True)
+    watch = declare(lambda window: alarms.append(window.open_incidents), span, per_batch=True)
     verdicts = watch.tick(retransmits(1), connects(6, "ECONNREFUSED"), times=2)
     assert [(v.parent, v.incident_id) for v in verdicts if v.kind == "deep"] == [(span, None)] * 2
     assert [alarm[:3] for alarm in alarms[0]] == [(NET_CONNECT_FAIL, "caution", APP.workload)]

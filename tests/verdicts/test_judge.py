@@ -1,19 +1,34 @@
 import random
 import subprocess
 import sys
+from dataclasses import astuple, dataclass, fields, is_dataclass
 
 import pytest
 from verdicts.batches import APP, MS, NEIGHBOUR, SECOND, Watch, connects, process, requests, retransmits
 
+from otel_lens import signals
 from otel_lens.model import Batch, Drop, Interval, Owner, Tally, Totals
+from otel_lens.model.facts import Summable
 from otel_lens.semconv import VERDICT_KINDS, block, tcp
 from otel_lens.semconv.common import OVERFLOW
 from otel_lens.signals.block.facts import DiskLoad
 from otel_lens.verdicts.catalog import RULES
 from otel_lens.verdicts.incidents import MOST_INCIDENTS
-from otel_lens.verdicts.window import LIFE_SUMS, Life, Part
+from otel_lens.verdicts.rule import rule
+from otel_lens.verdicts.window import LIFE_SUMS, Period, WholeLife
 
 REFUSED = "ECONNREFUSED"
+SUMMABLE = [
+    kind
+    for module in signals.modules("facts.py")
+    for kind in vars(module).values()
+    if is_dataclass(kind) and issubclass(kind, Summable)
+]
+
+
+@dataclass(frozen=True)
+class Unsummable:
+    age_ns: int
 
 
 def gauge(watch):
@@ -183,15 +198,42 @@ def test_the_last_word_repeats_nothing_but_tells_of_worse():
 
 
 def test_a_life_is_bounded_and_gives_up_pids_before_events():
-    life = Life()
+    life = WholeLife()
     tallies = [retransmits(1, process("app", pid)) for pid in range(1, 3 * LIFE_SUMS)]
-    life.add(Part.of(Batch(0, SECOND, tallies)))
+    life.add(Period.of(Batch(0, SECOND, tallies)))
     kept = life.window().tallies(tcp.RETRANSMIT)
     assert (len(kept), sum(tally.totals.count for tally in kept)) == (LIFE_SUMS + 1, len(tallies))
     assert not life.window().lost_any([tcp.RETRANSMIT])
-    life.add(Part.of(Batch(0, SECOND, [retransmits(1, port=port) for port in range(1, 3 * LIFE_SUMS)])))
+    life.add(Period.of(Batch(0, SECOND, [retransmits(1, port=port) for port in range(1, 3 * LIFE_SUMS)])))
     assert len(life.window().tallies(tcp.RETRANSMIT)) == 2 * LIFE_SUMS
     assert life.window().lost_any([tcp.RETRANSMIT])
+
+
+def test_a_life_adds_up_facts_by_their_identity_and_keeps_no_others():
+    life = WholeLife()
+    for device in ("sda", "sdb", "sda"):
+        life.add(Period.of(Batch(0, SECOND, facts=[DiskLoad(device, 1, 2, 3, 4), Unsummable(1)])))
+    assert life.window().facts(DiskLoad) == [DiskLoad("sda", 2, 4, 6, 8), DiskLoad("sdb", 1, 2, 3, 4)]
+    assert life.window().facts(Unsummable) == []
+
+
+@pytest.mark.parametrize("kind", SUMMABLE, ids=lambda kind: kind.__name__)
+def test_a_summable_fact_forgets_none_of_its_fields(kind):
+    fact = kind(*range(1, len(fields(kind)) + 1))
+    identity = fact.identity if isinstance(fact.identity, tuple) else (fact.identity,)
+    doubled = tuple(value if value in identity else 2 * value for value in astuple(fact))
+    assert astuple(kind.summed([fact, fact])) == doubled
+
+
+def test_a_whole_life_rule_cannot_read_a_fact_that_does_not_add_up():
+    with pytest.raises(TypeError, match="Summable"):
+        rule("new", probe="new", reads=(Unsummable,), wording={})(lambda window, limits: [])
+    assert "new" not in RULES
+
+
+def test_a_rule_cannot_explain_a_part_that_the_time_budget_lacks():
+    with pytest.raises(ValueError, match="dsik"):
+        rule("new", probe="new", reads=(), wording={}, time_parts=("dsik",))(lambda window, limits: [])
 
 
 def test_random_batches_give_orderly_incidents_in_every_wording():

@@ -1,77 +1,79 @@
-"""A job's spans and verdicts as its owner may see them: a neighbour is blamed, but never named."""
+"""Filters a job's spans and verdicts for its owner, who may learn that a neighbour is to blame but not who.
 
-import re
-from collections import OrderedDict
+Nothing here knows any rule. A name is hidden unless its class is public or it belongs to the job.
+"""
+
 from collections.abc import Callable
 from dataclasses import replace
 
 from otel_lens.model import Interval, Owner, Value, Verdict, Workload
-from otel_lens.semconv.cpu import HOLDER
+from otel_lens.model.bounded import BoundedDict
+from otel_lens.model.culprits import EvidenceValue, Name, ProcessName
+from otel_lens.semconv import ATTRIBUTES
 from otel_lens.verdicts.wording import CLOSED, word
 
 HIDDEN = "[another workload]"
 
-#: The kinds whose culprits, and the evidence whose values, are processes or workloads that may be anyone's.
-_BLAME_OTHERS = ("cpu_wait", "vm_cpu_wait", "disk_slow", "crash", "crash_loop", "oom_kill", "vm_down")
-_NAME_OTHERS = ("issuers", "sender", "trigger")
-#: Before the evidence that a time budget repeats from a deeper fault.
-_OF_FAULT = "fault_"
-_PID = re.compile(r"\bpid (\d{1,10})\)$")
-_MOST_KNOWN = 1024
+_REMOVED_ATTRIBUTES = frozenset(key for key, declared in ATTRIBUTES.items() if declared.may_name_others)
+_MOST_PIDS = 1024
 
 
 class Privacy:
+    """The filter for one job.
+
+    `in_job` says whether a workload is part of the job. Names cannot decide that, as any job can choose any.
+    """
+
     def __init__(self, in_job: Callable[[Workload], bool]) -> None:
-        #: Names cannot tell that: two jobs may give themselves the same.
         self._in_job = in_job
-        #: The kinds whose latest verdict rested on others' events too. A time budget repeats its next step.
-        self._shared: set[Value | None] = set()
-        #: The job's latest pids and names. One that is forgotten is hidden as well.
-        self._own: OrderedDict[int | str | None, None] = OrderedDict()
+        #: The job's latest pids, for a process that is known by pid alone. One that is forgotten is hidden.
+        self._pids: BoundedDict[int, None] = BoundedDict(_MOST_PIDS)
 
     def know(self, owner: Owner) -> None:
-        for known in owner.pid, owner.workload.name:
-            self._own[known] = None
-            self._own.move_to_end(known)
-        while len(self._own) > _MOST_KNOWN:
-            self._own.popitem(last=False)
+        """Notes that a process belongs to the job."""
+        if owner.pid is not None:
+            self._pids[owner.pid] = None
 
     @staticmethod
     def span(interval: Interval) -> Interval:
-        if HOLDER not in interval.attributes:
+        """Returns the span without the attributes that may name another workload."""
+        if _REMOVED_ATTRIBUTES.isdisjoint(interval.attributes):
             return interval
-        return replace(interval, attributes={k: v for k, v in interval.attributes.items() if k != HOLDER})
+        kept = {key: value for key, value in interval.attributes.items() if key not in _REMOVED_ATTRIBUTES}
+        return replace(interval, attributes=kept)
 
     def verdict(self, verdict: Verdict, lang: str) -> Verdict | None:
-        """None if it rests on others' events too, whose peers and files it may then name."""
+        """Returns the verdict worded again with others' names hidden.
+
+        Returns None if it affects others too, or rests on their events, since its figures then describe them.
+        """
         self.know(verdict.owner)
-        self._shared.discard(verdict.kind)
-        if not all(map(self._in_job, verdict.workloads)):
-            self._shared.add(verdict.kind)
-        if self._shared & {verdict.kind, verdict.evidence.get("fault")}:
-            return None
-        affected = verdict.evidence.get("affected")
+        affected = verdict.typed_evidence.get("affected")
         if not (affected and isinstance(affected, tuple) and all(map(self._is_own, affected))):
             return None
-        given = {**verdict.evidence, "culprit": () if verdict.case == CLOSED else verdict.culprit}
-        evidence = {key: self._shown(key, value, verdict) for key, value in given.items()}
-        culprit = evidence.pop("culprit")
-        assert isinstance(culprit, tuple)
+        if not all(map(self._in_job, verdict.workloads)):
+            return None
+        culprit = () if verdict.case == CLOSED else self._texts(verdict.typed_culprit)
+        evidence = {key: self._value(value) for key, value in verdict.typed_evidence.items()}
         summary, next_step = word(verdict.kind, verdict.case, culprit, evidence, lang)
-        return replace(verdict, summary=summary, next_step=next_step, culprit=culprit, evidence=evidence)
+        shown = replace(verdict, summary=summary, next_step=next_step, culprit=culprit, evidence=evidence)
+        shown.typed_culprit, shown.typed_evidence = (), {}
+        return shown
 
-    def _shown(self, key: str, value: Value, verdict: Verdict) -> Value:
-        prefix = _OF_FAULT if key.startswith(_OF_FAULT) else ""
-        kind, key = verdict.evidence.get("fault") if prefix else verdict.kind, key.removeprefix(prefix)
-        anyones = key in _NAME_OTHERS or (key == "culprit" and kind in _BLAME_OTHERS)
+    def _value(self, value: EvidenceValue) -> Value:
+        if isinstance(value, int | float):
+            return value
+        return self._texts(value) if isinstance(value, tuple) else self._text(value)
 
-        def shown(name: str) -> str:
-            names_someone = _PID.search(name) or (anyones and name != verdict.evidence.get(f"{prefix}device"))
-            return HIDDEN if names_someone and not self._is_own(name) else name
+    def _texts(self, names: tuple[Name, ...]) -> tuple[str, ...]:
+        """Returns the names as they may be shown, each once, so that several hidden ones read as one."""
+        return tuple(dict.fromkeys(map(self._text, names)))
 
-        if isinstance(value, tuple):
-            return tuple(dict.fromkeys(map(shown, value)))
-        return shown(value) if isinstance(value, str) else value
+    def _text(self, name: Name) -> str:
+        # The check of the class also hides a plain string from a rule that was never type-checked.
+        return name.text if isinstance(name, Name) and (name.public or self._is_own(name)) else HIDDEN
 
-    def _is_own(self, name: str) -> bool:
-        return (int(pid[1]) if (pid := _PID.search(name)) else name) in self._own
+    def _is_own(self, name: Name) -> bool:
+        if name.workloads:
+            return all(map(self._in_job, name.workloads))
+        return isinstance(name, ProcessName) and name.pid in self._pids

@@ -1,4 +1,4 @@
-"""The kinds of name that otel-lens declares, and the catalogue that declaring one enters it in."""
+"""The kinds of telemetry name, and the functions that declare one by entering it in the catalogue."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +12,8 @@ class Attribute:
     key: str
     type: str
     doc: str
+    #: Its value may name a workload other than the span's own, so a job's recording leaves it out.
+    may_name_others: bool = False
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,11 @@ class Span:
 
 @dataclass(frozen=True)
 class Metric:
-    """A metric. With `event`, it is `measure` summed over that event's tallies; without, it is given
-    as readings. A tally that lacks one of `requires` is left out."""
+    """A metric, with a series for each combination of the attributes in `by`.
+
+    With `event`, its value is `measure` summed over that event's tallies, leaving out any that lacks an
+    attribute in `requires`. Without `event`, its values come as readings.
+    """
 
     name: str
     instrument: Instrument
@@ -48,21 +53,25 @@ METRICS: dict[str, Metric] = {}
 VERDICT_KINDS: dict[str, VerdictKind] = {}
 
 
-def attribute(key: str, type: str, doc: str) -> str:
-    ATTRIBUTES[key] = Attribute(key, type, doc)
+def attribute(key: str, type: str, doc: str, *, may_name_others: bool = False) -> str:
+    """Declares an attribute, and returns its key."""
+    ATTRIBUTES[key] = Attribute(key, type, doc, may_name_others)
     return key
 
 
 def span(name: str, doc: str, *attributes: str) -> str:
+    """Declares a span with the keys of its attributes, and returns its name."""
     SPANS[name] = Span(name, doc, attributes)
     return name
 
 
 def metric(declared: Metric) -> Metric:
+    """Declares a metric, and returns it."""
     METRICS[declared.name] = declared
     return declared
 
 
 def verdict_kind(name: str, doc: str) -> str:
+    """Declares a kind of verdict, and returns its name."""
     VERDICT_KINDS[name] = VerdictKind(name, doc)
     return name

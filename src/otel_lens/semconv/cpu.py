@@ -6,7 +6,9 @@ from otel_lens.semconv.common import BUSY_TIME, COUNT, CPU_MODE
 #: Its events are waits in a run queue, one for each time that a thread got a CPU.
 WAIT = "cpu.wait"
 
-HOLDER = attribute("lens.cpu.holder", "string", "The name of a process that held the CPU meanwhile.")
+HOLDER = attribute(
+    "lens.cpu.holder", "string", "The name of a process that held the CPU meanwhile.", may_name_others=True
+)
 THROTTLED = attribute("lens.cpu.throttled", "boolean", "True if a cgroup's CPU quota caused the wait.")
 
 WAIT_SPAN = span(

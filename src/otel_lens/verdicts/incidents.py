@@ -1,4 +1,4 @@
-"""When a finding is news: one rule's incidents, from opening to closing."""
+"""Tracks one rule's incidents from opening to closing, so that a lasting fault is reported only once."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -6,22 +6,26 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from otel_lens.model import IncidentState, Level, Owner, Verdict, Workload
+from otel_lens.model.culprits import Name
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.verdicts.rule import Finding, Rule
 
-#: For each kind. Further findings share one incident, which tells of the worst of them.
+#: The limit for each kind. Further findings share one more incident, which reports the worst of them.
 MOST_INCIDENTS = 100
 
 
-class Topic(NamedTuple):
-    """What an incident is about. What is normal is followed apart, so it never keeps a fault open."""
+class IncidentKey(NamedTuple):
+    """What an incident is about."""
 
     workload: Workload | None
     subject: str
+    #: Findings at level `ok` are tracked separately, so that they never keep a fault's incident open.
     normal: bool
 
 
-class Found(NamedTuple):
+class OwnedFinding(NamedTuple):
+    """A finding, with the owner that its verdict would have."""
+
     finding: Finding
     owner: Owner
 
@@ -29,7 +33,8 @@ class Found(NamedTuple):
     def severity(self) -> int:
         return SEVERITY[self.finding.level]
 
-    def causes(self, other: "Found") -> bool:
+    def causes(self, other: "OwnedFinding") -> bool:
+        """Returns whether this fault causes another, whose kind its rule is known to explain."""
         if not (self.severity and other.severity):
             return False
         if self.finding.causes:
@@ -40,70 +45,88 @@ class Found(NamedTuple):
 
 @dataclass(slots=True)
 class Incident:
+    """A condition that is being tracked. It exists from the first finding, before it opens."""
+
     id: str
-    #: Of its last verdict.
+    #: The owner of its latest verdict.
     owner: Owner
+    #: When the condition was last found.
     last_ns: int
-    #: The highest level said so far; None until it opens.
+    #: The highest level reported so far; None until it opens.
     level: Level | None = None
-    culprit: tuple[str, ...] = ()
+    culprit: tuple[Name, ...] = ()
     #: Its latest verdict.
-    told: Verdict | None = None
-    #: Since when it has been worse than was said.
+    verdict: Verdict | None = None
+    #: Since when the condition has been worse than `level`.
     worse_ns: int | None = None
 
 
-class News(NamedTuple):
+class Transition(NamedTuple):
+    """A change in an incident's state, which becomes a verdict."""
+
     incident: Incident
     state: IncidentState
-    #: None on closing.
+    #: None when the incident closes.
     finding: Finding | None
 
 
 class Incidents:
+    """The incidents of one rule."""
+
     def __init__(self, rule: Rule) -> None:
         self._kind, self._hold_ns, self._close_ns = rule.kind, rule.hold_s * 1e9, rule.close_s * 1e9
-        self.followed: dict[Topic, Incident] = {}
+        self.tracked: dict[IncidentKey, Incident] = {}
 
-    def topic(self, finding: Finding, owner: Owner) -> Topic:
-        """A finding on several workloads continues an incident of any of them, such as when it fades."""
+    def key_of(self, finding: Finding, owner: Owner) -> IncidentKey:
+        """Returns the key of the incident that a finding belongs to.
+
+        A finding on several workloads continues an incident of any of them. Otherwise separate faults that
+        fade, and are then judged together, would open one more.
+        """
         workloads = (owner.workload, *(tally.owner.workload for tally in finding.tallies))
-        topics = [
-            Topic(workload, finding.subject, finding.level == "ok") for workload in dict.fromkeys(workloads)
-        ]
-        return next((topic for topic in topics if topic in self.followed), topics[0])
+        normal = finding.level == "ok"
+        keys = [IncidentKey(workload, finding.subject, normal) for workload in dict.fromkeys(workloads)]
+        return next((key for key in keys if key in self.tracked), keys[0])
 
-    def awaits(self, topic: Topic, finding: Finding) -> bool:
-        """Whether it is an alarm that would be news, but for its hold."""
-        said = self.followed[topic].level if topic in self.followed else None
-        room = topic in self.followed or len(self.followed) < MOST_INCIDENTS
-        return room and not finding.at_once and SEVERITY[finding.level] > SEVERITY[said or "ok"]
+    def is_on_hold(self, key: IncidentKey, finding: Finding) -> bool:
+        """Returns whether only the rule's hold time keeps a finding from opening or raising an incident."""
+        reported = self.tracked[key].level if key in self.tracked else None
+        room = key in self.tracked or len(self.tracked) < MOST_INCIDENTS
+        return room and not finding.at_once and SEVERITY[finding.level] > SEVERITY[reported or "ok"]
 
-    def advance(self, found: Mapping[Topic, Found], now_ns: int, unix_ns: int) -> Iterator[News]:
-        """`now_ns` is the sum of the batches' durations, which cannot step. `unix_ns` only makes ids."""
+    def advance(
+        self, found: Mapping[IncidentKey, OwnedFinding], now_ns: int, unix_ns: int
+    ) -> Iterator[Transition]:
+        """Updates the incidents with this tick's findings, and yields those that open, rise or close.
+
+        `now_ns` is the sum of the batches' durations, so it never jumps. `unix_ns` is only used to make ids.
+        """
         present = set()
-        for topic, (finding, owner) in sorted(found.items(), key=lambda item: -item[1].severity):
-            if topic not in self.followed and len(self.followed) >= MOST_INCIDENTS:
-                topic = Topic(None, "", topic.normal)
-            if topic in present:
+        for key, (finding, owner) in sorted(found.items(), key=lambda item: -item[1].severity):
+            if key not in self.tracked and len(self.tracked) >= MOST_INCIDENTS:
+                key = IncidentKey(None, "", key.normal)
+            if key in present:
                 continue
-            present.add(topic)
-            if topic not in self.followed:
-                seed = ascii((self._kind, owner.workload.instance_id, topic.subject, unix_ns, now_ns))
+            present.add(key)
+            if key not in self.tracked:
+                seed = ascii((self._kind, owner.workload.instance_id, key.subject, unix_ns, now_ns))
                 identifier = hashlib.blake2b(seed.encode(), digest_size=8).hexdigest()
-                self.followed[topic] = Incident(identifier, owner, now_ns)
-            if news := _follow(self.followed[topic], finding, owner, now_ns, self._hold_ns):
-                yield news
-        for topic in [topic for topic in self.followed if topic not in present]:
-            incident = self.followed[topic]
+                self.tracked[key] = Incident(identifier, owner, now_ns)
+            if transition := _update(self.tracked[key], finding, owner, now_ns, self._hold_ns):
+                yield transition
+        for key in [key for key in self.tracked if key not in present]:
+            incident = self.tracked[key]
             incident.worse_ns = None
             if incident.level is None or now_ns - incident.last_ns >= self._close_ns:
-                del self.followed[topic]
+                del self.tracked[key]
                 if incident.level not in (None, "ok"):
-                    yield News(incident, "closed", None)
+                    yield Transition(incident, "closed", None)
 
 
-def _follow(incident: Incident, finding: Finding, owner: Owner, now_ns: int, hold_ns: float) -> News | None:
+def _update(
+    incident: Incident, finding: Finding, owner: Owner, now_ns: int, hold_ns: float
+) -> Transition | None:
+    """Notes a finding in its incident. Returns a transition once it has been worse for the hold time."""
     incident.last_ns = now_ns
     if incident.level and SEVERITY[finding.level] <= SEVERITY[incident.level]:
         incident.worse_ns = None
@@ -115,4 +138,4 @@ def _follow(incident: Incident, finding: Finding, owner: Owner, now_ns: int, hol
     state: IncidentState = "raised" if incident.level else "opened"
     incident.owner, incident.level, incident.culprit = owner, finding.level, finding.culprit
     incident.worse_ns = None
-    return News(incident, state, finding)
+    return Transition(incident, state, finding)

@@ -1,73 +1,82 @@
-"""Runs the rules on each batch, and turns what is news into verdicts."""
+"""Runs the rules on each batch, and turns the findings that are new into verdicts."""
 
 from collections import Counter
 from dataclasses import replace
 
-from otel_lens.model import Attributes, Batch, Level, Owner, Reading, Verdict, Workload
+from otel_lens.model import Batch, Level, Owner, Reading, Verdict, Workload
+from otel_lens.model.culprits import Evidence, Name, ProcessName, Term, plain, texts
 from otel_lens.model.settings import Settings
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.semconv.common import INCIDENTS_OPEN, VERDICT_KIND, VERDICT_LEVEL
 from otel_lens.verdicts import examples
 from otel_lens.verdicts.catalog import RULES
-from otel_lens.verdicts.incidents import MOST_INCIDENTS, Found, Incident, Incidents, Topic
-from otel_lens.verdicts.measures import by_workload, count, culprits, heaviest
+from otel_lens.verdicts.incidents import MOST_INCIDENTS, Incident, IncidentKey, Incidents, OwnedFinding
+from otel_lens.verdicts.measures import by_workload, count, culprits, heaviest, workloads_of
 from otel_lens.verdicts.rule import Finding, Rule
 from otel_lens.verdicts.tuning import Tuning
-from otel_lens.verdicts.window import Alarm, Life, Part, Recent, Window
+from otel_lens.verdicts.window import OpenIncident, Period, SlidingWindow, WholeLife, Window
 from otel_lens.verdicts.wording import CLOSED, word
 
 _MOST_REMEMBERED = 4096
 
-#: What each rule finds in one window, by its kind.
-Findings = dict[str, dict[Topic, Found]]
+#: What the rules find in one window, by kind and then by incident.
+_FoundByKind = dict[str, dict[IncidentKey, OwnedFinding]]
 
 
 class Judge:
-    """`agent` owns the verdicts that are no one workload's. With `whole_life`, `finish` has a last word."""
+    """Turns batches into verdicts. Call `observe` on each batch, and `finish` after the last.
+
+    `agent` owns the verdicts that belong to no single workload. With `whole_life`, as under `run`, the judge
+    also sums all batches for `finish`.
+    """
 
     def __init__(self, settings: Settings, agent: Owner, whole_life: bool) -> None:
         self._agent = agent
         self.tune(settings)
         rules = RULES.values()
-        #: Effects come before their causes, so that telling an effect can hasten its cause.
-        self._rules = sorted((rule for rule in rules if not rule.each), key=lambda rule: rule.depth)
-        self._batch_rules = [rule for rule in rules if rule.each]
+        self._effects = {rule.kind: rule.effects() for rule in rules}
+        self._depths = {rule.kind: rule.depth() for rule in rules}
+        #: Effects come before their causes, so that reporting an effect can cut its cause's hold short.
+        self._rules = sorted((one for one in rules if not one.per_batch), key=lambda r: self._depths[r.kind])
+        self._batch_rules = [rule for rule in rules if rule.per_batch]
         self._incidents = {rule.kind: Incidents(rule) for rule in self._rules}
-        self._recent = Recent()
+        self._recent = SlidingWindow()
         lifelong = {source for rule in self._rules if rule.whole_life for source in rule.reads}
-        passing = {source for rule in rules for source in rule.reads} - lifelong
-        self._life = Life(passing) if whole_life else None
-        #: The highest severity told of each kind, workload and subject, for `finish`.
-        self._said: dict[tuple[str, Workload | None, str], int] = {}
-        self._gauged: set[Alarm] = set()
+        skipped = {source for rule in rules for source in rule.reads} - lifelong
+        self._life = WholeLife(skipped) if whole_life else None
+        #: The highest severity reported for each kind, workload and subject. `finish` does not repeat these.
+        self._reported: dict[tuple[str, Workload | None, str], int] = {}
+        #: The series that `readings` last gave a value above zero.
+        self._gauged: set[OpenIncident] = set()
         self._now_ns = 0
         self._unix_ns = 0
 
     def tune(self, settings: Settings) -> None:
-        """Open incidents stay, and close in their own time if the new settings no longer find them."""
+        """Applies new settings. An open incident stays, and closes as usual if it is no longer found."""
         self._tunings = {kind: Tuning(rule, settings) for kind, rule in RULES.items()}
         self._lang: str = settings["lang"]
 
     def observe(self, batch: Batch) -> list[Verdict]:
+        """Adds a batch to the window, and returns the new verdicts, causes before their effects."""
         self._now_ns += batch.duration_ns
         self._unix_ns = batch.end_ns
-        part = Part.of(batch)
-        self._recent.add(part)
+        period = Period.of(batch)
+        self._recent.add(period)
         if self._life:
-            self._life.add(part)
+            self._life.add(period)
         window = self._recent.window()
         findings = self._find(self._rules, window)
-        verdicts = [verdict for rule in self._rules for verdict in self._follow(rule, findings, window)]
+        verdicts = [verdict for rule in self._rules for verdict in self._advance(rule, findings, window)]
         for rule in self._batch_rules:
-            if not part.seen.keys().isdisjoint(rule.reads):
-                newest = Window([part], self._alarms())
+            if not period.seen.keys().isdisjoint(rule.reads):
+                newest = Window([period], self._open_incidents())
                 for found in self._tunings[rule.kind].find(newest, self._owner):
-                    verdicts.append(self._tell(rule, found, newest, findings))
-        return _causes_first(verdicts)
+                    verdicts.append(self._report(rule, found, newest, findings))
+        return self._causes_first(verdicts)
 
     def readings(self) -> list[Reading]:
-        """Every series with open incidents, and a zero, once, for each that no longer has any."""
-        values = Counter(Alarm(*alarm[:3]) for alarm in self._alarms())
+        """Returns the gauge of open incidents. A series whose last incident has closed gets one zero."""
+        values = Counter(incident._replace(verdict=None) for incident in self._open_incidents())
         series, self._gauged = self._gauged.union(values), set(values)
         return [
             Reading(
@@ -77,7 +86,10 @@ class Judge:
         ]
 
     def finish(self) -> list[Verdict]:
-        """What has not been said: what the exit cut short of its hold, then what only a whole life shows."""
+        """Returns the verdicts that are still unreported at the exit, or none without `whole_life`.
+
+        These are the findings whose hold time the exit cut short, and those that only the whole life shows.
+        """
         if not self._life:
             return []
         last, verdicts = self._recent.window(), []
@@ -85,43 +97,45 @@ class Judge:
             rules = [rule for rule in self._rules if window is last or rule.whole_life]
             findings = self._find(rules, window)
             for rule in rules:
-                unsaid = []
-                for topic, found in findings[rule.kind].items():
-                    said = self._said.get((rule.kind, topic.workload, topic.subject))
-                    # A life is blunter than the windows in it, so it never overrules one.
-                    if said is None or (window is last and found.severity > said):
-                        unsaid.append(self._tell(rule, found, window, findings))
-                verdicts += sorted(unsaid, key=lambda verdict: -SEVERITY[verdict.level])[:MOST_INCIDENTS]
-        return _causes_first(verdicts)
+                new = []
+                for key, found in findings[rule.kind].items():
+                    reported = self._reported.get((rule.kind, key.workload, key.subject))
+                    # Sums over a life are less precise than a window, so they never raise a reported level.
+                    if reported is None or (window is last and found.severity > reported):
+                        new.append(self._report(rule, found, window, findings))
+                verdicts += sorted(new, key=lambda verdict: -SEVERITY[verdict.level])[:MOST_INCIDENTS]
+        return self._causes_first(verdicts)
 
-    def _alarms(self) -> list[Alarm]:
+    def _open_incidents(self) -> list[OpenIncident]:
         return [
-            Alarm(kind, incident.level, incident.owner.workload, incident.told)
+            OpenIncident(kind, incident.level, incident.owner.workload, incident.verdict)
             for kind, incidents in self._incidents.items()
-            for incident in incidents.followed.values()
+            for incident in incidents.tracked.values()
             if incident.level and incident.level != "ok"
         ]
 
-    def _find(self, rules: list[Rule], window: Window) -> Findings:
-        findings: Findings = {rule.kind: {} for rule in rules}
+    def _find(self, rules: list[Rule], window: Window) -> _FoundByKind:
+        """Runs the rules that have something to read, and returns the worst finding for each incident."""
+        findings: _FoundByKind = {rule.kind: {} for rule in rules}
         for rule in rules:
             if not window.sources.isdisjoint(rule.reads):
                 for found in self._tunings[rule.kind].find(window, self._owner):
-                    topic = self._incidents[rule.kind].topic(*found)
-                    rival = findings[rule.kind].get(topic)
-                    if not rival or found.severity >= rival.severity:
-                        findings[rule.kind][topic] = found
+                    key = self._incidents[rule.kind].key_of(*found)
+                    worst = findings[rule.kind].get(key)
+                    if not worst or found.severity >= worst.severity:
+                        findings[rule.kind][key] = found
         return findings
 
-    def _follow(self, rule: Rule, findings: Findings, window: Window) -> list[Verdict]:
+    def _advance(self, rule: Rule, findings: _FoundByKind, window: Window) -> list[Verdict]:
+        """Updates one rule's incidents, and returns a verdict for each that opens, rises or closes."""
         incidents, verdicts = self._incidents[rule.kind], []
-        if not findings[rule.kind] and not incidents.followed:
+        if not findings[rule.kind] and not incidents.tracked:
             return []
-        self._hasten(rule, findings[rule.kind], window)
+        self._end_served_holds(rule, findings[rule.kind], window)
         for incident, state, finding in incidents.advance(findings[rule.kind], self._now_ns, self._unix_ns):
             if finding:
-                verdict = self._tell(rule, Found(finding, incident.owner), window, findings)
-                incident.told = verdict
+                verdict = self._report(rule, OwnedFinding(finding, incident.owner), window, findings)
+                incident.verdict = verdict
             else:
                 verdict = self._close(rule, incident)
             if incident.level != "ok":
@@ -129,29 +143,32 @@ class Judge:
             verdicts.append(verdict)
         return verdicts
 
-    def _hasten(self, rule: Rule, findings: dict[Topic, Found], window: Window) -> None:
-        """A rate takes seconds to fill the window. Those count towards its hold, if each alone shows it."""
+    def _end_served_holds(
+        self, rule: Rule, findings: dict[IncidentKey, OwnedFinding], window: Window
+    ) -> None:
+        """Marks a finding `at_once` if each of the latest batches, for the hold time, shows it by itself.
+
+        A rate over the window takes seconds to reach its limit. This makes those seconds count as held.
+        """
         incidents = self._incidents[rule.kind]
-        held = {topic for topic, found in findings.items() if incidents.awaits(topic, found.finding)}
+        held = {key for key, found in findings.items() if incidents.is_on_hold(key, found.finding)}
         seconds = 0.0
         for tick in reversed(window.ticks()) if held else ():
-            shown = not tick.sources.isdisjoint(rule.reads)
-            alone = self._tunings[rule.kind].find(tick, self._owner) if shown else ()
+            has_data = not tick.sources.isdisjoint(rule.reads)
+            in_tick = self._tunings[rule.kind].find(tick, self._owner) if has_data else ()
             held = {
-                topic
-                for found in alone
-                if (topic := incidents.topic(*found)) in held and found.severity >= findings[topic].severity
+                key
+                for found in in_tick
+                if (key := incidents.key_of(*found)) in held and found.severity >= findings[key].severity
             }
             if not held or seconds >= rule.hold_s:
-                for topic in held:
-                    findings[topic] = Found(
-                        replace(findings[topic].finding, at_once=True), findings[topic].owner
-                    )
+                for key in held:
+                    findings[key] = _without_hold(findings[key])
                 return
             seconds += tick.duration_s
 
     def _owner(self, finding: Finding) -> Owner:
-        """The one process, else the workload with most of the events, else the agent."""
+        """Returns who is affected: the one process, else the workload with most events, else the agent."""
         if finding.owner or not (tallies := finding.tallies):
             return finding.owner or self._agent
         if all(tally.owner == tallies[0].owner for tally in tallies):
@@ -159,59 +176,69 @@ class Judge:
         most = heaviest(tallies, lambda tally: tally.owner.workload)
         return Owner(most[0].owner.workload) if 2 * count(most) > count(tallies) else self._agent
 
-    def _tell(self, rule: Rule, found: Found, window: Window, findings: Findings) -> Verdict:
-        finding, owner = found
-        evidence = {**finding.evidence, "window": window.seconds}
+    def _affected(self, finding: Finding, owner: Owner) -> tuple[Name, ...]:
+        """Returns the process or workloads that are affected, or none if there are too many to name all."""
         if finding.owner:
-            evidence["affected"] = (owner.label,)
-        else:
-            named = culprits(finding.tallies, by_workload)
-            affected = (owner.label,) if owner.pid and owner is not self._agent else named.names
-            evidence["affected"] = affected if named.share == 1 else ()
+            return (ProcessName.of(owner),)
+        named = culprits(finding.tallies, by_workload)
+        if named.share != 1:
+            return ()
+        return (ProcessName.of(owner),) if owner.pid and owner is not self._agent else named.names
+
+    def _report(self, rule: Rule, found: OwnedFinding, window: Window, findings: _FoundByKind) -> Verdict:
+        """Returns the verdict for a finding, and remembers that it has been reported."""
+        finding, owner = found
+        evidence = {**finding.evidence, "window": window.seconds, "affected": self._affected(finding, owner)}
         if lossy := window.lost_any((rule.probe, "agent", *rule.reads)):
             evidence["incomplete"] = True
         verdict = self._verdict(rule, finding.level, owner, finding.case, finding.culprit, evidence)
-        verdict.lossy, verdict.caused_by = lossy, finding.caused_by or _cause(rule, found, findings)
+        verdict.lossy = lossy
         verdict.parent, verdict.time_ns = finding.parent, finding.time_ns or verdict.time_ns
         verdict.examples = examples.choose(window.intervals(), finding.tallies)
         if not finding.owner:
-            verdict.workloads = frozenset(tally.owner.workload for tally in finding.tallies)
-        if self._life and not rule.each and len(self._said) < _MOST_REMEMBERED:
+            verdict.workloads = workloads_of(finding.tallies)
+        if finding.caused_by:
+            verdict.caused_by = finding.caused_by.kind
+            verdict.workloads |= finding.caused_by.workloads
+        else:
+            verdict.caused_by = self._cause(rule, found, findings)
+        if self._life and not rule.per_batch and len(self._reported) < _MOST_REMEMBERED:
             key = rule.kind, owner.workload, finding.subject
-            self._said[key] = max(SEVERITY[finding.level], self._said.get(key, 0))
+            self._reported[key] = max(SEVERITY[finding.level], self._reported.get(key, 0))
         return verdict
 
     def _close(self, rule: Rule, incident: Incident) -> Verdict:
-        evidence: Attributes = {
-            "peak": str(incident.level),
-            "affected": () if incident.owner is self._agent else (incident.owner.label,),
+        """Returns the verdict that closes an incident."""
+        evidence: Evidence = {
+            "peak": Term(str(incident.level)),
+            "affected": () if incident.owner is self._agent else (ProcessName.of(incident.owner),),
             "quiet": (self._now_ns - incident.last_ns) / 1e9,
         }
         return self._verdict(rule, "ok", incident.owner, CLOSED, incident.culprit, evidence)
 
     def _verdict(
-        self,
-        rule: Rule,
-        level: Level,
-        owner: Owner,
-        case: str,
-        culprit: tuple[str, ...],
-        evidence: Attributes,
+        self, rule: Rule, level: Level, owner: Owner, case: str, culprit: tuple[Name, ...], evidence: Evidence
     ) -> Verdict:
-        summary, next_step = word(rule.kind, case, culprit, evidence, self._lang)
-        return Verdict(rule.kind, level, owner, self._unix_ns, summary, next_step, case, culprit, evidence)
+        """Returns a worded verdict. Its names become plain text, and the typed ones are kept for privacy."""
+        names, values = texts(culprit), {key: plain(value) for key, value in evidence.items()}
+        summary, next_step = word(rule.kind, case, names, values, self._lang)
+        verdict = Verdict(rule.kind, level, owner, self._unix_ns, summary, next_step, case, names, values)
+        verdict.typed_culprit, verdict.typed_evidence = culprit, evidence
+        return verdict
+
+    def _cause(self, rule: Rule, effect: OwnedFinding, findings: _FoundByKind) -> str | None:
+        """Returns the kind of the deepest finding that causes `effect`, and ends that finding's hold."""
+        for kind in reversed(findings):
+            if rule.kind in self._effects[kind]:
+                for key, cause in findings[kind].items():
+                    if cause.causes(effect):
+                        findings[kind][key] = _without_hold(cause)
+                        return kind
+        return None
+
+    def _causes_first(self, verdicts: list[Verdict]) -> list[Verdict]:
+        return sorted(verdicts, key=lambda verdict: -self._depths[verdict.kind])
 
 
-def _cause(rule: Rule, effect: Found, findings: Findings) -> str | None:
-    """The kind of the deepest finding that explains it, which then does not wait for its own hold."""
-    for kind in reversed(findings):
-        if rule.kind in RULES[kind].explains:
-            for topic, cause in findings[kind].items():
-                if cause.causes(effect):
-                    findings[kind][topic] = Found(replace(cause.finding, at_once=True), cause.owner)
-                    return kind
-    return None
-
-
-def _causes_first(verdicts: list[Verdict]) -> list[Verdict]:
-    return sorted(verdicts, key=lambda verdict: -RULES[verdict.kind].depth)
+def _without_hold(found: OwnedFinding) -> OwnedFinding:
+    return OwnedFinding(replace(found.finding, at_once=True), found.owner)

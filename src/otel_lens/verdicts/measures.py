@@ -1,14 +1,16 @@
-"""The arithmetic that rules share: sums, tails, failures, culprits, and judging workloads apart."""
+"""The arithmetic that rules share: sums, percentiles, failures, culprits, and judging each workload."""
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from otel_lens.model import Level, Tally, Totals, Value
+from otel_lens.model import Level, Tally, Totals, Workload
+from otel_lens.model.culprits import EvidenceValue, Name, ProcessName, Term, WorkloadName
 from otel_lens.semconv.common import BOUNDS_NS, ERROR_TYPE
 from otel_lens.verdicts.rule import Finding, Limits
 
+#: The fewest events from which a p99, and a median, are taken.
 PERCENTILE_SAMPLES = 100
 _MEDIAN_SAMPLES = 5
 
@@ -17,6 +19,7 @@ Weight = Callable[[Tally], int]
 
 
 def events(tally: Tally) -> int:
+    """Returns a tally's number of events, as a `Weight`."""
     return tally.totals.count
 
 
@@ -25,6 +28,7 @@ def count(tallies: Iterable[Tally]) -> int:
 
 
 def busy(tally: Tally) -> int:
+    """Returns a tally's busy time, as a `Weight`."""
     return tally.totals.busy_ns
 
 
@@ -33,6 +37,7 @@ def busy_ns(tallies: Iterable[Tally]) -> int:
 
 
 def total(tallies: Sequence[Tally]) -> Totals:
+    """Returns the sum of the tallies' totals, histograms included."""
     parts = [Totals(), *(tally.totals for tally in tallies)]
     return Totals(
         count=sum(part.count for part in parts),
@@ -44,6 +49,10 @@ def total(tallies: Sequence[Tally]) -> Totals:
     )
 
 
+def workloads_of(tallies: Iterable[Tally]) -> frozenset[Workload]:
+    return frozenset(tally.owner.workload for tally in tallies)
+
+
 def grouped(tallies: Iterable[Tally], key: Callable[[Tally], Key]) -> dict[Key, list[Tally]]:
     groups = defaultdict(list)
     for tally in tallies:
@@ -52,17 +61,20 @@ def grouped(tallies: Iterable[Tally], key: Callable[[Tally], Key]) -> dict[Key, 
 
 
 def heaviest(tallies: Iterable[Tally], key: Callable[[Tally], Key]) -> list[Tally]:
-    """The group with the most events."""
+    """Groups the tallies by a key, and returns the group with the most events."""
     return max(grouped(tallies, key).values(), key=count)
 
 
 def any_slow(tallies: Iterable[Tally], limit_ns: float) -> bool:
-    """A cheap look, queueing included, that spares a healthy host the sums of its histograms."""
+    """Returns whether any event, with its mean time in a queue, reaches the limit.
+
+    Rules call this first, because it is cheap and spares a healthy host the summing of histograms.
+    """
     return any(t.totals.longest_ns + t.totals.queue_ns / t.totals.count >= limit_ns for t in tallies)
 
 
 def slower_than(tallies: Iterable[Tally], limit_ns: float) -> list[Tally]:
-    """The tallies cut down to their events in the buckets that reach past the limit."""
+    """Returns copies of the tallies with only the histogram buckets that reach past the limit."""
     first = bisect_right(BOUNDS_NS, limit_ns)
     cut = []
     for tally in tallies:
@@ -73,7 +85,7 @@ def slower_than(tallies: Iterable[Tally], limit_ns: float) -> list[Tally]:
 
 
 class Tail(NamedTuple):
-    """How long the slowest events took."""
+    """A high percentile of the events' durations."""
 
     ns: float
     percentile: int
@@ -84,14 +96,15 @@ class Tail(NamedTuple):
 
     @property
     def share(self) -> float:
+        """The share of events that took at least this long."""
         return (100 - self.percentile) / 100
 
 
 def tail(totals: Totals, limits: Limits) -> Tail | None:
-    """The p99, given enough samples.
+    """Returns the p99, or None if there are too few events.
 
-    Events that are very slow, one after another, can never be that many in a window. So fewer are judged
-    by their median, and only once it is past the limit for a warning.
+    Very slow events, one after another, can never be numerous enough in one window. So a few events are
+    judged by their median instead, but only once it is past the limit for a warning.
     """
     if totals.count >= PERCENTILE_SAMPLES:
         return Tail(totals.percentile(99), 99)
@@ -101,14 +114,16 @@ def tail(totals: Totals, limits: Limits) -> Tail | None:
 
 
 class Slowness(NamedTuple):
+    """The result of `slowness`."""
+
     level: Level
-    #: The events past the limit for a caution, which are the ones to blame.
+    #: The events slower than the limit for a caution. Culprits are sought among these.
     tallies: list[Tally]
     evidence: dict[str, float]
 
 
 def slowness(tallies: list[Tally], limits: Limits) -> Slowness | None:
-    """None unless their tail is past a limit."""
+    """Compares the events' tail latency with the limits. Returns None if it is under both."""
     slowest = tail(total(tallies), limits)
     if not slowest or not (level := limits.level(slowest.ns)):
         return None
@@ -116,64 +131,77 @@ def slowness(tallies: list[Tally], limits: Limits) -> Slowness | None:
 
 
 class Failures(NamedTuple):
+    """The result of `failures`."""
+
     level: Level
     #: The commonest error, and the tallies that have it.
     error: str
     commonest: list[Tally]
-    evidence: dict[str, Value]
+    evidence: dict[str, EvidenceValue]
 
 
 def failures(failed: list[Tally], limits: Limits) -> Failures | None:
-    """None unless their number is past a limit. Each has an `error.type`."""
+    """Compares the number of failed events, which all have `error.type`, with the limits. Returns None if it
+    is under both.
+    """
     if not (level := limits.level(number := count(failed))):
         return None
     commonest = heaviest(failed, lambda tally: tally.attributes[ERROR_TYPE])
     error = str(commonest[0].attributes[ERROR_TYPE])
     share = count(commonest) / number
-    return Failures(level, error, commonest, {"failures": number, "error": error, "error_share": share})
+    return Failures(level, error, commonest, {"failures": number, "error": Term(error), "error_share": share})
+
+
+class Grouping(NamedTuple):
+    """A way to name who or what is behind a tally, such as its process or its peer."""
+
+    name_class: type[Name]
+    text: Callable[[Tally], str]
+
+    def name(self, tallies: Sequence[Tally]) -> Name:
+        """Returns the name that these tallies share. It belongs to the workloads that they come from."""
+        return self.name_class(self.text(tallies[0]), workloads_of(tallies))
+
+
+by_process = Grouping(ProcessName, lambda tally: tally.owner.label)
+by_workload = Grouping(WorkloadName, lambda tally: tally.owner.workload.name)
 
 
 class Culprits(NamedTuple):
-    names: tuple[str, ...] = ()
+    """The main contributors, largest first, and their share of the whole."""
+
+    names: tuple[Name, ...] = ()
     share: float = 0.0
 
 
 def culprits(
-    tallies: Sequence[Tally], *groupings: Callable[[Tally], str], weight: Weight = events, whole: int = 0
+    tallies: Sequence[Tally], *groupings: Grouping, weight: Weight = events, whole: int = 0
 ) -> Culprits:
-    """The at most five contributors with 10% or more each, if together they reach 50%.
+    """Returns up to five contributors with 10% or more each, or none unless together they reach 50%.
 
-    `groupings` name a tally's contributor, from the finest to the coarsest, and are tried in turn.
-    `whole` is the weight to take shares of, where the tallies are only a part of it.
+    `groupings` are tried in turn, and go from the finest to the coarsest. `whole` is the weight to take
+    shares of, where the tallies are only a part of it.
     """
     whole = max(whole, sum(map(weight, tallies)), 1)
     singles = Culprits()
     for grouping in groupings:
-        weights: Counter[str] = Counter()
-        for tally in tallies:
-            weights[grouping(tally)] += weight(tally)
-        top = {name: part for name, part in weights.most_common(5) if 10 * part >= whole}
+        groups = grouped(tallies, grouping.text)
+        weights = Counter({text: sum(map(weight, group)) for text, group in groups.items()})
+        top = {text: part for text, part in weights.most_common(5) if 10 * part >= whole}
         if 2 * sum(top.values()) >= whole:
-            found = Culprits(tuple(top), sum(top.values()) / whole)
+            found = Culprits(tuple(grouping.name(groups[text]) for text in top), sum(top.values()) / whole)
             if max(top.values()) > 1:
                 return found
-            # One event each is how any wide spread begins: see first if something coarser stands out.
+            # Any wide spread begins with one event each, so prefer a coarser group if one stands out.
             singles = singles if singles.names else found
     return singles
 
 
-def by_process(tally: Tally) -> str:
-    return tally.owner.label
-
-
-def by_workload(tally: Tally) -> str:
-    return tally.owner.workload.name
-
-
 def each_workload(tallies: list[Tally], judge: Callable[[list[Tally]], Finding | None]) -> list[Finding]:
-    """Judges each workload alone, so that a busy and healthy one cannot hide another's fault.
+    """Calls `judge` on each workload's tallies, and returns the findings.
 
-    If none has a fault of its own, they are judged together: that counts if they share a culprit.
+    Judging them separately keeps a busy and healthy workload from hiding another's fault. If none has a fault
+    of its own they are judged together, and that finding counts if it has a culprit.
     """
     workloads = grouped(tallies, lambda tally: tally.owner.workload.instance_id)
     found = [finding for own in workloads.values() if (finding := judge(own))]

@@ -5,35 +5,38 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from otel_lens.model import Attributes, Level, Owner, SpanRef, Tally
+from otel_lens.model import Level, Owner, SpanRef, Tally, Verdict
+from otel_lens.model.culprits import Evidence, Name
 from otel_lens.model.settings import Setting, Settings, boolean, duration, number
-from otel_lens.verdicts.window import Window
+from otel_lens.semconv.timeline import TIME
+from otel_lens.verdicts.window import Source, Window, can_be_summed
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """A condition that holds now. The judge decides whether it is news."""
+    """A condition that holds now. The judge decides whether it is new enough to become a verdict."""
 
     level: Level
-    #: Which of the rule's wordings fits.
+    #: The key of the rule's wording that fits.
     case: str
-    culprit: tuple[str, ...]
+    culprit: tuple[Name, ...]
     #: Durations are seconds and sizes bytes. The judge adds `affected` and `window`.
-    evidence: Attributes
+    evidence: Evidence
     #: The events that it is about. They decide who is affected, and which spans are examples.
     tallies: Sequence[Tally]
-    #: Tells apart one workload's incidents of one kind, such as by device.
+    #: Separates one workload's incidents of one kind, such as by device. It is never shown.
     subject: str = ""
-    #: Speak now, without waiting for the condition to last.
+    #: Whether to give the verdict now, without waiting for the condition to last.
     at_once: bool = False
     #: Who is affected, where the tallies do not say.
     owner: Owner | None = None
     #: The span that it judges, and an instant inside that span.
     parent: SpanRef | None = None
     time_ns: int | None = None
-    #: The kind of a deeper fault, where the rule knows it itself.
-    caused_by: str | None = None
-    #: Which findings of the kinds that its rule `explains` it causes. Without it, those of its workload.
+    #: The verdict on a deeper fault, where the rule finds that itself and may repeat what it says.
+    caused_by: Verdict | None = None
+    #: Decides whether this finding causes one of a kind that its rule explains. By default it causes those
+    #: in its own workload.
     causes: Callable[["Finding"], bool] | None = None
 
 
@@ -44,6 +47,7 @@ class Limits(NamedTuple):
     warning: float
 
     def level(self, value: float) -> Level | None:
+        """Returns the level that a value reaches, or None if it is under both limits."""
         return "warning" if value >= self.warning else "caution" if value >= self.caution else None
 
 
@@ -55,13 +59,18 @@ class Wording(NamedTuple):
 
 
 Find = Callable[[Window, Limits], Iterable[Finding]]
+#: Returns every name that an override's `peer` may match in a tally, or none if the tally has no peer.
+PeerNames = Callable[[Tally], tuple[str, ...]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Rule:
+    """A declared rule. The `rule` decorator makes one, and describes the fields."""
+
     kind: str
     probe: str
-    reads: tuple[str | type, ...]
+    other_probes: tuple[str, ...]
+    reads: tuple[Source, ...]
     measure: str
     caution: str | float | None
     warning: str | float | None
@@ -69,16 +78,33 @@ class Rule:
     whole_life: bool
     hold_s: float
     close_s: float
+    per_batch: bool
     explains: tuple[str, ...]
-    each: bool
+    explained_by: tuple[str, ...]
+    time_parts: tuple[str, ...]
+    same_peer_only: bool
+    device_key: str | None
+    peer_names: PeerNames | None
     find: Find
 
-    @property
+    def __post_init__(self) -> None:
+        for source in self.reads if self.whole_life and not self.per_batch else ():
+            if not can_be_summed(source):
+                raise TypeError(f"{self.kind} reads {source}: make that Summable, or set whole_life=False")
+        if unknown := set(self.time_parts) - TIME.keys():
+            raise ValueError(f"{self.kind} names parts that the time budget lacks: {sorted(unknown)}")
+
+    def effects(self) -> tuple[str, ...]:
+        """Returns the kinds that this rule's fault can cause, whichever of the two rules declared that."""
+        declared_there = (other.kind for other in DECLARED.values() if self.kind in other.explained_by)
+        return (*declared_there, *self.explains)
+
     def depth(self) -> int:
-        """More than that of any rule that it explains."""
-        return max((DECLARED[kind].depth + 1 for kind in self.explains if kind in DECLARED), default=0)
+        """Returns the length of the longest chain of effects, so a cause is deeper than its effects."""
+        return max((DECLARED[kind].depth() + 1 for kind in self.effects() if kind in DECLARED), default=0)
 
     def settings(self) -> Iterator[Setting]:
+        """Yields the rule's settings: its limits, and the switch that turns it off."""
         key = f"verdicts.{self.kind}"
         for level, default in (("caution", self.caution), ("warning", self.warning)):
             if default is not None:
@@ -87,13 +113,14 @@ class Rule:
         yield Setting(f"{key}.enabled", boolean, True, f"Whether `{self.kind}` is judged.")
 
     def limits(self, settings: Settings) -> Limits:
+        """Returns the limits in force. A rule with no `warning` setting never reaches that level."""
         caution, warning = (settings.get(f"verdicts.{self.kind}.{level}") for level in ("caution", "warning"))
         warning = math.inf if warning is None else warning
-        # Someone who raises only `caution` wants quiet beneath it.
+        # A user who raises only `caution` expects no verdict below it, so `warning` rises with it.
         return Limits(warning, warning) if caution is None else Limits(caution, max(caution, warning))
 
 
-#: The rules of the modules imported so far. `catalog.RULES` is this once it is complete.
+#: The rules of the modules imported so far. Import `catalog.RULES` to be sure of having them all.
 DECLARED: dict[str, Rule] = {}
 
 
@@ -101,41 +128,66 @@ def rule(
     kind: str,
     *,
     probe: str,
-    reads: tuple[str | type, ...],
+    reads: tuple[Source, ...],
     wording: Mapping[str, Wording],
+    other_probes: tuple[str, ...] = (),
     measure: str = "",
     caution: str | float | None = None,
     warning: str | float | None = None,
     whole_life: bool = True,
     hold_s: float = 3,
     close_s: float = 60,
+    per_batch: bool = False,
     explains: tuple[str, ...] = (),
-    each: bool = False,
+    explained_by: tuple[str, ...] = (),
+    time_parts: tuple[str, ...] = (),
+    same_peer_only: bool = False,
+    device_key: str | None = None,
+    peer_names: PeerNames | None = None,
 ) -> Callable[[Find], Find]:
-    """Declares a rule. It runs while the window holds any of `reads`, which are events and types of fact.
+    """Declares the decorated function as the rule for a kind of verdict, in place of any earlier one.
 
-    `caution` and `warning` are the default limits on `measure`: numbers, or durations such as "10ms".
-    A rule that counts events "within 10 s" sets `whole_life=False`, as a life's count would mean nothing.
-    An incident opens once its condition has held for `hold_s`, and closes after `close_s` without it.
-    A fault of the kinds in `explains` is `caused_by` this rule's, if there is one in its workload.
-    With `each`, the rule sees the newest batch alone, and each finding is told at once, with no incident.
+    Args:
+        probe: The probe that feeds the rule. If it loses events, the verdict is marked lossy.
+        reads: Events and classes of fact. The rule runs only while the window holds one of them.
+        wording: The sentences for each `Finding.case`.
+        other_probes: Further probes that feed the rule, for `otel-lens explain` to list.
+        measure: What the limits are compared with, in words.
+        caution, warning: The default limits: numbers, or durations such as "10ms".
+        whole_life: Whether `run` also judges the command's whole life at its exit. Turn it off for a count
+            "within 10 s", which would mean nothing there. The facts in `reads` must be `Summable`.
+        hold_s: How long the condition must hold before an incident opens.
+        close_s: How long the condition must be absent before the incident closes.
+        per_batch: Show the rule only the newest batch, and make each finding a verdict, with no incident.
+        explains: Kinds whose verdicts are `caused_by` this rule's fault, if their workload has one.
+        explained_by: The reverse, for causes in a signal that cannot import this rule's.
+        time_parts: The parts of a span's time budget, such as "disk", that this rule's fault makes longer.
+        same_peer_only: The fault explains a wait for known peers only if its culprit names one of them.
+        device_key: The key of the evidence that an override's `device` is matched with.
+        peer_names: Gives the names that an override's `peer` is matched with.
     """
 
     def declare(find: Find) -> Find:
         DECLARED[kind] = Rule(
-            kind,
-            probe,
-            reads,
-            measure,
-            caution,
-            warning,
-            wording,
-            whole_life,
-            hold_s,
-            close_s,
-            explains,
-            each,
-            find,
+            kind=kind,
+            probe=probe,
+            other_probes=other_probes,
+            reads=reads,
+            measure=measure,
+            caution=caution,
+            warning=warning,
+            wording=wording,
+            whole_life=whole_life,
+            hold_s=hold_s,
+            close_s=close_s,
+            per_batch=per_batch,
+            explains=explains,
+            explained_by=explained_by,
+            time_parts=time_parts,
+            same_peer_only=same_peer_only,
+            device_key=device_key,
+            peer_names=peer_names,
+            find=find,
         )
         return find
 

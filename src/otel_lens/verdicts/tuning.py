@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from otel_lens.model import Owner, Tally, Workload
+from otel_lens.model import Owner, Workload
+from otel_lens.model.culprits import plain, texts
 from otel_lens.model.override import Pattern
 from otel_lens.model.settings import Settings
-from otel_lens.semconv import dns, resource
-from otel_lens.semconv.tcp import PEER_ADDRESS
-from otel_lens.signals.tcp import peers
-from otel_lens.verdicts.incidents import Found
+from otel_lens.semconv import resource
+from otel_lens.verdicts.incidents import OwnedFinding
 from otel_lens.verdicts.measures import heaviest
 from otel_lens.verdicts.rule import Finding, Limits, Rule
 from otel_lens.verdicts.window import Window
 
+#: The resource attributes that an override's `workload` is matched with, besides the workload's name.
 _WORKLOAD_NAMES = (
     resource.CONTAINER_ID,
     resource.POD_UID,
@@ -24,21 +24,23 @@ _WORKLOAD_NAMES = (
     resource.VM_NAME,
     resource.CGROUP,
 )
-#: The evidence that names a finding's device.
-_DEVICES = ("device", "mount", "gpu")
 _MOST_REMEMBERED = 4096
 
 _Names = tuple[str, ...]
 
 
 class _Choice(NamedTuple):
+    """The limits that one override, or the general settings, give the rule, and where they apply."""
+
     where: Mapping[str, Pattern]
     #: None silences the rule.
     limits: Limits | None
 
 
 class Tuning:
-    """The last override that matches and names the rule decides; else the general settings do."""
+    """One rule with its settings. The last override that matches and names the rule gives the limits. If
+    there is none, the general settings do.
+    """
 
     def __init__(self, rule: Rule, settings: Settings) -> None:
         def limits(given: Settings) -> Limits | None:
@@ -55,28 +57,41 @@ class Tuning:
         self._distinct = list(dict.fromkeys(choice.limits for choice in self._choices))
         self._limits_for = lru_cache(maxsize=_MOST_REMEMBERED)(self._choose)
 
-    def find(self, window: Window, owner_of: Callable[[Finding], Owner]) -> Iterator[Found]:
-        alone = len(self._distinct) == 1
-        for limits, view in [(self._distinct[0], window)] if alone else self._views(window):
+    def find(self, window: Window, owner_of: Callable[[Finding], Owner]) -> Iterator[OwnedFinding]:
+        """Runs the rule once for each distinct set of limits, and yields the findings that those apply to."""
+        uniform = len(self._distinct) == 1
+        for limits, view in [(self._distinct[0], window)] if uniform else self._views(window):
             for finding in self._rule.find(view, limits) if limits else ():
                 owner = owner_of(finding)
-                if alone or self._deciding(finding, owner.workload) == limits:
-                    yield Found(finding, owner)
+                if uniform or self._limits_of(finding, owner.workload) == limits:
+                    yield OwnedFinding(finding, owner)
 
-    def _deciding(self, finding: Finding, workload: Workload) -> Limits | None:
-        """A fault that many workloads share is the agent's own, but goes by the limits of most of them."""
-        places = _places(finding)
+    def _limits_of(self, finding: Finding, workload: Workload) -> Limits | None:
+        """Returns the limits that apply to a finding, or None if it is silenced.
+
+        A fault that many workloads share is owned by the agent, but takes the limits that apply to most of
+        its events.
+        """
+        places = self._devices_and_peers(finding)
         if finding.tallies and not finding.owner:
             most = heaviest(finding.tallies, lambda tally: self._limits_for(tally.owner.workload, *places))
             workload = most[0].owner.workload
         return self._limits_for(workload, *places)
 
     def _views(self, window: Window) -> Iterator[tuple[Limits | None, Window]]:
-        """A finding sums many peers, so each must be counted under its own limits alone. The rest stays
-        whole: a workload whose verdicts are silenced can still be another's culprit."""
-        reads = self._rule.reads
-        tallies = [tally for source in reads if isinstance(source, str) for tally in window.tallies(source)]
-        chosen = {id(t): self._limits_for(t.owner.workload, (), peer) for t in tallies if (peer := _peer(t))}
+        """Yields each set of limits with the window to judge by them.
+
+        A finding sums many peers, so a peer's tallies appear only under that peer's limits. Nothing else is
+        filtered, because a workload whose verdicts are silenced can still be another's culprit.
+        """
+        reads, peer_names = self._rule.reads, self._rule.peer_names
+        chosen = {
+            id(tally): self._limits_for(tally.owner.workload, (), peer)
+            for source in reads
+            if peer_names and isinstance(source, str)
+            for tally in window.tallies(source)
+            if (peer := peer_names(tally))
+        }
 
         def view(limits: Limits | None) -> Window:
             return window.only(reads, lambda tally: chosen.get(id(tally), limits) == limits)
@@ -85,6 +100,7 @@ class Tuning:
             yield limits, view(limits) if chosen else window
 
     def _choose(self, workload: Workload, device: _Names, peer: _Names) -> Limits | None:
+        """Returns the limits of the first choice that matches. The general settings always do."""
         own = (
             workload.name,
             *(workload.resource[key] for key in _WORKLOAD_NAMES if key in workload.resource),
@@ -96,17 +112,15 @@ class Tuning:
             if all(pattern.matches(names[key]) for key, pattern in choice.where.items())
         )
 
+    def _devices_and_peers(self, finding: Finding) -> tuple[_Names, _Names]:
+        """Returns the names that an override's `device` and `peer` are matched with.
 
-def _peer(tally: Tally) -> _Names:
-    if PEER_ADDRESS in tally.attributes:
-        return peers.address(tally), peers.by_peer(tally)
-    return (str(tally.attributes[dns.NAME]),) if dns.NAME in tally.attributes else ()
-
-
-def _places(finding: Finding) -> tuple[_Names, _Names]:
-    """Its devices and its peers. One that rests on no events has only its culprits to tell by."""
-    devices = tuple(str(finding.evidence[key]) for key in _DEVICES if key in finding.evidence)
-    if finding.tallies:
-        return devices, next(filter(None, map(_peer, finding.tallies)), ())
-    hosts = (culprit.rpartition(":")[0].strip("[]") for culprit in finding.culprit)
-    return devices or finding.culprit, (*finding.culprit, *hosts)
+        A finding that has no tallies is matched by its culprits, with and without a port.
+        """
+        key, peer_names = self._rule.device_key, self._rule.peer_names
+        devices = (str(plain(finding.evidence[key])),) if key and key in finding.evidence else ()
+        if finding.tallies:
+            return devices, next(filter(None, map(peer_names, finding.tallies)), ()) if peer_names else ()
+        culprits = texts(finding.culprit)
+        hosts = (culprit.rpartition(":")[0].strip("[]") for culprit in culprits)
+        return devices or culprits, (*culprits, *hosts)

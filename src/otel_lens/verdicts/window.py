@@ -2,134 +2,152 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from otel_lens.model import Batch, Interval, Level, Owner, Tally, Totals, Verdict, Workload
+from otel_lens.model.facts import Summable
 from otel_lens.semconv.common import OVERFLOW
 from otel_lens.verdicts import examples
 
-#: Ten seconds, and half a tick so that a late tick does not cost a whole batch.
+#: Ten seconds, plus half a tick so that a late tick does not push a whole batch out.
 WINDOW_NS = 10_500_000_000
-#: A life tells processes apart up to this many sums, and workloads up to twice as many.
+#: A whole life keeps this many sums by process. After that it sums by workload, up to twice as many in all.
 LIFE_SUMS = 2048
 
 Fact = TypeVar("Fact")
+#: What a rule can read: the tallies of an event, given by its name, or the facts of a class.
+Source = str | type
 
 
 @dataclass(slots=True)
-class Part:
-    """A stretch of time, sorted for the rules."""
+class Period:
+    """The observations of one batch, or of a whole life, indexed for the rules."""
 
     duration_ns: int = 0
-    #: Tallies by their event, and facts by their type.
-    seen: defaultdict[str | type, list[Any]] = field(default_factory=lambda: defaultdict(list))
-    #: The probes that lost events, and the events whose tables were full.
-    lossy: set[str | type] = field(default_factory=set)
+    #: Tallies by their event, and facts by their class.
+    seen: defaultdict[Source, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    #: The probes that lost events, and the sources whose tables were full.
+    lossy: set[Source] = field(default_factory=set)
     examples: dict[Hashable, Interval] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, batch: Batch) -> "Part":
-        part = cls(batch.duration_ns, lossy={drop.probe for drop in batch.drops if drop.lossy and drop.count})
+    def of(cls, batch: Batch) -> "Period":
+        lossy: set[Source] = {drop.probe for drop in batch.drops if drop.lossy and drop.count}
+        period = cls(batch.duration_ns, lossy=lossy)
         for tally in batch.tallies:
             if OVERFLOW in tally.attributes:
-                part.lossy.add(tally.event)
+                period.lossy.add(tally.event)
             elif tally.totals.count:
-                part.seen[tally.event].append(tally)
+                period.seen[tally.event].append(tally)
         for fact in batch.facts:
-            part.seen[type(fact)].append(fact)
-        examples.keep(part.examples, batch.intervals)
-        return part
+            period.seen[type(fact)].append(fact)
+        examples.keep(period.examples, batch.intervals)
+        return period
 
 
-class Alarm(NamedTuple):
+class OpenIncident(NamedTuple):
+    """An incident that is at the level of a caution or a warning."""
+
     kind: str
     level: Level
     workload: Workload
-    told: Verdict | None = None
+    #: Its latest verdict.
+    verdict: Verdict | None = None
 
 
 class Window:
-    def __init__(self, parts: Sequence[Part], alarms: Sequence[Alarm] = (), whole_s: float = 0) -> None:
-        self._parts = parts
-        #: The open incidents, for a rule that judges `each` batch.
-        self.alarms = alarms
-        self.duration_s = sum(part.duration_ns for part in parts) / 1e9
-        #: Never under a second, so that no rate is extrapolated from a moment.
+    """A read-only view of consecutive periods, which is all that a rule is given to judge."""
+
+    def __init__(
+        self, periods: Sequence[Period], open_incidents: Sequence[OpenIncident] = (), whole_s: float = 0
+    ) -> None:
+        self._periods = periods
+        #: Filled in only for `per_batch` rules.
+        self.open_incidents = open_incidents
+        self.duration_s = sum(period.duration_ns for period in periods) / 1e9
+        #: What to divide by for a rate. It is at least 1, so that no rate is extrapolated from a moment.
         self.seconds = max(1.0, self.duration_s)
-        #: For a tick, the seconds of the window that it is from.
+        #: The same as `seconds`, except in one of `ticks()`, where it is that of the whole window.
         self.whole_s = whole_s or self.seconds
-        self.sources = {source for part in parts for source in part.seen}
-        self._by_workload: dict[str | type, dict[Workload, list[Any]]] = {}
+        self.sources = {source for period in periods for source in period.seen}
+        self._by_workload: dict[Source, dict[Workload, list[Any]]] = {}
 
     def tallies(self, event: str) -> list[Tally]:
-        """One series may have several, from different batches. Overflow tallies are left out."""
-        return [tally for part in self._parts for tally in part.seen.get(event, ())]
+        """Returns an event's tallies, without overflow tallies. A series has one for each batch."""
+        return [tally for period in self._periods for tally in period.seen.get(event, ())]
 
     def facts(self, kind: type[Fact]) -> list[Fact]:
-        return [fact for part in self._parts for fact in part.seen.get(kind, ())]
+        """Returns the facts of a class, oldest first. A whole life has only `Summable` ones."""
+        return [fact for period in self._periods for fact in period.seen.get(kind, ())]
 
-    def of(self, workload: Workload, source: str | type) -> list[Any]:
-        """One workload's tallies of a event, or facts of a type. To ask for every workload's is linear."""
+    def of(self, workload: Workload, source: Source) -> list[Any]:
+        """Returns one workload's tallies or facts. An index keeps a loop over all workloads linear."""
         if source not in self._by_workload:
             index = self._by_workload[source] = defaultdict(list)
-            for part in self._parts:
-                for item in part.seen.get(source, ()):
+            for period in self._periods:
+                for item in period.seen.get(source, ()):
                     index[item.owner.workload].append(item)
         return self._by_workload[source].get(workload, [])
 
     def ticks(self) -> list["Window"]:
-        """Each batch alone, to tell a burst from a steady load. A whole life is one tick."""
-        return [Window([part], whole_s=self.seconds) for part in self._parts]
+        """Returns a window for each batch, to tell a burst from a steady load. A whole life is one tick."""
+        return [Window([period], whole_s=self.seconds) for period in self._periods]
 
-    def only(self, sources: Collection[str | type], wanted: Callable[[Tally], bool]) -> "Window":
-        """The same, without the unwanted tallies of those events."""
+    def only(self, sources: Collection[Source], wanted: Callable[[Tally], bool]) -> "Window":
+        """Returns a copy in which the events among `sources` have only their `wanted` tallies."""
 
-        def cut(part: Part) -> Part:
-            events = (source for source in sources if isinstance(source, str) and source in part.seen)
-            kept = {event: list(filter(wanted, part.seen[event])) for event in events}
-            return replace(part, seen=part.seen | kept)
+        def filtered(period: Period) -> Period:
+            events = (source for source in sources if isinstance(source, str) and source in period.seen)
+            kept = {event: list(filter(wanted, period.seen[event])) for event in events}
+            return replace(period, seen=period.seen | kept)
 
-        return Window(list(map(cut, self._parts)), self.alarms)
+        return Window(list(map(filtered, self._periods)), self.open_incidents)
 
     def intervals(self) -> list[Interval]:
-        return [interval for part in self._parts for interval in part.examples.values()]
+        """Returns the spans that were kept as examples for verdicts to link to."""
+        return [interval for period in self._periods for interval in period.examples.values()]
 
-    def lost_any(self, sources: Iterable[str | type]) -> bool:
-        return any(source in part.lossy for source in sources for part in self._parts)
+    def lost_any(self, sources: Iterable[Source]) -> bool:
+        """Returns whether any of these sources, or probes of these names, lost events."""
+        return any(source in period.lossy for source in sources for period in self._periods)
 
 
-class Recent:
+class SlidingWindow:
+    """Keeps the batches of the last ten seconds."""
+
     def __init__(self) -> None:
-        self._parts: deque[Part] = deque()
+        self._periods: deque[Period] = deque()
         self._duration_ns = 0
 
-    def add(self, part: Part) -> None:
-        self._parts.append(part)
-        self._duration_ns += part.duration_ns
-        while self._duration_ns > WINDOW_NS and len(self._parts) > 1:
-            self._duration_ns -= self._parts.popleft().duration_ns
+    def add(self, period: Period) -> None:
+        self._periods.append(period)
+        self._duration_ns += period.duration_ns
+        while self._duration_ns > WINDOW_NS and len(self._periods) > 1:
+            self._duration_ns -= self._periods.popleft().duration_ns
 
     def window(self) -> Window:
-        return Window(self._parts)
+        return Window(self._periods)
 
 
-class Life:
-    """Everything so far but the `passing`, summed. Facts that differ only in their integers are added up."""
+class WholeLife:
+    """Sums every tally and `Summable` fact so far, except those of `skipped` sources, in bounded memory."""
 
-    def __init__(self, passing: Collection[str | type] = ()) -> None:
-        self._passing = passing
-        self._whole = Part()
+    def __init__(self, skipped: Collection[Source] = ()) -> None:
+        self._skipped = skipped
+        self._whole = Period()
         self._tallies: dict[Hashable, Tally] = {}
-        self._facts: dict[Hashable, Any] = {}
+        self._facts: dict[Hashable, Summable] = {}
 
-    def add(self, part: Part) -> None:
-        self._whole.duration_ns += part.duration_ns
-        self._whole.lossy |= part.lossy
-        examples.keep(self._whole.examples, part.examples.values())
-        for source, seen in part.seen.items():
+    def add(self, period: Period) -> None:
+        self._whole.duration_ns += period.duration_ns
+        self._whole.lossy |= period.lossy
+        examples.keep(self._whole.examples, period.examples.values())
+        for source, seen in period.seen.items():
+            if source in self._skipped or not can_be_summed(source):
+                continue
             add = self._add_tally if isinstance(source, str) else self._add_fact
-            for item in () if source in self._passing else seen:
+            for item in seen:
                 if not add(item):
                     self._whole.lossy.add(source)
 
@@ -142,6 +160,7 @@ class Life:
         return Window([whole])
 
     def _add_tally(self, tally: Tally) -> bool:
+        """Adds a tally to its process's sum, else to its workload's. Returns False if there is no room."""
         series = tally.event, frozenset(tally.attributes.items())
         for owner, room in ((tally.owner, LIFE_SUMS), (Owner(tally.owner.workload), 2 * LIFE_SUMS)):
             kept = self._tallies.get((owner, series))
@@ -152,12 +171,16 @@ class Life:
                 return True
         return False
 
-    def _add_fact(self, fact: Any) -> bool:
-        values = {item.name: getattr(fact, item.name) for item in fields(fact)}
-        amounts = {name: value for name, value in values.items() if type(value) is int}
-        key = replace(fact, **dict.fromkeys(amounts, 0))
-        if key not in self._facts and len(self._facts) >= LIFE_SUMS:
+    def _add_fact(self, fact: Summable) -> bool:
+        """Adds a fact to the sum with its identity. Returns False if there is no room."""
+        key = type(fact), fact.identity
+        kept = self._facts.get(key)
+        if kept is None and len(self._facts) >= LIFE_SUMS:
             return False
-        kept = self._facts.get(key, key)
-        self._facts[key] = replace(kept, **{name: getattr(kept, name) + amounts[name] for name in amounts})
+        self._facts[key] = fact if kept is None else fact.summed((kept, fact))
         return True
+
+
+def can_be_summed(source: Source) -> bool:
+    """Returns whether a whole life can hold this source: tallies always, and facts if they are `Summable`."""
+    return isinstance(source, str) or issubclass(source, Summable)

@@ -35,8 +35,6 @@ class Explanation:
     at_once: bool = False
     #: The keys of thresholds that are not under `verdicts.<kind>`.
     settings: Sequence[str] = ()
-    #: The probes that feed the rule besides its main one.
-    other_probes: Sequence[str] = ()
 
 
 class Entry(NamedTuple):
@@ -114,16 +112,16 @@ def _rule_entries(
         yield Entry(_("From"), _exact_limit(declared[key], settings[key], _))
     if explanation.level:
         yield Entry(_("Level"), explanation.level)
-    for probe in (rule.probe, *explanation.other_probes):
+    for probe in filter(None, (rule.probe, *rule.other_probes)):
         loaded = probe in settings["probes"]
         yield Entry(_("Probe"), probe if loaded else _("{name} (off: add `--probes +{name}`)", name=probe))
-    if rule.explains:
-        yield Entry(_("Can cause"), _(", ").join(rule.explains))
+    if effects := rule.effects():
+        yield Entry(_("Can cause"), _(", ").join(effects))
 
 
 def _timing(rule: Rule, explanation: Explanation, _: Translator) -> Iterator[str]:
     """Yields the paragraphs that say when the verdict is given."""
-    if rule.each:
+    if rule.per_batch:
         yield _("It is told at once, and opens no incident.")
     elif explanation.level == "ok":
         yield _("It is told once it has lasted {hold:time}, and opens no incident.", hold=rule.hold_s)

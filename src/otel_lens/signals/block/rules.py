@@ -1,13 +1,17 @@
 """Rules on disk requests."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 
-from otel_lens.model import Level, Owner, Tally, Value
+from otel_lens.model import Level, Owner, Tally
+from otel_lens.model.culprits import (
+    DeviceName,
+    EvidenceValue,
+    Name,
+)
 from otel_lens.semconv.block import DEVICE, DISK_ERROR, DISK_SLOW, OPERATION, REQUEST, WRITEBACK
 from otel_lens.semconv.common import ERROR_TYPE, IO_DIRECTION
 from otel_lens.signals.block.facts import DiskLoad
-from otel_lens.signals.io_uring.rules import bound_by_pinning
 from otel_lens.verdicts.measures import (
     any_slow,
     by_process,
@@ -29,6 +33,10 @@ _NS_PER_BYTE = 8
 _SHALLOW = 1.5
 #: From this many requests at a time, latency says more about the queue than about the device.
 _DEEP = 4
+
+#: Other signals add functions here that return the processes whose I/O is limited by their own CPU time.
+#: Such a process takes its completions late, so its requests look slow though the disk is not.
+CPU_BOUND_FINDERS: list[Callable[[Window], set[Owner]]] = []
 
 _SLOWEST = "the slowest {slowest:percent} of {requests:#request} from {affected} took {latency:time} or more"
 _LIMIT_IO = "limit it (io.max in its cgroup, or IOReadBandwidthMax= and IOWriteBandwidthMax= in its unit)"
@@ -63,12 +71,13 @@ def _device(tally: Tally) -> str:
     return str(tally.attributes[DEVICE])
 
 
-def _held_ns(tally: Tally) -> int:
+def _request_ns(tally: Tally) -> int:
+    """Returns the time that a tally's requests spent queued and at the device."""
     return tally.totals.busy_ns + tally.totals.queue_ns
 
 
 class _Disk:
-    """One disk's load from everyone. The kernel's own counters may be off; then only the watched count."""
+    """One disk's load from all its users. If the kernel's counters are off, only watched requests count."""
 
     def __init__(self, name: str, tallies: list[Tally], window: Window) -> None:
         self.name = name
@@ -86,31 +95,34 @@ class _Disk:
                 depth = min(load.request_ns / max(load.active_ns, 1), load.requests)
                 loads.append((load.request_ns, depth))
             if not known:
-                held_ns = sum(_held_ns(t) for t in tick.tallies(REQUEST) if _device(t) == self.name)
-                loads.append((held_ns, held_ns / 1e9 / tick.seconds))
+                request_ns = sum(_request_ns(t) for t in tick.tallies(REQUEST) if _device(t) == self.name)
+                loads.append((request_ns, request_ns / 1e9 / tick.seconds))
         return loads
 
     @cached_property
     def watched_ns(self) -> int:
-        return sum(map(_held_ns, self._tallies))
+        return sum(map(_request_ns, self._tallies))
 
     @cached_property
-    def held_ns(self) -> int:
-        return max(self.watched_ns, sum(held_ns for held_ns, _ in self._loads), 1)
+    def request_ns(self) -> int:
+        return max(self.watched_ns, sum(request_ns for request_ns, _ in self._loads), 1)
 
     @cached_property
     def depth(self) -> float:
-        """The queue as requests met it: a burst counts for the time that they spent in it."""
-        weight = sum(held_ns for held_ns, _ in self._loads)
-        return max(1.0, sum(held_ns * depth for held_ns, depth in self._loads) / max(weight, 1))
+        """The mean depth of the queue, weighted by request time so that a burst is not averaged away."""
+        weight = sum(request_ns for request_ns, _ in self._loads)
+        return max(1.0, sum(request_ns * depth for request_ns, depth in self._loads) / max(weight, 1))
 
     @cached_property
     def cpu_bound(self) -> set[Owner]:
-        return bound_by_pinning(self._window)
+        return {owner for find in CPU_BOUND_FINDERS for owner in find(self._window)}
 
     @cached_property
-    def issuers(self) -> tuple[str, ...]:
-        return culprits(self._tallies, by_process, by_workload, weight=_held_ns, whole=self.held_ns).names
+    def issuers(self) -> tuple[Name, ...]:
+        """The processes or workloads that make most of the load."""
+        return culprits(
+            self._tallies, by_process, by_workload, weight=_request_ns, whole=self.request_ns
+        ).names
 
 
 @rule(
@@ -121,6 +133,8 @@ class _Disk:
     caution="10ms",
     warning="100ms",
     wording=_SLOW,
+    time_parts=("disk",),
+    device_key="device",
 )
 def disk_slow(window: Window, limits: Limits) -> Iterator[Finding]:
     for device, tallies in grouped(window.tallies(REQUEST), _device).items():
@@ -129,35 +143,41 @@ def disk_slow(window: Window, limits: Limits) -> Iterator[Finding]:
 
 
 def _slow(disk: _Disk, limits: Limits, tallies: list[Tally]) -> Finding | None:
+    """Returns a finding if these requests are slow. Its case says whether the device or a queue is why."""
     # Flushes and discards are slow on healthy disks.
-    moved = [t for t in tallies if IO_DIRECTION in t.attributes and ERROR_TYPE not in t.attributes]
-    if not (found := _latency(moved, limits)):
+    transfers = [t for t in tallies if IO_DIRECTION in t.attributes and ERROR_TYPE not in t.attributes]
+    if not (found := _latency(transfers, limits)):
         return None
     level, device_ns, evidence = found
     issuers = disk.issuers
     if disk.depth < _SHALLOW or (disk.depth < _DEEP and device_ns / disk.depth >= limits.caution):
         case = "slow_device"
-    elif 2 * sum(map(_held_ns, tallies)) >= disk.held_ns:
+    elif 2 * sum(map(_request_ns, tallies)) >= disk.request_ns:
         case, level = "own_queue", "ok"
     else:
         # A neighbour's queue harms only those who wait, and nobody waits for the kernel's background work.
-        moved = [t for t in moved if t.owner.pid is not None and WRITEBACK not in t.attributes]
-        if not (found := _latency(moved, limits)):
+        transfers = [t for t in transfers if t.owner.pid is not None and WRITEBACK not in t.attributes]
+        if not (found := _latency(transfers, limits)):
             return None
         level, _, evidence = found
-        own = {name(tally) for tally in tallies for name in (by_process, by_workload)}
-        issuers = tuple(name for name in issuers if name not in own)
-        unwatched = evidence["unwatched_share"] = 1 - disk.watched_ns / disk.held_ns
+        own = {grouping.text(tally) for tally in tallies for grouping in (by_process, by_workload)}
+        issuers = tuple(name for name in issuers if name.text not in own)
+        unwatched = evidence["unwatched_share"] = 1 - disk.watched_ns / disk.request_ns
         case = "shared_queue" if issuers or unwatched < 0.25 else "unwatched_queue"
-    own_doing = case == "own_queue" or (case == "slow_device" and level == "caution")
-    if own_doing and 2 * count(t for t in moved if t.owner in disk.cpu_bound) > count(moved):
-        return None  # a submitter that is behind takes its completions late, and `io_page_pinning` says why
-    evidence |= {"device": disk.name, "depth": disk.depth, "issuers": issuers}
-    return Finding(level, case, (disk.name, *issuers), evidence, moved, subject=disk.name)
+    self_inflicted = case == "own_queue" or (case == "slow_device" and level == "caution")
+    if self_inflicted and 2 * count(t for t in transfers if t.owner in disk.cpu_bound) > count(transfers):
+        return None  # the signal that found the submitter CPU-bound has a verdict that says why
+    device = DeviceName(disk.name)
+    evidence |= {"device": device, "depth": disk.depth, "issuers": issuers}
+    return Finding(level, case, (device, *issuers), evidence, transfers, subject=disk.name)
 
 
-def _latency(tallies: list[Tally], limits: Limits) -> tuple[Level, float, dict[str, Value]] | None:
-    """If they are slow: the level, the device's part of the tail beyond what size explains, and evidence."""
+def _latency(tallies: list[Tally], limits: Limits) -> tuple[Level, float, dict[str, EvidenceValue]] | None:
+    """Returns None unless the requests are slow.
+
+    Otherwise returns the level, the tail latency at the device beyond what the requests' size explains, and
+    the evidence.
+    """
     if not any_slow(tallies, limits.caution):
         return None
     totals = total(tallies)
@@ -167,7 +187,7 @@ def _latency(tallies: list[Tally], limits: Limits) -> tuple[Level, float, dict[s
     device_ns = slowest.ns - size * _NS_PER_BYTE
     if not (level := limits.level(device_ns + queue_ns)):
         return None
-    evidence: dict[str, Value] = {
+    evidence: dict[str, EvidenceValue] = {
         **slowest.evidence,
         "latency": (slowest.ns + queue_ns) / 1e9,
         "queue_time": queue_ns / 1e9,
@@ -198,6 +218,7 @@ _ERROR_CASES = {"ENOSPC": "no_space", **dict.fromkeys(("ETIMEDOUT", "ENOLINK", "
 
 
 def _failed(tally: Tally) -> bool:
+    """Returns whether a tally's requests ended with an error that means a fault."""
     error = tally.attributes.get(ERROR_TYPE)
     if error == "EOPNOTSUPP":
         # Filesystems find out whether a disk can discard or flush by trying.
@@ -214,14 +235,16 @@ def _failed(tally: Tally) -> bool:
     warning=1,
     wording=_ERRORS,
     whole_life=False,
+    time_parts=("disk",),
+    device_key="device",
 )
 def disk_error(window: Window, limits: Limits) -> Iterator[Finding]:
     def judge(failed: list[Tally]) -> Finding | None:
         if not (found := failures(failed, limits)):
             return None
-        device, case = _device(failed[0]), _ERROR_CASES.get(found.error, "io_error")
+        device, case = DeviceName(_device(failed[0])), _ERROR_CASES.get(found.error, "io_error")
         evidence = {"device": device, **found.evidence}
-        return Finding(found.level, case, (device,), evidence, failed, subject=device, at_once=True)
+        return Finding(found.level, case, (device,), evidence, failed, subject=device.text, at_once=True)
 
     for failed in grouped(filter(_failed, window.tallies(REQUEST)), _device).values():
         yield from each_workload(failed, judge)

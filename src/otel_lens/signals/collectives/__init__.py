@@ -1,1 +1,1 @@
-"""The verdict on a rank that keeps the others waiting. `mpi` and `nccl` find such ranks."""
+"""The verdict on a rank that keeps the others waiting. Other signals add the ways to find one."""

@@ -7,7 +7,12 @@ from functools import lru_cache, partial
 from typing import Any
 
 from otel_lens.lang import Translator, message
-from otel_lens.model import Owner, Tally, Value, Workload
+from otel_lens.model import Owner, Tally, Workload
+from otel_lens.model.culprits import (
+    EvidenceValue,
+    ProcessName,
+    Term,
+)
 from otel_lens.semconv.cpu import CPU_THROTTLED, CPU_WAIT, THREAD_OVERSUBSCRIPTION, WAIT
 from otel_lens.signals.cpu.facts import CpuThrottled, CpuUse, SystemCall, ThreadPool
 from otel_lens.verdicts.measures import busy_ns
@@ -15,8 +20,8 @@ from otel_lens.verdicts.phrases import phrases
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
-#: Threads ready to run for each CPU.
-CROWDED = 1.5
+#: From this many threads ready to run for each CPU, a workload is oversubscribed.
+OVERSUBSCRIBED = 1.5
 #: A pool spins for a moment when its library is loaded, which is no fault.
 _LEAST_WAIT_NS = 2 * 10**9
 _HIGH_SYSTEM_SHARE = 0.2
@@ -39,27 +44,29 @@ _BOUNDS = {"quota": message("quota"), "affinity": message("affinity")}
 
 
 @phrases(THREAD_OVERSUBSCRIPTION)
-def _bound(evidence: Mapping[str, Any], _: Translator) -> dict[str, object]:
+def _phrases(evidence: Mapping[str, Any], _: Translator) -> dict[str, object]:
     return {"bound": _(_BOUNDS[evidence["bound"]])}
 
 
 @dataclass(frozen=True)
-class Crowd:
-    """Those processes of one workload whose pools wait."""
+class PoolLoad:
+    """The CPU demand of those processes of one workload whose thread pools wait for a CPU."""
 
     pools: list[ThreadPool]
     waits: list[Tally]
     uses: list[CpuUse]
     cpus: float
+    #: Whether a quota, rather than CPU affinity, sets `cpus`.
     by_quota: bool
     wait_ns: int
     run_ns: int
-    #: On average over the window.
+    #: Threads ready to run for each CPU, on average over the window.
     ready_per_cpu: float
 
 
 @lru_cache(maxsize=1)
-def crowds(window: Window) -> dict[Workload, Crowd]:
+def pool_loads(window: Window) -> dict[Workload, PoolLoad]:
+    """Returns the load of each workload whose pools waited long enough. Two rules share the cached result."""
     pools_of = defaultdict(list)
     for pool in window.facts(ThreadPool):
         pools_of[pool.owner.workload].append(pool)
@@ -78,23 +85,24 @@ def crowds(window: Window) -> dict[Workload, Crowd]:
         ready = (wait_ns + run_ns) / 1e9 / window.seconds
         if wait_ns >= _LEAST_WAIT_NS:
             # A small quota holds back one thread too, so a part of a CPU counts as a whole one.
-            found[workload] = Crowd(
+            found[workload] = PoolLoad(
                 pools, waits, uses, cpus, cpus < allowed, wait_ns, run_ns, ready / max(cpus, 1)
             )
     return found
 
 
-def _system_time(window: Window, crowd: Crowd) -> dict[str, Value]:
-    system_ns = sum(use.system_ns for use in crowd.uses)
-    evidence: dict[str, Value] = {"system_share": system_ns / max(crowd.run_ns, 1)}
-    if system_ns and system_ns >= _HIGH_SYSTEM_SHARE * crowd.run_ns:
-        owners = {pool.owner for pool in crowd.pools}
+def _system_time(window: Window, load: PoolLoad) -> dict[str, EvidenceValue]:
+    """Returns evidence on system time: its share and, if that is high, the calls that take most of it."""
+    system_ns = sum(use.system_ns for use in load.uses)
+    evidence: dict[str, EvidenceValue] = {"system_share": system_ns / max(load.run_ns, 1)}
+    if system_ns and system_ns >= _HIGH_SYSTEM_SHARE * load.run_ns:
+        owners = {pool.owner for pool in load.pools}
         calls: Counter[str] = Counter()
-        for call in window.of(crowd.pools[0].owner.workload, SystemCall):
+        for call in window.of(load.pools[0].owner.workload, SystemCall):
             calls[call.name] += call.system_ns if call.owner in owners else 0
         whole = max(system_ns, calls.total())
         evidence["system_calls"] = tuple(
-            f"{name} ({ns / whole:.0%})"
+            Term(f"{name} ({ns / whole:.0%})")
             for name, ns in calls.most_common(3)
             if ns >= _NOTABLE_CALL_SHARE * whole
         )
@@ -102,12 +110,13 @@ def _system_time(window: Window, crowd: Crowd) -> dict[str, Value]:
 
 
 def _median(counts: Iterable[int]) -> int:
-    """The higher of two in the middle. `statistics` would add 0.4 MB to the agent."""
+    """Returns the upper median. Importing `statistics` would add 0.4 MB to the agent."""
     ordered = sorted(counts)
     return ordered[len(ordered) // 2]
 
 
-def _follows(workload: Workload, effect: Finding) -> bool:
+def _causes(workload: Workload, effect: Finding) -> bool:
+    """Returns whether the workload's pools explain a wait: its own, and not caused by a neighbour."""
     return effect.case != "neighbour" and any(tally.owner.workload == workload for tally in effect.tallies)
 
 
@@ -116,43 +125,44 @@ def _follows(workload: Workload, effect: Finding) -> bool:
     probe="cpu",
     reads=(ThreadPool,),
     measure="Threads ready to run for each of the workload's CPUs",
-    caution=CROWDED,
+    caution=OVERSUBSCRIBED,
     warning=3,
     wording=_WORDING,
     whole_life=False,
     explains=(CPU_WAIT, CPU_THROTTLED),
+    time_parts=("runqueue",),
 )
 def thread_oversubscription(window: Window, limits: Limits) -> Iterator[Finding]:
     ticks = window.ticks()
-    for workload, crowd in crowds(window).items():
-        if not (level := limits.level(crowd.ready_per_cpu)):
+    for workload, load in pool_loads(window).items():
+        if not (level := limits.level(load.ready_per_cpu)):
             continue
         # Workers may come and go, so count those that were there together.
         together = (len(tick.of(workload, ThreadPool)) for tick in ticks)
         processes = _median(filter(None, together))
-        workers = max(int(crowd.cpus), 1)
-        [((library, variable), _)] = Counter((p.library, p.variable) for p in crowd.pools).most_common(1)
-        evidence: dict[str, Value] = {
+        workers = max(int(load.cpus), 1)
+        [((library, variable), _)] = Counter((p.library, p.variable) for p in load.pools).most_common(1)
+        evidence: dict[str, EvidenceValue] = {
             "processes": processes,
-            "threads": _median(pool.threads for pool in crowd.pools),
-            "cpus": int(crowd.cpus) if crowd.cpus % 1 == 0 else round(crowd.cpus, 3),
-            "bound": "quota" if crowd.by_quota else "affinity",
-            "ready_per_cpu": crowd.ready_per_cpu,
-            "wait_share": crowd.wait_ns / (crowd.wait_ns + crowd.run_ns),
-            "library": library,
-            "variable": variable,
+            "threads": _median(pool.threads for pool in load.pools),
+            "cpus": int(load.cpus) if load.cpus % 1 == 0 else round(load.cpus, 3),
+            "bound": Term("quota" if load.by_quota else "affinity"),
+            "ready_per_cpu": load.ready_per_cpu,
+            "wait_share": load.wait_ns / (load.wait_ns + load.run_ns),
+            "library": Term(library),
+            "variable": Term(variable),
             "value": max(workers // processes, 1),
             "workers": workers,
-            **_system_time(window, crowd),
+            **_system_time(window, load),
         }
         case = "system" if "system_calls" in evidence else "pool"
-        owners = dict.fromkeys(pool.owner for pool in reversed(crowd.pools))
+        owners = dict.fromkeys(pool.owner for pool in reversed(load.pools))
         yield Finding(
             level,
             case + ("_and_workers" if processes > workers else ""),
-            (library, *(owner.label for owner in list(owners)[:4])),
+            (Term(library), *map(ProcessName.of, list(owners)[:4])),
             evidence,
-            crowd.waits,
+            load.waits,
             owner=next(iter(owners)) if len(owners) == 1 else Owner(workload),
-            causes=partial(_follows, workload),
+            causes=partial(_causes, workload),
         )

@@ -5,16 +5,28 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from otel_lens.model import Owner, Tally, Totals, Workload
+from otel_lens.model.culprits import (
+    PathName,
+    Term,
+)
 from otel_lens.model.vm import is_vm
 from otel_lens.semconv.cpu import CPU_THROTTLED, CPU_WAIT, WAIT
 from otel_lens.semconv.resource import CGROUP, SLURM_JOB_ID, SLURM_SLUID
 from otel_lens.signals.cpu.facts import CpuHeld, CpuThrottled, CpuUse
-from otel_lens.signals.cpu.oversubscription_rules import CROWDED, crowds
-from otel_lens.verdicts.measures import busy_ns, by_process, by_workload, culprits, grouped, tail, total
+from otel_lens.signals.cpu.oversubscription_rules import OVERSUBSCRIBED, pool_loads
+from otel_lens.verdicts.measures import (
+    busy_ns,
+    by_process,
+    by_workload,
+    culprits,
+    grouped,
+    tail,
+    total,
+)
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
-#: A real share: this much wait in all, in each second, and of the time that threads were ready to run.
+#: A wait matters from this much in all, this much a second, and this share of the time ready to run.
 _LEAST_WAIT_NS = 2 * 10**9
 _LEAST_WAIT_A_SECOND_NS = 200_000_000
 _LEAST_SHARE = 0.25
@@ -44,8 +56,11 @@ _POOL = Wording(
 
 
 def _job(owner: Owner) -> str | None:
-    """What it shares with the rest of its job, whatever their sessions: a build may start one for each
-    action, and PostgreSQL does for each client. A service with a name of its own is no part of another."""
+    """Returns the cgroup that a process shares with the rest of its job, or None if it is part of no job.
+
+    Sessions cannot tell that: a build may start one for each action, and PostgreSQL does for each client. A
+    service with a name of its own is never part of another's job.
+    """
     workload = owner.workload
     cgroup = workload.resource.get(CGROUP, "/")
     in_slurm = SLURM_JOB_ID in workload.resource or SLURM_SLUID in workload.resource
@@ -54,7 +69,7 @@ def _job(owner: Owner) -> str | None:
 
 @dataclass
 class _Queued:
-    """One workload's time, ready to run."""
+    """The time that one workload's threads were ready to run: waiting for a CPU, or on one."""
 
     waits: list[Tally]
     wait_ns: int
@@ -72,7 +87,10 @@ class _Queued:
 
 
 def _queued(window: Window, wanted: Callable[[Owner], bool], least_ns: float) -> dict[Workload, _Queued]:
-    """The workloads that waited that long. On a healthy host, one sum shows that there are none."""
+    """Returns the workloads whose wanted processes waited `least_ns` or more.
+
+    On a healthy host the first sum shows that there are none.
+    """
     waits = window.tallies(WAIT)
     if busy_ns(waits) < least_ns:
         return {}
@@ -85,16 +103,16 @@ def _queued(window: Window, wanted: Callable[[Owner], bool], least_ns: float) ->
             queued.run_ns += use.user_ns + use.system_ns
     for held in window.facts(CpuHeld) if found else ():
         if (queued := found.get(held.owner.workload)) and wanted(held.owner):
-            # Only a watched process's start is known.
+            # A holder with no start time is not watched, and is never taken for part of the job.
             job = _job(held.holder) if held.holder.started and not held.own else None
             queued.held.append(replace(held, own=True) if job and job == _job(held.owner) else held)
     return found
 
 
 def long_waits(window: Window, limits: Limits, wanted: Callable[[Owner], bool]) -> list[Finding]:
-    """The workloads, of the wanted processes, whose waits are long and a real share of their time.
+    """Returns a finding for each workload whose wanted processes wait long for a CPU, for much of their time.
 
-    What a quota caused is not counted. One that mostly waits for itself is `ok`.
+    Waits that a quota caused do not count. A workload that mostly waits for itself is `ok`.
     """
     least_ns = max(_LEAST_WAIT_NS / window.whole_s, _LEAST_WAIT_A_SECOND_NS) * window.seconds
     findings = []
@@ -135,13 +153,14 @@ def long_waits(window: Window, limits: Limits, wanted: Callable[[Owner], bool]) 
     warning="10ms",
     wording={**WAIT_WORDING, "pool": _POOL},
     whole_life=False,
+    time_parts=("runqueue",),
 )
 def cpu_wait(window: Window, limits: Limits) -> Iterator[Finding]:
     for finding in long_waits(window, limits, lambda owner: not is_vm(owner)):
-        crowd = crowds(window).get(finding.tallies[0].owner.workload) if finding.case == "own" else None
-        if crowd and crowd.ready_per_cpu >= CROWDED:
+        load = pool_loads(window).get(finding.tallies[0].owner.workload) if finding.case == "own" else None
+        if load and load.ready_per_cpu >= OVERSUBSCRIBED:
             level = limits.level(total(finding.tallies).percentile(99)) or "caution"
-            evidence = {**finding.evidence, "variable": crowd.pools[-1].variable}
+            evidence = {**finding.evidence, "variable": Term(load.pools[-1].variable)}
             yield replace(finding, level=level, case="pool", evidence=evidence)
         else:
             yield finding
@@ -166,6 +185,7 @@ _THROTTLED = {
     warning=50,
     wording=_THROTTLED,
     whole_life=False,
+    time_parts=("runqueue",),
 )
 def cpu_throttled(window: Window, limits: Limits) -> Iterator[Finding]:
     by_cgroup: defaultdict[Workload, Counter[str]] = defaultdict(Counter)
@@ -180,4 +200,5 @@ def cpu_throttled(window: Window, limits: Limits) -> Iterator[Finding]:
         if throttled_ns >= least_ns and (level := limits.level(100 * share)):
             [(cgroup, _)] = by_cgroup[workload].most_common(1)
             evidence = {"throttled": throttled_ns / 1e9, "throttled_share": share, "quota": quotas[cgroup]}
-            yield Finding(level, "quota", (cgroup,), evidence, queued.waits, owner=queued.owner)
+            culprit = PathName(cgroup, frozenset((workload,)))
+            yield Finding(level, "quota", (culprit,), evidence, queued.waits, owner=queued.owner)

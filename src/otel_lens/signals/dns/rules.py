@@ -1,9 +1,19 @@
 """Rules on name lookups."""
 
-from otel_lens.model import Tally, Value
+from otel_lens.model import Tally
+from otel_lens.model.culprits import EvidenceValue, Name, PeerName, Term
 from otel_lens.semconv.common import ERROR_TYPE
 from otel_lens.semconv.dns import DNS_FAIL, DNS_SLOW, LOOKUP, NAME, OTHER_NAMES
-from otel_lens.verdicts.measures import any_slow, count, culprits, each_workload, failures, heaviest, slowness
+from otel_lens.verdicts.measures import (
+    Grouping,
+    any_slow,
+    count,
+    culprits,
+    each_workload,
+    failures,
+    heaviest,
+    slowness,
+)
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
@@ -16,16 +26,26 @@ def _name(tally: Tally) -> str:
 
 
 def _parent(tally: Tally) -> str:
-    """Never a top-level domain, which says nothing."""
+    """Returns `*.` and the parent domain, or the name itself if that is a top-level domain."""
     parent = _name(tally).rstrip(".").partition(".")[2]
     return f"*.{parent}" if "." in parent else _name(tally)
 
 
-def _blame(lookups: list[Tally]) -> tuple[tuple[str, ...], dict[str, Value]]:
-    """A flood's first names are a sample of the rest, which have none."""
+_BY_NAME, _BY_PARENT = Grouping(PeerName, _name), Grouping(PeerName, _parent)
+
+
+def _peer_names(tally: Tally) -> tuple[str, ...]:
+    return (_name(tally),) if NAME in tally.attributes else ()
+
+
+def _blame(lookups: list[Tally]) -> tuple[tuple[Name, ...], dict[str, EvidenceValue]]:
+    """Returns the names to blame, and evidence: their share, and the commonest name.
+
+    In a flood the probe keeps only the first names, so those are taken as a sample of all.
+    """
     kept = [tally for tally in lookups if _name(tally) != OTHER_NAMES]
-    named = culprits(kept, _name, _parent)
-    example = _name(heaviest(kept, _name)[0]) if kept else "NAME"
+    named = culprits(kept, _BY_NAME, _BY_PARENT)
+    example = _BY_NAME.name(heaviest(kept, _name)) if kept else Term("NAME")
     return named.names, {"culprit_share": named.share * count(kept) / count(lookups), "name": example}
 
 
@@ -47,6 +67,8 @@ _SLOW = {
     caution="100ms",
     warning="1s",
     wording=_SLOW,
+    time_parts=("network",),
+    peer_names=_peer_names,
 )
 def dns_slow(window: Window, limits: Limits) -> list[Finding]:
     def judge(lookups: list[Tally]) -> Finding | None:
@@ -81,7 +103,10 @@ _FAIL_CASES = {
 
 
 def _failed(lookups: list[Tally]) -> list[Tally]:
-    """A healthy client may ask for each address family in turn, and a name may have only one."""
+    """Returns the lookups that failed, except for a name that the same process also found.
+
+    A healthy client may ask for each address family in turn, and a name may have only one.
+    """
     found = {(tally.owner, _name(tally)) for tally in lookups if ERROR_TYPE not in tally.attributes}
     return [
         tally
@@ -100,6 +125,7 @@ def _failed(lookups: list[Tally]) -> list[Tally]:
     warning=50,
     wording=_FAILS,
     whole_life=False,
+    peer_names=_peer_names,
 )
 def dns_fail(window: Window, limits: Limits) -> list[Finding]:
     def judge(failed: list[Tally]) -> Finding | None:

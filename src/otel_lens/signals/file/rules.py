@@ -1,10 +1,15 @@
-"""Rules on files. Each mount point is judged apart."""
+"""Rules on files. Each mount point is judged separately."""
 
 import posixpath
 from collections import Counter
 from collections.abc import Callable
 
-from otel_lens.model import Owner, Tally, Value
+from otel_lens.model import Owner, Tally
+from otel_lens.model.culprits import (
+    EvidenceValue,
+    Name,
+    PathName,
+)
 from otel_lens.semconv.common import ERROR_TYPE
 from otel_lens.semconv.file import (
     CALL,
@@ -18,6 +23,7 @@ from otel_lens.semconv.file import (
     SMALL_IO,
 )
 from otel_lens.verdicts.measures import (
+    Grouping,
     any_slow,
     busy,
     busy_ns,
@@ -37,9 +43,9 @@ from otel_lens.verdicts.window import Window
 _OPENS = ("open", "create")
 #: The kernel's own interfaces, which are read in tiny pieces and refuse opens as a matter of course.
 _NOT_STORAGE = ("proc", "sysfs", "cgroup", "cgroup2", "debugfs", "tracefs", "securityfs", "devpts")
-#: Answers to a question rather than faults: is it there, is it a folder or a link, is the name free, is
-#: there a terminal, can this filesystem make a file without a name.
-_ANSWERS = (None, "ENOENT", "ENOTDIR", "ELOOP", "EEXIST", "ENXIO", "EOPNOTSUPP", "EINTR")
+#: Results that are no faults. Programs open a file to learn whether it exists, whether it is a folder or a
+#: link, whether its name is free, whether there is a terminal, or whether a file without a name can be made.
+_NORMAL_RESULTS = (None, "ENOENT", "ENOTDIR", "ELOOP", "EEXIST", "ENXIO", "EOPNOTSUPP", "EINTR")
 
 _TINY_BYTES = 4096
 _TINY_FILE_BYTES = 64 * 1024
@@ -58,7 +64,13 @@ def _folder(tally: Tally) -> str:
     return posixpath.join(posixpath.dirname(_path(tally)), "*")
 
 
+_BY_MOUNT = Grouping(PathName, _mount)
+_BY_PATH = Grouping(PathName, _path)
+_BY_FOLDER = Grouping(PathName, _folder)
+
+
 def _calls(window: Window, *operations: str) -> list[Tally]:
+    """Returns the tallies of these operations on filesystems that store data."""
     return [
         tally
         for tally in window.tallies(CALL)
@@ -70,14 +82,18 @@ def _each_mount(calls: list[Tally], judge: Callable[[list[Tally]], Finding | Non
     return [finding for own in grouped(calls, _mount).values() for finding in each_workload(own, judge)]
 
 
-def _blame(calls: list[Tally]) -> tuple[tuple[str, ...], dict[str, Value]]:
-    """A flood's first paths are a sample of the rest, which have none."""
+def _blame(calls: list[Tally]) -> tuple[tuple[Name, ...], dict[str, EvidenceValue]]:
+    """Returns the paths to blame on one mount, and evidence: their share, the commonest, and the mount.
+
+    In a flood the probe keeps only the first paths, so those are taken as a sample of all.
+    """
     kept = [tally for tally in calls if _path(tally) != CUT]
-    named = culprits(kept, _path, _folder)
+    named = culprits(kept, _BY_PATH, _BY_FOLDER)
+    mount = _BY_MOUNT.name(calls)
     return named.names, {
         "culprit_share": named.share * count(kept) / count(calls),
-        "path": _path(heaviest(kept, _path)[0]) if kept else _mount(calls[0]),
-        "mount": _mount(calls[0]),
+        "path": _BY_PATH.name(heaviest(kept, _path)) if kept else mount,
+        "mount": mount,
     }
 
 
@@ -99,6 +115,8 @@ _SLOW = {
     caution="100ms",
     warning="1s",
     wording=_SLOW,
+    time_parts=("disk",),
+    device_key="mount",
 )
 def fsync_slow(window: Window, limits: Limits) -> list[Finding]:
     def judge(syncs: list[Tally]) -> Finding | None:
@@ -158,6 +176,7 @@ _FAIL_CASES = {
     warning=50,
     wording=_FAILS,
     whole_life=False,
+    device_key="mount",
 )
 def file_fail(window: Window, limits: Limits) -> list[Finding]:
     def judge(failed: list[Tally]) -> Finding | None:
@@ -169,7 +188,9 @@ def file_fail(window: Window, limits: Limits) -> list[Finding]:
         return Finding(found.level, case, names, evidence, failed, subject=_mount(failed[0]), at_once=True)
 
     opens = _calls(window, *_OPENS)
-    return _each_mount([tally for tally in opens if tally.attributes.get(ERROR_TYPE) not in _ANSWERS], judge)
+    return _each_mount(
+        [tally for tally in opens if tally.attributes.get(ERROR_TYPE) not in _NORMAL_RESULTS], judge
+    )
 
 
 _SPENDS = "On {mount}, {culprit:many processes} spent {time_per_second:time} of each second in {rate:,} "
@@ -197,7 +218,7 @@ def _kind(tally: Tally) -> str:
 
 
 def _tiny(calls: list[Tally], seconds: float) -> list[Tally]:
-    """Of one process's calls, those of the kinds that are many and tiny."""
+    """Returns those of one process's calls whose kind (read, write or open) is both frequent and tiny."""
     moved = sum(tally.totals.size for tally in calls)
     tiny = []
     for kind, own in grouped(calls, _kind).items():
@@ -214,6 +235,7 @@ def _tiny(calls: list[Tally], seconds: float) -> list[Tally]:
     measure="Seconds a second that one process spends in tiny reads, writes or opens on one mount",
     caution=0.25,
     wording=_SMALL,
+    device_key="mount",
 )
 def small_io(window: Window, limits: Limits) -> list[Finding]:
     def share(calls: list[Tally]) -> float:
@@ -232,8 +254,8 @@ def small_io(window: Window, limits: Limits) -> list[Finding]:
         case = kinds.most_common(1)[0][0]
         worst = [tally for tally in tiny if _kind(tally) == case]
         moved = [tally for own in wasteful for tally in processes[own[0].owner]] if case == "open" else worst
-        evidence: dict[str, Value] = {
-            "mount": _mount(tiny[0]),
+        evidence: dict[str, EvidenceValue] = {
+            "mount": _BY_MOUNT.name(tiny),
             "time_per_second": share(worst),
             "rate": round(count(worst) / window.seconds),
             "mean_size": round(total(moved).size / count(worst)),

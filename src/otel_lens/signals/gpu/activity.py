@@ -5,17 +5,23 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from otel_lens.model import Owner, Tally, Value
+from otel_lens.model import Owner, Tally
+from otel_lens.model.culprits import (
+    DeviceName,
+    EvidenceValue,
+)
 from otel_lens.semconv import cuda, gpu
 from otel_lens.semconv.common import ERROR_TYPE
 from otel_lens.signals.cuda.facts import OpenCall
 from otel_lens.signals.gpu.facts import DiskUse, GpuShare, HostWait, HostWork
 from otel_lens.verdicts.window import Window
 
-#: `OpenCall` is read too, but left out of this so that a life, which would sum its ages, does not keep it.
+#: `OpenCall` is read too, from the latest tick only. It is not listed, as observed ages cannot be summed.
 READS = (cuda.CALL, HostWork, HostWait, GpuShare, DiskUse)
 
+#: The shares of time from which a GPU is busy, and under which it is nearly idle.
 BUSY, QUIET = 0.8, 0.2
+#: The cores from which a process computes, and under which it is idle.
 _COMPUTING, _IDLE = 0.5, 0.05
 #: A loop that spends this much of its CPU time in the kernel, and touches no new memory, polls.
 _POLLING, _FAULTS_A_SECOND = 0.25, 100
@@ -25,7 +31,7 @@ Key = TypeVar("Key")
 
 @dataclass(slots=True)
 class Activity:
-    """Shares are of the time that the process was seen. CPU time is in cores."""
+    """What one CUDA process did. Shares are of the time that it was seen, and CPU time is in cores."""
 
     owner: Owner
     seconds: float = 0.0
@@ -39,13 +45,13 @@ class Activity:
     gpu: str = ""
     busy: float | None = None
     busy_seconds: float = 0.0
-    #: Outside CUDA calls; None if `/proc` was not read. Computing leaves out polling too.
+    #: CPU time outside CUDA calls; None if `/proc` was not read. The `computing` ones leave out polling too.
     cpu: float | None = None
     own_computing: float = 0.0
     workers_computing: float = 0.0
     workers: int = 0
     polling: float = 0.0
-    #: By cause. For workers, the share of all their time.
+    #: The share of time spent waiting, by cause. For workers it is a share of all their time.
     own_waits: dict[str, float] = field(default_factory=dict)
     workers_waits: dict[str, float] = field(default_factory=dict)
     disk: str = ""
@@ -56,8 +62,12 @@ class Activity:
 
     @property
     def state(self) -> str | None:
-        """The first match wins. None while too little is known."""
-        if self.cpu is not None and self.cpu < _IDLE and not (self.calls or self.in_a_call or self._feeds):
+        """The verdict kind of the first state that fits, or None while too little is known."""
+        if (
+            self.cpu is not None
+            and self.cpu < _IDLE
+            and not (self.calls or self.in_a_call or self._waits_for_storage)
+        ):
             return gpu.GPU_IDLE
         if self.copying >= 0.3 and (self.busy or 0) < BUSY:
             return gpu.GPU_TRANSFER_BOUND
@@ -68,20 +78,20 @@ class Activity:
         return gpu.GPU_WAITING if self.cpu is not None or self.waiting_for_gpu >= 0.5 else None
 
     @property
-    def _feeds(self) -> bool:
-        """One that is stuck on storage makes no calls either, but is not idle."""
+    def _waits_for_storage(self) -> bool:
+        """Whether it is mostly stuck on storage. It then makes no calls, but is not idle."""
         return max(self.own_waits.get("storage", 0), self.workers_waits.get("storage", 0)) >= 0.5
 
     @property
-    def evidence(self) -> dict[str, Value]:
-        evidence: dict[str, Value] = {
+    def evidence(self) -> dict[str, EvidenceValue]:
+        evidence: dict[str, EvidenceValue] = {
             "pid": self.owner.pid or 0,
             "launches": self.launches,
             "copying": self.copying,
             "waiting_for_gpu": self.waiting_for_gpu,
         }
         if self.busy is not None:
-            evidence |= {"gpu": self.gpu, "busy": self.busy}
+            evidence |= {"gpu": DeviceName(self.gpu), "busy": self.busy}
         if self.cpu is not None:
             evidence |= {
                 "computing": self.computing,
@@ -93,12 +103,13 @@ class Activity:
 
 
 def commonest(weights: dict[Key, Any]) -> Key | None:
+    """Returns the key with the greatest weight, or None if there is none."""
     return max(weights, key=weights.__getitem__, default=None)
 
 
 @functools.lru_cache(maxsize=1)
 def activities(window: Window) -> list[Activity]:
-    """Worked out once for all the rules that ask about one window."""
+    """Returns each CUDA process's activity. All the rules that judge one window share the cached result."""
     seen: defaultdict[Owner, defaultdict[object, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for source in READS:
         items: list[Any] = window.tallies(source) if isinstance(source, str) else window.facts(source)
@@ -106,64 +117,64 @@ def activities(window: Window) -> list[Activity]:
             seen[item.owner][source].append(item)
     for call in window.ticks()[-1].facts(OpenCall):
         seen[call.owner][OpenCall].append(call)
-    return [_activity(owner, its, window.seconds) for owner, its in seen.items() if owner.pid]
+    return [_activity(owner, observed, window.seconds) for owner, observed in seen.items() if owner.pid]
 
 
-def _activity(owner: Owner, its: dict[object, list[Any]], window_s: float) -> Activity:
-    seen_ns = sum(work.duration_ns for work in its[HostWork]) or window_s * 1e9
+def _activity(owner: Owner, observed: dict[object, list[Any]], window_s: float) -> Activity:
+    """Returns one process's activity, from its tallies and facts by source."""
+    seen_ns = sum(work.duration_ns for work in observed[HostWork]) or window_s * 1e9
     seen_ns = max(seen_ns, 1e9)
-    calls = [tally for tally in its[cuda.CALL] if ERROR_TYPE not in tally.attributes]
-    found = Activity(owner, seen_ns / 1e9, calls, bool(its[OpenCall]))
+    calls = [tally for tally in observed[cuda.CALL] if ERROR_TYPE not in tally.attributes]
+    found = Activity(owner, seen_ns / 1e9, calls, bool(observed[OpenCall]))
     found.launches = sum(t.totals.count for t in calls if t.attributes.get(cuda.OPERATION) == cuda.LAUNCH)
     found.copies = [
         t for t in calls if t.attributes.get(cuda.DIRECTION, cuda.DEVICE_TO_DEVICE) != cuda.DEVICE_TO_DEVICE
     ]
     found.copying = min(sum(t.totals.busy_ns - t.totals.queue_ns for t in found.copies) / seen_ns, 1.0)
-    open_ns = sum(min(call.age_ns, seen_ns) for call in its[OpenCall])
+    open_ns = sum(min(call.age_ns, seen_ns) for call in observed[OpenCall])
     found.waiting_for_gpu = min((sum(t.totals.queue_ns for t in calls) + open_ns) / seen_ns, 1.0)
 
-    if known_ns := sum(share.duration_ns for share in its[GpuShare]):
-        found.busy = sum(share.busy_ns for share in its[GpuShare]) / known_ns
+    if known_ns := sum(share.duration_ns for share in observed[GpuShare]):
+        found.busy = sum(share.busy_ns for share in observed[GpuShare]) / known_ns
         found.busy_seconds = known_ns / 1e9
-        found.gpu = max(its[GpuShare], key=lambda share: share.busy_ns).gpu
-    if sum(work.measured_ns for work in its[HostWork]):
-        _add_host(found, its, open_ns)
+        found.gpu = max(observed[GpuShare], key=lambda share: share.busy_ns).gpu
+    if sum(work.measured_ns for work in observed[HostWork]):
+        _add_host(found, observed, open_ns)
     return found
 
 
-def _sum(works: list[HostWork], name: str) -> int:
-    return sum(getattr(work, name) for work in works)
-
-
-def _outside_calls_ns(works: list[HostWork], open_ns: float) -> float:
-    """Its time on a CPU outside CUDA calls, and a like share of its wait for one."""
-    cpu_ns, queued_ns = _sum(works, "own_cpu_ns"), _sum(works, "own_queued_ns")
-    outside = 1 - _sum(works, "spinning_ns") / cpu_ns if cpu_ns else 1
+def _outside_calls_ns(work: HostWork, open_ns: float) -> float:
+    """Returns the time on a CPU outside CUDA calls, plus the same share of the wait for a CPU."""
+    cpu_ns, queued_ns = work.own_cpu_ns, work.own_queued_ns
+    outside = 1 - work.spinning_ns / cpu_ns if cpu_ns else 1
     return max(outside * (cpu_ns + queued_ns) - open_ns, 0)
 
 
-def _polls(quiet: list[HostWork]) -> bool:
+def _polls(quiet: HostWork) -> bool:
+    """Returns whether a process polls, given what it did in the ticks with no launch or copy."""
     return (
-        _sum(quiet, "own_kernel_ns") > _POLLING * _sum(quiet, "own_cpu_ns")
-        and _sum(quiet, "page_faults") < _FAULTS_A_SECOND * _sum(quiet, "measured_ns") / 1e9
+        quiet.own_kernel_ns > _POLLING * quiet.own_cpu_ns
+        and quiet.page_faults < _FAULTS_A_SECOND * quiet.measured_ns / 1e9
     )
 
 
-def _add_host(found: Activity, its: dict[object, list[Any]], open_ns: float) -> None:
-    works: list[HostWork] = its[HostWork]
-    measured_ns, workers_ns = _sum(works, "measured_ns"), _sum(works, "workers_ns")
-    own = _outside_calls_ns(works, open_ns) / measured_ns
-    if _polls(quiet := [work for work in works if work.quiet]):
+def _add_host(found: Activity, observed: dict[object, list[Any]], open_ns: float) -> None:
+    """Fills in the figures that come from `/proc`: CPU time, waits and the busiest disk."""
+    work = HostWork.summed(observed[HostWork])
+    measured_ns, workers_ns = work.measured_ns, work.workers_ns
+    own = _outside_calls_ns(work, open_ns) / measured_ns
+    quiet_ticks = [tick for tick in observed[HostWork] if tick.quiet]
+    if quiet_ticks and _polls(quiet := HostWork.summed(quiet_ticks)):
         found.polling = min(_outside_calls_ns(quiet, open_ns) / measured_ns, own)
     found.own_computing = own - found.polling
-    found.workers_computing = (_sum(works, "workers_cpu_ns") + _sum(works, "workers_queued_ns")) / measured_ns
+    found.workers_computing = (work.workers_cpu_ns + work.workers_queued_ns) / measured_ns
     found.cpu = own + found.workers_computing
     found.workers = round(workers_ns / measured_ns)
-    for wait in its[HostWait]:
+    for wait in observed[HostWait]:
         waits = found.workers_waits if wait.by_workers else found.own_waits
         whole_ns = workers_ns if wait.by_workers else measured_ns
         waits[wait.cause] = waits.get(wait.cause, 0) + wait.duration_ns / whole_ns
     disks: Counter[str] = Counter()
-    for use in its[DiskUse]:
+    for use in observed[DiskUse]:
         disks[use.device] += use.duration_ns
     found.disk = commonest(disks) or ""

@@ -1,7 +1,9 @@
 """What the `gpu` probe tells the rules, once a batch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from otel_lens.model.facts import Summable
 from otel_lens.model.owner import Owner
 
 
@@ -16,7 +18,7 @@ class Growth:
 
 @dataclass(frozen=True, slots=True)
 class GpuHealth:
-    """One GPU now. What NVML does not offer is None."""
+    """One GPU's present state. A figure that NVML does not offer is None."""
 
     index: int
     #: Why its clocks are held down, as in `semconv.gpu.REASONS`.
@@ -25,34 +27,47 @@ class GpuHealth:
     celsius: int | None = None
     used: int | None = None
     size: int | None = None
-    #: Only when its use has just risen again, as a leak's does.
+    #: Set only if the memory in use has just risen again, as it does with a leak.
     growth: Growth | None = None
     #: The watched processes on it with their bytes, the largest first.
     holders: tuple[tuple[Owner, int], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
-class GpuShare:
-    """How busy a process's own GPU was, whoever kept it so."""
+class GpuShare(Summable):
+    """How busy the GPU that a process uses was, with anyone's work."""
 
     owner: Owner
     gpu: str
     duration_ns: int
     busy_ns: int
 
+    @property
+    def identity(self) -> tuple[Owner, str]:
+        return self.owner, self.gpu
+
+    @classmethod
+    def summed(cls, facts: Sequence["GpuShare"]) -> "GpuShare":
+        return cls(
+            owner=facts[0].owner,
+            gpu=facts[0].gpu,
+            duration_ns=sum(fact.duration_ns for fact in facts),
+            busy_ns=sum(fact.busy_ns for fact in facts),
+        )
+
 
 @dataclass(frozen=True, slots=True)
-class HostWork:
+class HostWork(Summable):
     """What a CUDA process and its descendants, the workers, did on the host."""
 
     owner: Owner
     duration_ns: int
-    #: The part of the duration that the figures below cover: none as it is first seen, or once it is gone.
+    #: How much of the duration the figures below cover. 0 when the process is first seen, or has gone.
     measured_ns: int = 0
     own_cpu_ns: int = 0
     own_kernel_ns: int = 0
     workers_cpu_ns: int = 0
-    #: The time that main threads which mostly want a CPU waited for one.
+    #: Time spent waiting for a CPU, by main threads that are ready to run most of the time.
     own_queued_ns: int = 0
     workers_queued_ns: int = 0
     page_faults: int = 0
@@ -60,12 +75,33 @@ class HostWork:
     workers_ns: int = 0
     #: The part of its own CPU time that was inside CUDA calls.
     spinning_ns: int = 0
-    #: It launched and copied nothing.
+    #: Whether it made no launch and no copy.
     quiet: bool = False
+
+    @property
+    def identity(self) -> tuple[Owner, bool]:
+        return self.owner, self.quiet
+
+    @classmethod
+    def summed(cls, facts: Sequence["HostWork"]) -> "HostWork":
+        return cls(
+            owner=facts[0].owner,
+            quiet=facts[0].quiet,
+            duration_ns=sum(fact.duration_ns for fact in facts),
+            measured_ns=sum(fact.measured_ns for fact in facts),
+            own_cpu_ns=sum(fact.own_cpu_ns for fact in facts),
+            own_kernel_ns=sum(fact.own_kernel_ns for fact in facts),
+            workers_cpu_ns=sum(fact.workers_cpu_ns for fact in facts),
+            own_queued_ns=sum(fact.own_queued_ns for fact in facts),
+            workers_queued_ns=sum(fact.workers_queued_ns for fact in facts),
+            page_faults=sum(fact.page_faults for fact in facts),
+            workers_ns=sum(fact.workers_ns for fact in facts),
+            spinning_ns=sum(fact.spinning_ns for fact in facts),
+        )
 
 
 @dataclass(frozen=True, slots=True)
-class HostWait:
+class HostWait(Summable):
     """What the main thread of a CUDA process, or of its workers, was found waiting for."""
 
     owner: Owner
@@ -74,11 +110,36 @@ class HostWait:
     cause: str
     duration_ns: int
 
+    @property
+    def identity(self) -> tuple[Owner, bool, str]:
+        return self.owner, self.by_workers, self.cause
+
+    @classmethod
+    def summed(cls, facts: Sequence["HostWait"]) -> "HostWait":
+        return cls(
+            owner=facts[0].owner,
+            by_workers=facts[0].by_workers,
+            cause=facts[0].cause,
+            duration_ns=sum(fact.duration_ns for fact in facts),
+        )
+
 
 @dataclass(frozen=True, slots=True)
-class DiskUse:
+class DiskUse(Summable):
     """The time that the reads of a CUDA process and its workers spent at one disk."""
 
     owner: Owner
     device: str
     duration_ns: int
+
+    @property
+    def identity(self) -> tuple[Owner, str]:
+        return self.owner, self.device
+
+    @classmethod
+    def summed(cls, facts: Sequence["DiskUse"]) -> "DiskUse":
+        return cls(
+            owner=facts[0].owner,
+            device=facts[0].device,
+            duration_ns=sum(fact.duration_ns for fact in facts),
+        )

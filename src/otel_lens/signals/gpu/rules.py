@@ -3,7 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from otel_lens.model import Value
+from otel_lens.model.culprits import (
+    DeviceName,
+    EvidenceValue,
+    Name,
+    ProcessName,
+    Term,
+)
 from otel_lens.semconv import cuda, gpu
 from otel_lens.semconv.common import ERROR_TYPE
 from otel_lens.signals.cuda.facts import OpenCall
@@ -12,7 +18,8 @@ from otel_lens.verdicts.measures import count, grouped
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
-_BRAKES = {
+#: The reasons for cut clocks that are faults, each with the case that words it.
+_THROTTLE_CASES = {
     "hardware_thermal": "heat",
     "software_thermal": "heat",
     "power_brake": "power",
@@ -44,16 +51,18 @@ _STALLED = {
     warning="300s",
     wording=_STALLED,
     whole_life=False,
+    time_parts=("gpu_sync",),
 )
 def gpu_stalled(window: Window, limits: Limits) -> Iterator[Finding]:
     calls = sorted(window.ticks()[-1].facts(OpenCall), key=lambda call: call.age_ns)
     for owner, call in {call.owner: call for call in calls}.items():
         if level := limits.level(call.age_ns):
+            function = Term(call.function)
             yield Finding(
                 level,
                 "nccl" if call.function.startswith("nccl") else "cuda",
-                (owner.label, call.function),
-                {"function": call.function, "age": call.age_ns / 1e9, "pid": owner.pid or 0, "tid": call.tid},
+                (ProcessName.of(owner), function),
+                {"function": function, "age": call.age_ns / 1e9, "pid": owner.pid or 0, "tid": call.tid},
                 (),
                 subject=str(owner.pid),
                 at_once=True,
@@ -62,6 +71,7 @@ def gpu_stalled(window: Window, limits: Limits) -> Iterator[Finding]:
 
 
 def _by_gpu(window: Window) -> dict[str, list[GpuHealth]]:
+    """Returns each GPU's samples, oldest first, by its name."""
     samples = defaultdict(list)
     for health in window.facts(GpuHealth):
         samples[f"GPU {health.index}"].append(health)
@@ -101,6 +111,7 @@ _FULL = {
     warning=97,
     wording=_FULL,
     whole_life=False,
+    device_key="gpu",
 )
 def vram_full(window: Window, limits: Limits) -> Iterator[Finding]:
     gpus = _by_gpu(window)
@@ -113,9 +124,11 @@ def vram_full(window: Window, limits: Limits) -> Iterator[Finding]:
             owner, held = next((one for one in grew.holders if one[0].pid == grew.growth.pid), (None, 0))
             if owner:
                 evidence["held"] = held
-                yield Finding(level, "growing", (name, owner.label), evidence, (), name, True, owner)
+                both = DeviceName(name), ProcessName.of(owner)
+                yield Finding(level, "growing", both, evidence, (), subject=name, at_once=True, owner=owner)
             else:
-                yield Finding(level, "growing_elsewhere", (name,), evidence, (), name, True)
+                device = DeviceName(name)
+                yield Finding(level, "growing_elsewhere", (device,), evidence, (), subject=name, at_once=True)
 
     failed = [
         tally
@@ -132,16 +145,17 @@ def vram_full(window: Window, limits: Limits) -> Iterator[Finding]:
             for holder, held in one.holders
             if holder.pid == owner.pid and one.size
         ]
+        case = "failed"
+        culprit: tuple[Name, ...] = (ProcessName.of(owner),)
         if holdings:
             *_, name, fullest = max(holdings, key=lambda holding: holding[:2])
             evidence |= _memory(name, fullest)
-            yield Finding("warning", "failed_on", (name, owner.label), evidence, own, "failed", True, owner)
-        else:
-            yield Finding("warning", "failed", (owner.label,), evidence, own, "failed", True, owner)
+            case, culprit = "failed_on", (DeviceName(name), *culprit)
+        yield Finding("warning", case, culprit, evidence, own, subject="failed", at_once=True, owner=owner)
 
 
-def _memory(name: str, health: GpuHealth) -> dict[str, Value]:
-    return {"gpu": name, "used": health.used or 0, "size": health.size or 0}
+def _memory(name: str, health: GpuHealth) -> dict[str, EvidenceValue]:
+    return {"gpu": DeviceName(name), "used": health.used or 0, "size": health.size or 0}
 
 
 _CUT = "{gpu} had its clocks cut for {throttled:percent} of the last {window:time} by "
@@ -164,9 +178,12 @@ _THROTTLED = {
 }
 
 
-def _brakes(health: GpuHealth) -> list[str]:
-    """Some GPUs show the software's thermal limit whenever they are idle. A power cap is normal."""
-    found = [reason for reason in _BRAKES if reason in health.reasons]
+def _throttle_faults(health: GpuHealth) -> list[str]:
+    """Returns the reasons for a GPU's cut clocks that are faults.
+
+    A power cap is normal, and some GPUs show the software's thermal limit whenever they are idle.
+    """
+    found = [reason for reason in _THROTTLE_CASES if reason in health.reasons]
     return [] if health.idle and found == ["software_thermal"] else found
 
 
@@ -179,18 +196,22 @@ def _brakes(health: GpuHealth) -> list[str]:
     warning=75,
     wording=_THROTTLED,
     whole_life=False,
+    time_parts=("gpu_sync",),
+    device_key="gpu",
 )
 def gpu_throttled(window: Window, limits: Limits) -> Iterator[Finding]:
     for name, samples in _by_gpu(window).items():
-        cut = [one for one in samples if one.reasons and _brakes(one)]
+        cut = [one for one in samples if one.reasons and _throttle_faults(one)]
         if len(cut) > 1 and (level := limits.level(100 * len(cut) / len(samples))):
-            last, reasons = cut[-1], _brakes(cut[-1])
-            evidence: dict[str, Value] = {
-                "gpu": name,
+            last, reasons = cut[-1], _throttle_faults(cut[-1])
+            evidence: dict[str, EvidenceValue] = {
+                "gpu": DeviceName(name),
                 "index": last.index,
                 "throttled": len(cut) / len(samples),
-                "reasons": tuple(reasons),
+                "reasons": tuple(map(Term, reasons)),
                 **({} if last.celsius is None else {"celsius": last.celsius}),
             }
             owner = last.holders[0][0] if last.holders else None
-            yield Finding(level, _BRAKES[reasons[0]], (name,), evidence, (), name, owner=owner)
+            yield Finding(
+                level, _THROTTLE_CASES[reasons[0]], (DeviceName(name),), evidence, (), name, owner=owner
+            )

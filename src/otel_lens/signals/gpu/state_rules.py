@@ -1,9 +1,14 @@
-"""The six states of a CUDA process, and the alarm for one that leaves its GPU idle."""
+"""Rules for the six states of a CUDA process, and for one that leaves its GPU idle."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from otel_lens.model import Attributes, Level
+from otel_lens.model import Level
+from otel_lens.model.culprits import (
+    DeviceName,
+    Evidence,
+    ProcessName,
+)
 from otel_lens.semconv import cuda, gpu
 from otel_lens.signals.gpu import wording
 from otel_lens.signals.gpu.activity import QUIET, READS, Activity, activities, commonest
@@ -11,12 +16,12 @@ from otel_lens.verdicts.measures import grouped
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
-#: A case, and the evidence that it adds.
-Case = tuple[str, Attributes]
+#: The key of a wording, and the evidence that it needs besides the activity's own.
+Case = tuple[str, Evidence]
 
-#: From this many launches a second, it is making them that takes the time.
+#: From this many launches a second, a process's CPU time goes to launching.
 _MANY_LAUNCHES = 5000
-#: Ten seconds, less the tick that a window can fall short of them.
+#: How long the GPU must have been nearly idle: ten seconds, less a tick, since a window can be that short.
 _STARVED_S = 9.0
 
 
@@ -24,7 +29,7 @@ def _finding(level: Level, process: Activity, case: Case) -> Finding:
     return Finding(
         level,
         case[0],
-        (process.owner.label,),
+        (ProcessName.of(process.owner),),
         {**process.evidence, **case[1]},
         process.copies if "copied" in case[1] else process.calls,
         subject=str(process.owner.pid),
@@ -33,6 +38,7 @@ def _finding(level: Level, process: Activity, case: Case) -> Finding:
 
 
 def _copies(process: Activity) -> Case:
+    """Returns the case for a process that copies: the direction that takes most of its time."""
     by_direction = grouped(process.copies, lambda tally: tally.attributes[cuda.DIRECTION])
     times = {key: sum(t.totals.busy_ns - t.totals.queue_ns for t in its) for key, its in by_direction.items()}
     size = sum(tally.totals.size for tally in process.copies)
@@ -41,6 +47,7 @@ def _copies(process: Activity) -> Case:
 
 
 def _who_computes(process: Activity) -> Case:
+    """Returns the case for a process that computes on the CPU: its workers, its launches or itself."""
     if process.workers_computing > process.own_computing:
         return "workers", {"workers": max(process.workers, 1)}
     if (rate := process.launches / process.seconds) >= _MANY_LAUNCHES:
@@ -49,6 +56,7 @@ def _who_computes(process: Activity) -> Case:
 
 
 def _waits_for(process: Activity) -> Case:
+    """Returns the case for a process that waits: who waits, and for what."""
     if process.polling >= 0.5:
         return "polls", {"polling": process.polling}
     if process.waiting_for_gpu >= 0.5:
@@ -63,27 +71,30 @@ def _waits_for(process: Activity) -> Case:
         who, waits = "workers", theirs
     if not (cause := commonest(waits)):
         return "unknown", {}
-    disks = (process.disk,) if process.disk else ()
+    disks = (DeviceName(process.disk),) if process.disk else ()
     return f"{who}_{cause}", {"waiting": waits[cause], "disks": disks}
 
 
-def _state(kind: str, cases: Mapping[str, Wording], case: Callable[[Activity], Case]) -> None:
+def _declare_state(kind: str, cases: Mapping[str, Wording], case: Callable[[Activity], Case]) -> None:
+    """Declares the rule that reports the processes in one state."""
     level: Level = "caution" if kind == gpu.GPU_TRANSFER_BOUND else "ok"
 
-    # A state that comes back is news again at once. The alarm closes as any incident does.
-    options: dict[str, Any] = {"close_s": 3} if level == "ok" else {"explains": (gpu.GPU_STARVED,)}
+    # A normal state is forgotten quickly, so that its return is reported. The fault closes like any other.
+    options: dict[str, Any] = (
+        {"close_s": 3} if level == "ok" else {"explains": (gpu.GPU_STARVED,), "time_parts": ("gpu_copy",)}
+    )
 
-    @rule(kind, probe="cuda", reads=READS, wording=cases, **options)
+    @rule(kind, probe="cuda", reads=READS, wording=cases, device_key="gpu", **options)
     def find(window: Window, _: Limits) -> list[Finding]:
         return [_finding(level, one, case(one)) for one in activities(window) if one.state == kind]
 
 
-_state(gpu.GPU_IDLE, wording.IDLE, lambda _: ("idle", {}))
-_state(gpu.GPU_TRANSFER_BOUND, wording.TRANSFER_BOUND, _copies)
-_state(gpu.GPU_BOUND, wording.BOUND, lambda _: ("busy", {}))
-_state(gpu.GPU_MIXED, wording.MIXED, _who_computes)
-_state(gpu.GPU_CPU_BOUND, wording.CPU_BOUND, _who_computes)
-_state(gpu.GPU_WAITING, wording.WAITING, _waits_for)
+_declare_state(gpu.GPU_IDLE, wording.IDLE, lambda _: ("idle", {}))
+_declare_state(gpu.GPU_TRANSFER_BOUND, wording.TRANSFER_BOUND, _copies)
+_declare_state(gpu.GPU_BOUND, wording.BOUND, lambda _: ("busy", {}))
+_declare_state(gpu.GPU_MIXED, wording.MIXED, _who_computes)
+_declare_state(gpu.GPU_CPU_BOUND, wording.CPU_BOUND, _who_computes)
+_declare_state(gpu.GPU_WAITING, wording.WAITING, _waits_for)
 
 
 @rule(
@@ -94,6 +105,7 @@ _state(gpu.GPU_WAITING, wording.WAITING, _waits_for)
     caution=50,
     warning=90,
     wording=wording.STARVED,
+    device_key="gpu",
 )
 def gpu_starved(window: Window, limits: Limits) -> Iterator[Finding]:
     for process in activities(window):

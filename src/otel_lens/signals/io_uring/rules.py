@@ -2,10 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import fields
 
-from otel_lens.model import Owner, Value
+from otel_lens.model import Owner
+from otel_lens.model.culprits import (
+    EvidenceValue,
+    ProcessName,
+)
 from otel_lens.semconv.io_uring import BUFFERS, COMPLETION, IO_PAGE_PINNING
+from otel_lens.signals.block.rules import CPU_BOUND_FINDERS
 from otel_lens.signals.io_uring.facts import Submitter
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
@@ -14,7 +18,7 @@ from otel_lens.verdicts.window import Window
 _BOUND = 0.85
 #: With fewer pages than this, a request costs about as much when its buffer is registered.
 _FEWEST_PAGES = 16
-#: Only a request's first bio is timed. It stands for at most this many times its bytes.
+#: Only a request's first bio is timed. Its time is scaled up to the whole request, at most this much.
 _MOST_UNTIMED = 32
 _CAUTION = 0.25
 
@@ -45,7 +49,7 @@ def io_page_pinning(window: Window, limits: Limits) -> Iterator[Finding]:
         own = [(thread, share) for thread, share in bound if thread.owner.workload == workload]
         worst, share = own[0]
         seconds = worst.elapsed_ns / 1e9
-        evidence: dict[str, Value] = {
+        evidence: dict[str, EvidenceValue] = {
             "busy": min(1.0, (worst.ran_ns + worst.waited_ns) / worst.elapsed_ns),
             "pinning_share": share,
             "pages_per_second": round(worst.pinned_pages / seconds),
@@ -61,38 +65,40 @@ def io_page_pinning(window: Window, limits: Limits) -> Iterator[Finding]:
             for tally in window.of(worst.owner.workload, COMPLETION)
             if tally.owner in owners and tally.attributes.get(BUFFERS) == "plain"
         ]
-        culprit = tuple(owner.label for owner in owners)[:5]
+        culprit = tuple(map(ProcessName.of, owners))[:5]
         yield Finding(
             limits.level(share) or "caution", "pinning", culprit, evidence, plain, owner=worst.owner
         )
 
 
-def bound_by_pinning(window: Window) -> set[Owner]:
-    """The processes whose disks are not what limits them."""
+def _bound_by_pinning(window: Window) -> set[Owner]:
+    """Returns the processes whose I/O is limited by pinning pages, and not by their disks."""
     return {thread.owner for thread, _ in _bound_threads(window, _CAUTION)}
 
 
+CPU_BOUND_FINDERS.append(_bound_by_pinning)
+
+
 def _bound_threads(window: Window, least_share: float) -> Iterator[tuple[Submitter, float]]:
-    """Each with the share of its time that it spends pinning."""
+    """Yields each CPU-bound thread that spends `least_share` of its time pinning, with that share."""
     threads = defaultdict(list)
-    for part in window.facts(Submitter):
-        threads[part.owner, part.thread].append(part)
-    for (owner, name), parts in threads.items():
-        if not any(part.timed_size for part in parts):
+    for fact in window.facts(Submitter):
+        threads[fact.identity].append(fact)
+    for facts in threads.values():
+        if not any(fact.timed_size for fact in facts):
             continue
-        amounts = (field.name for field in fields(Submitter) if field.type is int)
-        thread = Submitter(owner, name, **{key: sum(getattr(part, key) for part in parts) for key in amounts})
+        thread = Submitter.summed(facts)
         busy_ns = thread.ran_ns + thread.waited_ns
         if (
             2 * thread.elapsed_ns < window.seconds * 1e9
             or busy_ns < _BOUND * thread.elapsed_ns
-            or thread.waited_ns > thread.ran_ns  # its limit is whoever holds the CPU
-            or thread.user_ns > thread.system_ns  # or its own computing
+            or thread.waited_ns > thread.ran_ns  # it is limited by whoever holds the CPU
+            or thread.user_ns > thread.system_ns  # or by its own computing
             or thread.pinned_pages < _FEWEST_PAGES * max(thread.pinned_requests, 1)
         ):
             continue
         pinning_ns = thread.timed_ns * min(thread.pinned_size / thread.timed_size, _MOST_UNTIMED)
         share = min(1.0, pinning_ns / busy_ns)
-        # A thread that polls is busy even when the disk is the limit, so it takes more to say that it is not.
+        # A thread that polls is busy even when the disk is the limit, so it needs twice the share.
         if share >= least_share * (2 if 2 * thread.polled_requests > thread.requests else 1):
             yield thread, share

@@ -1,8 +1,11 @@
 """The rule on interrupt load."""
 
+from typing import cast
+
 from otel_lens.model import Tally
+from otel_lens.model.culprits import DeviceName, EvidenceValue
 from otel_lens.semconv.irq import CPU, HANDLER, IRQ_BUSY, KIND, VECTOR
-from otel_lens.verdicts.measures import busy, busy_ns, count, culprits, grouped
+from otel_lens.verdicts.measures import Grouping, busy, busy_ns, count, culprits, grouped
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
@@ -31,6 +34,10 @@ _WORDING = {
 }
 
 
+def _cpu(tally: Tally) -> int:
+    return cast(int, tally.attributes[CPU])
+
+
 def _vector(tally: Tally) -> str:
     vector = str(tally.attributes[VECTOR])
     return f"IRQ {vector}" if tally.attributes[KIND] == "hard" else vector
@@ -46,17 +53,17 @@ def _vector(tally: Tally) -> str:
     wording=_WORDING,
 )
 def irq_busy(window: Window, limits: Limits) -> list[Finding]:
-    """One finding for the host, on its busiest CPU: load that moves between CPUs stays one incident."""
+    """Judges only the host's busiest CPU, so that load that moves between CPUs stays one incident."""
 
     def share(handlers: list[Tally]) -> float:
         return min(1.0, busy_ns(handlers) / 1e9 / window.seconds)
 
-    cpus = grouped(window.tallies(HANDLER), lambda tally: tally.attributes[CPU])
+    cpus = grouped(window.tallies(HANDLER), _cpu)
     cpu, handlers = max(cpus.items(), key=lambda item: busy_ns(item[1]))
     if not (level := limits.level(100 * share(handlers))):
         return []
-    named = culprits(handlers, _vector, weight=busy)
-    evidence = {
+    named = culprits(handlers, Grouping(DeviceName, _vector), weight=busy)
+    evidence: dict[str, EvidenceValue] = {
         "cpu": cpu,
         "busy": share(handlers),
         "busy_cpus": sum(100 * share(own) >= limits.caution for own in cpus.values()),

@@ -1,5 +1,6 @@
 """The rule on waits for locks."""
 
+from otel_lens.model.culprits import EvidenceValue, Term
 from otel_lens.semconv.lock import KIND, LOCK_WAIT, WAIT
 from otel_lens.verdicts.measures import busy, busy_ns, by_process, by_workload, culprits, grouped, total
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
@@ -32,6 +33,7 @@ _WORDING = {
     caution=1,
     warning=4,
     wording=_WORDING,
+    time_parts=("lock",),
 )
 def lock_wait(window: Window, limits: Limits) -> list[Finding]:
     found = []
@@ -39,13 +41,13 @@ def lock_wait(window: Window, limits: Limits) -> list[Finding]:
         seconds = busy_ns(waits) / 1e9
         if seconds and (level := limits.level(seconds / window.seconds)):
             own = busy_ns(tally for tally in waits if tally.attributes[KIND] == "application") / 1e9
-            evidence = {
+            evidence: dict[str, EvidenceValue] = {
                 "wait": seconds,
                 "waiting": seconds / window.seconds,
                 "waits": total(waits).count,
                 "longest": total(waits).longest_ns / 1e9,
                 "kernel_share": 1 - own / seconds,
-                "pid": max(waits, key=busy).owner.pid or "PID",
+                "pid": max(waits, key=busy).owner.pid or Term("PID"),
             }
             named = culprits(waits, by_process, by_workload, weight=busy).names
             found.append(

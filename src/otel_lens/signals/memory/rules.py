@@ -3,11 +3,25 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from otel_lens.model import Level, Tally, Value
+from otel_lens.model import Level, Tally
+from otel_lens.model.culprits import (
+    EvidenceValue,
+    PathName,
+    Term,
+)
 from otel_lens.semconv.block import DISK_SLOW
 from otel_lens.semconv.memory import CAUSE, FAULT_STALL, MAJOR_FAULT, MEM_STALL, RECLAIM
 from otel_lens.semconv.resource import CGROUP
-from otel_lens.verdicts.measures import busy, busy_ns, by_process, by_workload, count, culprits, grouped
+from otel_lens.verdicts.measures import (
+    busy,
+    busy_ns,
+    by_process,
+    by_workload,
+    count,
+    culprits,
+    grouped,
+    workloads_of,
+)
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
@@ -15,18 +29,21 @@ from otel_lens.verdicts.window import Window
 _SHORTEST_S = 3
 #: Dropping clean cached pages is quicker than this. Longer reclaim writes to swap, or waits for writeback.
 _QUICK_NS = 5_000_000
-#: With fewer major faults a second than this, what it drops is not missed.
+#: With fewer major faults a second than this, the workload does not need the pages that it drops.
 _FEW_FAULTS = 2
 
 
 def _stalled(window: Window, event: str, limits: Limits) -> Iterator[tuple[Level, list[Tally]]]:
-    """Each workload apart: what a hundred healthy ones lose together says nothing of any."""
+    """Yields the level and the tallies of each workload whose stalls are past a limit.
+
+    Workloads are never judged together: what a hundred healthy ones lose in all says nothing about any.
+    """
     for own in grouped(window.tallies(event), lambda tally: tally.owner.workload).values():
         if level := limits.level(busy_ns(own) / window.seconds * min(window.whole_s / _SHORTEST_S, 1)):
             yield level, own
 
 
-def _finding(level: Level, case: str, tallies: list[Tally], window: Window, **more: Value) -> Finding:
+def _finding(level: Level, case: str, tallies: list[Tally], window: Window, **more: EvidenceValue) -> Finding:
     named, lost = culprits(tallies, by_process, by_workload, weight=busy), busy_ns(tallies) / 1e9
     evidence = {"stalled": lost, "stalled_per_second": lost / window.seconds, **more}
     return Finding(level, case, named.names, evidence, tallies)
@@ -58,8 +75,11 @@ _RECLAIM = {
 }
 
 
-def _streams(window: Window, reclaims: list[Tally]) -> bool:
-    """Its reclaim is quick, and it does not keep faulting pages back in, as it may once while it starts."""
+def _is_streaming(window: Window, reclaims: list[Tally]) -> bool:
+    """Returns whether a workload only streams files through its cache.
+
+    Its reclaim is then quick, and it does not keep faulting pages back in, though it may while it starts.
+    """
     workload = reclaims[0].owner.workload
     ticks = [tick for tick in window.ticks() if tick.of(workload, RECLAIM)]
     faulting = sum(count(tick.of(workload, MAJOR_FAULT)) >= _FEW_FAULTS * tick.seconds for tick in ticks)
@@ -75,14 +95,15 @@ def _streams(window: Window, reclaims: list[Tally]) -> bool:
     warning="100ms",
     wording=_RECLAIM,
     explains=(DISK_SLOW, FAULT_STALL),
+    time_parts=("memory",),
 )
 def mem_stall(window: Window, limits: Limits) -> Iterator[Finding]:
     for level, own in _stalled(window, RECLAIM, limits):
         causes = grouped(own, lambda tally: str(tally.attributes[CAUSE]))
         cause = max(causes, key=lambda cause: busy_ns(causes[cause]))
-        cgroup = own[0].owner.workload.resource.get(CGROUP, "/")
-        finding = _finding(level, cause, own, window, stalls=count(own), cause=cause, cgroup=cgroup)
-        normal = cause == "cgroup_reclaim" and _streams(window, own)
+        cgroup = PathName(own[0].owner.workload.resource.get(CGROUP, "/"), workloads_of(own))
+        finding = _finding(level, cause, own, window, stalls=count(own), cause=Term(cause), cgroup=cgroup)
+        normal = cause == "cgroup_reclaim" and _is_streaming(window, own)
         yield replace(finding, level="ok", case="streaming") if normal else finding
 
 
@@ -104,6 +125,7 @@ _FAULTS = {
     caution="100ms",
     warning="1s",
     wording=_FAULTS,
+    time_parts=("disk", "memory"),
 )
 def fault_stall(window: Window, limits: Limits) -> Iterator[Finding]:
     for level, own in _stalled(window, MAJOR_FAULT, limits):

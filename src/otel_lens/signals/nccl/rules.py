@@ -1,20 +1,26 @@
-"""The NCCL rank that keeps the others waiting."""
+"""Finds the NCCL rank that keeps the others waiting."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from otel_lens.model.culprits import (
+    ProcessName,
+    Term,
+)
 from otel_lens.semconv import nccl
+from otel_lens.signals.collectives.rules import Library, add_library
 from otel_lens.signals.cuda.facts import Collective
 from otel_lens.verdicts.rule import Finding, Limits, Wording
 from otel_lens.verdicts.window import Window
 
-_FEWEST = 5
-_MOSTLY = 0.75
+#: A straggler is last in at least this many collectives, and in this share of all.
+_FEWEST_LATE = 5
+_LEAST_LATE_SHARE = 0.75
 #: Calls only queue work, so healthy ranks enter a few milliseconds apart and nobody waits.
 _LEAST_LEAD_NS = 5_000_000
 _NOT_COLLECTIVE = ("send", "recv", "group_end", "group_start", "init")
 
-CASES = {
+_WORDING = {
     "late": Wording(
         "Rank {rank}, {affected}, was the last of this host's {ranks} ranks to enter {last:percent} of "
         "{collectives:#collective}, typically by {late:time}, which may keep the others waiting "
@@ -27,7 +33,10 @@ CASES = {
 
 
 def _ahead_ns(collectives: list[Collective]) -> int:
-    """The others' leads, summed. A lead that they carry into the next collective is one lead, not two."""
+    """Returns how long the other ranks were ahead of the last one, summed over the collectives.
+
+    A lead that they carry into the next collective is counted once.
+    """
     leads: list[int] = []
     reached = 0
     for one in sorted(collectives, key=lambda one: one.began_ns):
@@ -38,13 +47,13 @@ def _ahead_ns(collectives: list[Collective]) -> int:
     return sum(leads)
 
 
-def stragglers(window: Window, limits: Limits) -> Iterator[Finding]:
+def _stragglers(window: Window, limits: Limits) -> Iterator[Finding]:
     communicators = defaultdict(list)
     for collective in window.facts(Collective):
         communicators[collective.communicator].append(collective)
     for collectives in communicators.values():
         ((rank, times),) = Counter(one.entries[-1].rank for one in collectives).most_common(1)
-        if times < _FEWEST or times < _MOSTLY * len(collectives):
+        if times < _FEWEST_LATE or times < _LEAST_LATE_SHARE * len(collectives):
             continue
         late = [one for one in collectives if one.entries[-1].rank == rank]
         owner = late[-1].entries[-1].owner
@@ -65,5 +74,8 @@ def stragglers(window: Window, limits: Limits) -> Iterator[Finding]:
                 "late": lead_ns / 1e9,
                 "waiting": waiting,
             }
-            culprit = (f"rank {rank}", owner.label)
+            culprit = (Term(f"rank {rank}"), ProcessName.of(owner))
             yield Finding(level, "late", culprit, evidence, calls, str(owner.pid), owner=owner)
+
+
+add_library(Library("nccl", (Collective,), _WORDING, _stragglers), main=True)

@@ -3,6 +3,7 @@
 import signal
 from dataclasses import dataclass
 
+from otel_lens.model.culprits import ProcessName
 from otel_lens.model.owner import Owner, SpanRef
 
 CRASH_SIGNALS = frozenset(("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGSYS", "SIGTRAP"))
@@ -18,20 +19,23 @@ def signal_name(number: int) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Sender:
-    """A process that need not be watched."""
+    """The process that sent a signal or set off the OOM killer. It may be one that is not watched."""
 
     name: str
     #: None outside the agent's pid namespace.
     pid: int | None
 
     @property
-    def label(self) -> str:
-        return f"{self.name} (pid {self.pid})" if self.pid else self.name
+    def culprit(self) -> ProcessName:
+        """How a verdict names it. Its workload is unknown, so only its pid can tell whose it is."""
+        return ProcessName(f"{self.name} (pid {self.pid})" if self.pid else self.name, pid=self.pid)
 
 
 @dataclass(frozen=True, slots=True)
 class OutOfMemory:
-    #: Whose allocation failed.
+    """The circumstances of an OOM kill."""
+
+    #: The process whose allocation failed.
     trigger: Sender
     #: The last part of the path of the cgroup that ran out, and its limit. None if the host did.
     cgroup: str | None = None
@@ -44,7 +48,7 @@ class OutOfMemory:
 
 @dataclass(frozen=True, slots=True)
 class Exit:
-    """The end of a process. It is a fact only for a crash, a SIGKILL or a QEMU."""
+    """The end of a process. Rules are given one only for a crash, a SIGKILL or the end of a QEMU."""
 
     owner: Owner
     time_ns: int
@@ -53,7 +57,7 @@ class Exit:
     code: int
     #: The signal that ended it, else the last that asked it to end.
     signal: str | None = None
-    #: Of that signal, unless it was the kernel or the process itself.
+    #: Who sent that signal. None if it was the kernel or the process itself.
     sender: Sender | None = None
     oom: OutOfMemory | None = None
     peak_size: int = 0
@@ -62,8 +66,8 @@ class Exit:
     #: The application's span in which it crashed, else that in which it was started.
     span: SpanRef | None = None
     arguments: tuple[str, ...] = ()
-    #: It is the command of `run`.
+    #: Whether it is the command that `run` launched.
     launched: bool = False
-    #: It never called exec; and it led a session. These tell a daemon from the processes that launch it.
+    #: Whether it never called exec, and whether it led a session. These tell a daemon from its launchers.
     forked: bool = False
     session_leader: bool = False

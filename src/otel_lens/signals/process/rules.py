@@ -3,9 +3,16 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from otel_lens.model import Level, Value
+from otel_lens.model import Level
+from otel_lens.model.culprits import (
+    CommandName,
+    EvidenceValue,
+    Name,
+    PathName,
+    ProcessName,
+    Term,
+)
 from otel_lens.semconv.process import CRASH, CRASH_LOOP, OOM_KILL
-from otel_lens.semconv.vm import VM_DOWN
 from otel_lens.signals.process.facts import LOOP_S, Exit
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
@@ -15,38 +22,44 @@ def _program(ended: Exit) -> str:
     return ended.owner.executable or ""
 
 
-def _manner(ended: Exit) -> str:
-    """A program that keeps dying in one way is one incident, which never hides the end of `run`'s command."""
+def _subject(ended: Exit) -> str:
+    """Returns the subject of an exit's incident.
+
+    A program that keeps dying in one way is one incident. The command of `run` gets its own, so that its end
+    is always reported.
+    """
     return f"{_program(ended)} {ended.signal} {ended.launched}"
 
 
-def _alike(
+def _grouped_exits(
     window: Window, wanted: Callable[[Exit], object], subject: Callable[[Exit], str]
 ) -> list[list[Exit]]:
-    """The wanted exits, oldest first, by workload and subject."""
+    """Returns the wanted exits, oldest first, grouped by workload and subject."""
     groups: dict[object, list[Exit]] = {}
     for ended in filter(wanted, window.facts(Exit)):
         groups.setdefault((ended.owner.workload, subject(ended)), []).append(ended)
     return list(groups.values())
 
 
-def _finding(level: Level, case: str, ended: Exit, *others: str, **evidence: Value) -> Finding:
+def _finding(level: Level, case: str, ended: Exit, *others: Name, **evidence: EvidenceValue) -> Finding:
+    """Returns a finding on an exit. Its culprits are the process that ended, then `others`."""
     owner = ended.owner
+    victim = ProcessName.of(owner)
     evidence |= {
-        "victim": owner.label,
-        "executable": owner.executable or owner.workload.name,
-        "signal": ended.signal or "",
+        "victim": victim,
+        "executable": CommandName(owner.executable or owner.workload.name, victim.workloads),
+        "signal": Term(ended.signal or ""),
         "lifetime": ended.lifetime_ns / 1e9,
     }
     if ended.arguments:
-        evidence["arguments"] = ended.arguments
+        evidence["arguments"] = tuple(CommandName(text, victim.workloads) for text in ended.arguments)
     return Finding(
         level,
         case,
-        tuple(dict.fromkeys((owner.label, *others))),
+        (victim, *(other for other in others if other.text != victim.text)),
         evidence,
         (),
-        subject=_manner(ended),
+        subject=_subject(ended),
         at_once=True,
         owner=owner,
         parent=ended.span,
@@ -93,13 +106,11 @@ _CRASH_CASES = {
 }
 
 
-@rule(
-    CRASH, probe="process", reads=(Exit,), wording=_CRASHES, whole_life=False, explains=(VM_DOWN, CRASH_LOOP)
-)
+@rule(CRASH, probe="process", reads=(Exit,), wording=_CRASHES, whole_life=False, explains=(CRASH_LOOP,))
 def crash(window: Window, _: Limits) -> Iterator[Finding]:
-    for first, *_others in _alike(window, lambda ended: ended.crashes, _manner):
+    for first, *_others in _grouped_exits(window, lambda ended: ended.crashes, _subject):
         if first.sender:
-            yield _finding("warning", "sent", first, first.sender.label, sender=first.sender.label)
+            yield _finding("warning", "sent", first, first.sender.culprit, sender=first.sender.culprit)
         else:
             yield _finding("warning", _CRASH_CASES.get(first.signal or "", "other"), first)
 
@@ -123,7 +134,7 @@ _LOOPS = {
     whole_life=False,
 )
 def crash_loop(window: Window, limits: Limits) -> Iterator[Finding]:
-    for *_, last in _alike(window, lambda ended: ended.crashes, _program):
+    for *_, last in _grouped_exits(window, lambda ended: ended.crashes, _program):
         if level := limits.level(last.crashes):
             finding = _finding(level, "loop", last, crashes=last.crashes, period=float(LOOP_S))
             yield replace(finding, subject=_program(last))
@@ -145,19 +156,22 @@ _OOM = {
 }
 
 
-@rule(OOM_KILL, probe="process", reads=(Exit,), wording=_OOM, whole_life=False, explains=(VM_DOWN,))
+@rule(OOM_KILL, probe="process", reads=(Exit,), wording=_OOM, whole_life=False)
 def oom_kill(window: Window, _: Limits) -> Iterator[Finding]:
-    for victims in _alike(window, lambda ended: ended.oom, _manner):
+    for victims in _grouped_exits(window, lambda ended: ended.oom, _subject):
         first = max(victims, key=lambda ended: ended.peak_size)
         oom = first.oom
         assert oom
         itself = oom.trigger.pid is not None and oom.trigger.pid == first.owner.pid
-        trigger = first.owner.label if itself else oom.trigger.label
-        evidence: dict[str, Value] = {
-            "scope": oom.scope,
+        trigger = ProcessName.of(first.owner) if itself else oom.trigger.culprit
+        evidence: dict[str, EvidenceValue] = {
+            "scope": Term(oom.scope),
             "peak_size": first.peak_size,
             "victims": len(victims),
         }
         if oom.cgroup is not None:
-            evidence |= {"cgroup": oom.cgroup, "limit": oom.limit}
+            evidence |= {
+                "cgroup": PathName(oom.cgroup, frozenset((first.owner.workload,))),
+                "limit": oom.limit,
+            }
         yield _finding("warning", oom.scope, first, trigger, trigger=trigger, **evidence)

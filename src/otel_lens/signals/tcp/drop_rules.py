@@ -1,8 +1,14 @@
 """The rule on packets that this host drops."""
 
 import functools
+from typing import cast
 
-from otel_lens.model import Tally, Value
+from otel_lens.model import Tally
+from otel_lens.model.culprits import (
+    EvidenceValue,
+    PeerName,
+    Term,
+)
 from otel_lens.semconv.tcp import (
     DROP,
     LISTEN_OVERFLOW,
@@ -17,7 +23,7 @@ from otel_lens.semconv.tcp import (
 )
 from otel_lens.signals.tcp.peers import address, port
 from otel_lens.signals.tcp.sockets import socket_name
-from otel_lens.verdicts.measures import count, culprits, each_workload, heaviest
+from otel_lens.verdicts.measures import Grouping, count, culprits, each_workload, heaviest
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
@@ -71,26 +77,28 @@ _CASES = {
     **dict.fromkeys(("IP_CSUM", "TCP_CSUM", "UDP_CSUM"), "corrupt"),
 }
 #: The cases of the other rules that a lost packet can cause.
-_EFFECTS = ("lost_syn", "lost_segments", "timed_out", "abandoned")
+_EFFECT_CASES = ("lost_syn", "lost_segments", "timed_out", "abandoned")
 
 
-def _concerns(drop: Tally, suffered: Tally) -> bool:
-    same_workload = drop.owner.workload == suffered.owner.workload
+def _can_cause(drop: Tally, effect: Tally) -> bool:
+    """Returns whether these drops can be the cause of these connects' or retransmits' trouble."""
+    same_workload = drop.owner.workload == effect.owner.workload
     if drop.attributes[REASON] != LISTEN_OVERFLOW:
         return same_workload and LOCAL_PORT not in drop.attributes
-    if not port(suffered):  # the server's own answers, sent again
+    if not port(effect):  # the server's own answers, sent again
         return same_workload
-    bound, peer = drop.attributes[LOCAL_ADDRESS], address(suffered)
+    bound, peer = drop.attributes[LOCAL_ADDRESS], address(effect)
     # A proxy may call another host on the very port that it listens on.
     may_be_here = peer.startswith("127.") or peer == "::1" or not same_workload
-    return port(suffered) == drop.attributes[LOCAL_PORT] and (
+    return port(effect) == drop.attributes[LOCAL_PORT] and (
         peer == bound or (bound in ("0.0.0.0", "::") and may_be_here)
     )
 
 
 def _causes(drops: list[Tally], effect: Finding) -> bool:
-    explained = (tally for tally in effect.tallies if any(_concerns(drop, tally) for drop in drops))
-    return effect.case in _EFFECTS and 2 * count(explained) >= count(effect.tallies)
+    """Returns whether the drops explain half or more of another finding's events."""
+    explained = (tally for tally in effect.tallies if any(_can_cause(drop, tally) for drop in drops))
+    return effect.case in _EFFECT_CASES and 2 * count(explained) >= count(effect.tallies)
 
 
 @rule(
@@ -103,9 +111,12 @@ def _causes(drops: list[Tally], effect: Finding) -> bool:
     wording=_WORDING,
     whole_life=False,
     explains=(NET_CONNECT_SLOW, NET_CONNECT_FAIL, NET_RETRANS),
+    time_parts=("network",),
+    same_peer_only=True,
 )
 def net_drop(window: Window, limits: Limits) -> list[Finding]:
     def place(tally: Tally) -> str:
+        """Returns the socket that dropped the packets, or else the kernel's reason."""
         return socket_name(tally.attributes) or str(tally.attributes[REASON])
 
     def judge(drops: list[Tally]) -> Finding | None:
@@ -113,20 +124,22 @@ def net_drop(window: Window, limits: Limits) -> list[Finding]:
             return None
         commonest = heaviest(drops, lambda tally: tally.attributes[REASON])
         reason = str(commonest[0].attributes[REASON])
-        evidence: dict[str, Value] = {
+        evidence: dict[str, EvidenceValue] = {
             "drops": count(drops),
-            "reason": reason,
+            "reason": Term(reason),
             "reason_share": count(commonest) / count(drops),
         }
         if (full_port := heaviest(commonest, place)[0].attributes.get(LOCAL_PORT)) is not None:
-            evidence["port"] = full_port
-        named, causes = culprits(commonest, place).names, functools.partial(_causes, drops)
+            evidence["port"] = cast(int, full_port)
+        places = culprits(commonest, Grouping(PeerName, place)).names
+        named = tuple(Term(reason) if name.text == reason else name for name in places)
+        causes = functools.partial(_causes, drops)
         return Finding(
             level, _CASES.get(reason, "memory"), named, evidence, drops, at_once=True, causes=causes
         )
 
     def is_back_pressure(tally: Tally) -> bool:
-        """A full queue on its own host only makes TCP slow down: nothing is lost until it sends again."""
+        """Returns whether a full queue on this host only slowed TCP down, with no retransmit."""
         return (
             tally.attributes[REASON] == "QDISC_DROP"
             and bool(tally.owner.pid)

@@ -13,7 +13,7 @@ from otel_lens.semconv.tcp import (
     RETRANSMIT,
     SYN_RETRANSMITS,
 )
-from otel_lens.signals.tcp.peers import address, blame, port
+from otel_lens.signals.tcp.peers import address, blame, peer_names, port
 from otel_lens.verdicts.measures import (
     any_slow,
     count,
@@ -58,6 +58,9 @@ _SLOW = {
     caution="200ms",
     warning="1s",
     wording=_SLOW,
+    time_parts=("network",),
+    same_peer_only=True,
+    peer_names=peer_names,
 )
 def net_connect_slow(window: Window, limits: Limits) -> Iterator[Finding]:
     def lost_syn(connects: list[Tally]) -> Finding | None:
@@ -141,7 +144,10 @@ _X_DISPLAYS = range(6000, 6010)
 
 
 def _failed(connects: list[Tally]) -> Iterator[Tally]:
-    """Leaves out what a healthy client does as it tries addresses in turn, or looks for a display."""
+    """Yields the connects that failed, except those of a healthy client.
+
+    Such a client may try several addresses in turn, or look for an X display.
+    """
     if not (failed := [tally for tally in connects if ERROR_TYPE in tally.attributes]):
         return
     accepted = {
@@ -176,6 +182,7 @@ def _failed(connects: list[Tally]) -> Iterator[Tally]:
     warning=50,
     wording=_FAILS,
     whole_life=False,
+    peer_names=peer_names,
 )
 def net_connect_fail(window: Window, limits: Limits) -> list[Finding]:
     def judge(failed: list[Tally]) -> Finding | None:
@@ -206,6 +213,9 @@ _RETRANS = {
     caution=10,
     warning=100,
     wording=_RETRANS,
+    time_parts=("network",),
+    same_peer_only=True,
+    peer_names=peer_names,
 )
 def net_retrans(window: Window, limits: Limits) -> list[Finding]:
     def judge(resent: list[Tally]) -> Finding | None:

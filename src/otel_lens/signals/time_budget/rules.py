@@ -5,15 +5,23 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 from otel_lens.lang import Translator, message
-from otel_lens.model import Level, Value, Verdict, Workload
+from otel_lens.model import Level, Verdict, Workload
+from otel_lens.model.culprits import (
+    DeviceName,
+    EvidenceValue,
+    Name,
+    PathName,
+    PeerName,
+    Term,
+)
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.semconv.time_budget import TIME_BUDGET
 from otel_lens.signals.time_budget.facts import SlowSpan
 from otel_lens.verdicts.phrases import phrases, quoted_step, step_evidence
-from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.rule import DECLARED, Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
-#: Verdicts in one batch, which is a second.
+#: The most verdicts in one batch, which is a second: for one workload, and in all.
 MOST_A_WORKLOAD, MOST = 20, 50
 
 _CAUSES = {
@@ -66,16 +74,6 @@ _CAUSES = {
         "See which calls block with `strace -f -T -p {pid}`, and look at what is at their other end.",
     ),
 }
-#: The faults that make a cause more than normal.
-_FAULTS = {
-    "runqueue": ("cpu_wait", "cpu_throttled", "thread_oversubscription"),
-    "disk": ("disk_slow", "disk_error", "fsync_slow", "fault_stall"),
-    "network": ("net_connect_slow", "net_retrans", "net_drop", "dns_slow"),
-    "lock": ("lock_wait",),
-    "memory": ("mem_stall", "fault_stall"),
-    "gpu_copy": ("gpu_transfer_bound",),
-    "gpu_sync": ("gpu_stalled", "gpu_throttled"),
-}
 _WHOLE = " {share:percent} of this span ({time:time} of {duration:time})."
 _PARTIAL = " {time:time} of this span, {share:percent} of the {duration:time} that could be seen."
 _FIRST = "Begin with this workload's `{fault}` incident. {fault_step}"
@@ -85,7 +83,6 @@ _WORDING = {
     for part, wording in _CAUSES.items()
     for extent, ending in (("", _WHOLE), ("_partial", _PARTIAL))
     for fault, step in (("", wording.next_step), ("_fault", _FIRST))
-    if not fault or part in _FAULTS
 }
 #: The culprits that the kernel gives as words. The others are devices and peers.
 WORDED_CULPRITS = (
@@ -97,35 +94,39 @@ WORDED_CULPRITS = (
     message("reclaim"),
     message("page faults"),
 )
-#: Before the names in the evidence that word the fault's next step.
+#: The prefix of the evidence that is copied from a deeper fault, to word its next step.
 _OF_FAULT = "fault_"
 
 
 @phrases(TIME_BUDGET)
 def _phrases(evidence: Mapping[str, Any], _: Translator) -> dict[str, object]:
-    """An earlier release stored `fault_step` itself, in English."""
+    """Translates the culprits that are words, and words the deeper fault's next step if there is one."""
     culprit = tuple(_(one) if one in WORDED_CULPRITS else one for one in evidence["culprit"])
     own = {key.removeprefix(_OF_FAULT): value for key, value in evidence.items() if key.startswith(_OF_FAULT)}
-    step = {"fault_step": quoted_step(evidence["fault"], own, _)} if "case" in own else {}
+    step = {"fault_step": quoted_step(evidence["fault"], own, _)} if "fault" in evidence else {}
     return {"culprit": culprit, **step}
 
 
-@rule(TIME_BUDGET, probe="time_budget", reads=(SlowSpan,), wording=_WORDING, whole_life=False, each=True)
+@rule(TIME_BUDGET, probe="time_budget", reads=(SlowSpan,), wording=_WORDING, whole_life=False, per_batch=True)
 def time_budget(window: Window, _: Limits) -> Iterator[Finding]:
-    """Every workload's every cause has its slowest span told before any has its second."""
+    """Yields a finding for each slow span that one part dominates, within the limits for a batch.
+
+    The slowest span of every workload and part comes before the second slowest of any.
+    """
     alike: dict[Hashable, list[tuple[SlowSpan, str]]] = defaultdict(list)
     for span in sorted(window.facts(SlowSpan), key=lambda span: -span.budget.longest_ns):
         if part := _largest(span):
             alike[span.budget.owner.workload, part].append((span, part))
     turns = [(turn, *one) for spans in alike.values() for turn, one in enumerate(spans[:MOST_A_WORKLOAD])]
-    told: Counter[Workload] = Counter()
+    reported: Counter[Workload] = Counter()
     for _turn, span, part in sorted(turns, key=lambda one: one[0]):
-        if told[span.budget.owner.workload] < MOST_A_WORKLOAD and told.total() < MOST:
-            told[span.budget.owner.workload] += 1
+        if reported[span.budget.owner.workload] < MOST_A_WORKLOAD and reported.total() < MOST:
+            reported[span.budget.owner.workload] += 1
             yield _finding(window, span, part)
 
 
 def _largest(span: SlowSpan) -> str | None:
+    """Returns the part, other than computing, that takes half or more of the span, if there is one."""
     parts: Counter[str] = Counter()
     for (part, culprit), ns in span.causes_ns.items():
         if part != "cpu" and not (span.partial and part == "other" and not culprit):  # it may be computing
@@ -134,14 +135,23 @@ def _largest(span: SlowSpan) -> str | None:
 
 
 def _fault(window: Window, workload: Workload, part: str, culprits: tuple[str, ...]) -> Verdict | None:
-    """The latest verdict of the worst open incident that concerns this part."""
+    """Returns the latest verdict of the workload's worst open incident that explains this part, if any."""
     faults = []
-    for kind, _level, affected, told in window.alarms:
-        if told and affected == workload and kind in _FAULTS.get(part, ()):
-            about_a_peer = part == "network" and culprits and kind != "dns_slow"
-            if not about_a_peer or any(peer in told.culprit for peer in culprits):
-                faults.append(told)
+    for kind, _level, affected, verdict in window.open_incidents:
+        if verdict and affected == workload and part in DECLARED[kind].time_parts:
+            must_match = culprits and DECLARED[kind].same_peer_only
+            if not must_match or any(peer in verdict.culprit for peer in culprits):
+                faults.append(verdict)
     return max(faults, key=lambda fault: SEVERITY[fault.level], default=None)
+
+
+def _name(part: str, culprit: str, workload: Workload) -> Name:
+    """Returns what the kernel blamed for a workload's wait, as a typed name."""
+    if culprit in WORDED_CULPRITS:
+        return Term(culprit)
+    if part == "disk":
+        return DeviceName(culprit)
+    return (PeerName if part == "network" else PathName)(culprit, frozenset((workload,)))
 
 
 def _finding(window: Window, span: SlowSpan, part: str) -> Finding:
@@ -150,8 +160,8 @@ def _finding(window: Window, span: SlowSpan, part: str) -> Finding:
     total = blamed.total()
     named = [culprit for culprit, ns in blamed.most_common() if culprit and 10 * ns >= total][:5]
     culprits = tuple(named) if 2 * sum(blamed[culprit] for culprit in named) >= total else ()
-    evidence: dict[str, Value] = {
-        "cause": part,
+    evidence: dict[str, EvidenceValue] = {
+        "cause": Term(part),
         "share": total / budget.longest_ns,
         "time": total / 1e9,
         "duration": budget.longest_ns / 1e9,
@@ -160,18 +170,18 @@ def _finding(window: Window, span: SlowSpan, part: str) -> Finding:
     fault = _fault(window, budget.owner.workload, part, culprits)
     level: Level = fault.level if fault else "ok"
     if fault:
-        evidence["fault"] = fault.kind
+        evidence["fault"] = Term(fault.kind)
         evidence |= {_OF_FAULT + name: value for name, value in step_evidence(fault).items()}
     case = part + "_partial" * span.partial + "_fault" * (level != "ok")
     middle = (budget.start_ns + budget.end_ns) // 2
     return Finding(
         level,
         case,
-        culprits,
+        tuple(_name(part, culprit, budget.owner.workload) for culprit in culprits),
         evidence,
         (),
         owner=budget.owner,
         parent=budget.ref,
         time_ns=middle,
-        caused_by=fault.kind if fault else None,
+        caused_by=fault,
     )

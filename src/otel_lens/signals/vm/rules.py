@@ -4,8 +4,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from otel_lens.lang import Translator, message
-from otel_lens.model import Level, Value
+from otel_lens.model import Level
+from otel_lens.model.culprits import (
+    EvidenceValue,
+    PathName,
+    Term,
+    WorkloadName,
+)
 from otel_lens.model.vm import is_vm
+from otel_lens.semconv.process import CRASH, OOM_KILL
 from otel_lens.semconv.vm import VM_CPU_WAIT, VM_DOWN
 from otel_lens.signals.cpu.rules import WAIT_READS, long_waits
 from otel_lens.signals.process.facts import Exit
@@ -14,7 +21,7 @@ from otel_lens.verdicts.phrases import phrases
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
-#: They end QEMU with SIGTERM once its guest has powered off, as they do when told to stop it.
+#: VM managers. They end QEMU with SIGTERM both when its guest has powered off and when told to stop it.
 _MANAGERS = ("libvirtd", "virtqemud", "qmeventd")
 _STALLS = {
     "cpu_wait": message("{time:time} waiting for a CPU"),
@@ -23,7 +30,7 @@ _STALLS = {
     "disk": message("{time:time} in disk requests"),
 }
 _NOTABLE_S = 0.1
-_MOST_TOLD = 100
+_MOST_PER_BATCH = 100
 
 _DOWN = "The VM {vm} is down: "
 _BEFORE = "; in its last minute it had {stalls:no stalls to speak of}."
@@ -63,7 +70,7 @@ _ENDS = {
 
 
 def _cause(ended: Exit) -> tuple[str, str, Level]:
-    """The cause, the wording's case and the level."""
+    """Returns why QEMU ended, the case that words it, and the level."""
     if ended.oom:
         return f"{ended.oom.scope}_oom", f"{ended.oom.scope}_oom", "warning"
     if ended.crashes:
@@ -76,6 +83,7 @@ def _cause(ended: Exit) -> tuple[str, str, Level]:
 
 
 def _notable(lost: Mapping[str, float]) -> tuple[str, ...]:
+    """Returns the kinds of stall that are long enough to mention, longest first."""
     return tuple(sorted((key for key in _STALLS if lost[key] >= _NOTABLE_S), key=lambda key: -lost[key]))
 
 
@@ -84,29 +92,29 @@ def _stalls(evidence: Mapping[str, Any], _: Translator) -> dict[str, object]:
     return {"stalls": tuple(_(_STALLS[key], time=evidence[key]) for key in _notable(evidence))}
 
 
-@rule(VM_DOWN, probe="vm", reads=(VmEnd,), wording=_ENDS, each=True)
+@rule(VM_DOWN, probe="vm", reads=(VmEnd,), wording=_ENDS, per_batch=True, explained_by=(CRASH, OOM_KILL))
 def vm_down(window: Window, _: Limits) -> Iterator[Finding]:
-    for end in window.facts(VmEnd)[:_MOST_TOLD]:
-        ended, name = end.exit, end.exit.owner.workload.name
+    for end in window.facts(VmEnd)[:_MOST_PER_BATCH]:
+        ended, name = end.exit, WorkloadName.of(end.exit.owner.workload)
         cause, case, level = _cause(ended)
         lost = {key: end.stalls.get(key, 0) / 1e9 for key in _STALLS}
-        evidence: dict[str, Value] = {
+        evidence: dict[str, EvidenceValue] = {
             "vm": name,
-            "cause": cause,
+            "cause": Term(cause),
             "exit_code": ended.code,
             "lifetime": ended.lifetime_ns / 1e9,
-            "stalls": _notable(lost),
+            "stalls": tuple(map(Term, _notable(lost))),
             **lost,
         }
         if ended.signal:
-            evidence["signal"] = ended.signal
+            evidence["signal"] = Term(ended.signal)
         if ended.sender:
-            evidence["sender"] = ended.sender.label
+            evidence["sender"] = ended.sender.culprit
         if ended.oom:
-            evidence["trigger"] = ended.oom.trigger.label
+            evidence["trigger"] = ended.oom.trigger.culprit
             if ended.oom.cgroup is not None:
-                evidence |= {"cgroup": ended.oom.cgroup, "limit": ended.oom.limit}
-        culprit = (name, ended.sender.label) if ended.sender else (name,)
+                evidence |= {"cgroup": PathName(ended.oom.cgroup, name.workloads), "limit": ended.oom.limit}
+        culprit = (name, ended.sender.culprit) if ended.sender else (name,)
         yield Finding(level, case, culprit, evidence, (), owner=ended.owner, time_ns=ended.time_ns)
 
 
