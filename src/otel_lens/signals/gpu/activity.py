@@ -16,7 +16,7 @@ from otel_lens.signals.cuda.facts import OpenCall
 from otel_lens.signals.gpu.facts import DiskUse, GpuShare, HostWait, HostWork
 from otel_lens.verdicts.window import Window
 
-#: `OpenCall` is read too, from the latest tick only. It is not listed, as observed ages cannot be summed.
+#: `OpenCall` is read too, from the latest tick only. It is not listed, as its ages cannot be summed.
 READS = (cuda.CALL, HostWork, HostWait, GpuShare, DiskUse)
 
 #: The shares of time from which a GPU is busy, and under which it is nearly idle.
