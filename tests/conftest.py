@@ -46,7 +46,9 @@ def _tier(item):
     markers = {marker.name for marker in item.iter_markers()}
     if "extended" in markers:
         return "extended"
-    needs_root = markers & {"system", "portable", "bcc", "real_gpu"} or {"watch", "netns"} & {*item.fixturenames}
+    needs_root = markers & {"system", "portable", "bcc", "real_gpu"} or {"watch", "netns"} & {
+        *item.fixturenames
+    }
     return "system" if needs_root else "unit"
 
 

@@ -1,6 +1,5 @@
 import re
 import runpy
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -26,8 +25,8 @@ def test_every_probe_has_a_page_in_the_readme():
 
 
 def test_links_lead_somewhere_and_example_settings_load(tmp_path):
-    for name in subprocess.check_output(["git", "ls-files", "*.md"], cwd=CHECKOUT, text=True).split():
-        page = CHECKOUT / name
+    for page in (*CHECKOUT.glob("*.md"), *CHECKOUT.glob("[!.]*/**/*.md")):
+        name = page.relative_to(CHECKOUT)
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{name} links to {target}"
         for example in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL):

@@ -6,8 +6,9 @@ import os
 from collections import Counter
 from pathlib import Path
 
+from otel_lens.loader.libbpf import library
+
 _HASH = 1
-_libbpf = ctypes.CDLL("libbpf.so.1")
 
 
 def _fields(path):
@@ -40,7 +41,7 @@ def identifiers(pid, kind):
 @contextlib.contextmanager
 def opened(kind, identifier):
     """A descriptor of that object, or None if it is gone."""
-    fd = getattr(_libbpf, f"bpf_{kind}_get_fd_by_id")(identifier)
+    fd = getattr(library(), f"bpf_{kind}_get_fd_by_id")(identifier)
     try:
         yield fd if fd >= 0 else None
     finally:
@@ -54,9 +55,9 @@ def map_entries(pid):
     for identifier in identifiers(pid, "map"):
         info, key = ctypes.create_string_buffer(40), ctypes.create_string_buffer(512)
         with opened("map", identifier) as fd:
-            _libbpf.bpf_obj_get_info_by_fd(fd, info, ctypes.byref(ctypes.c_uint32(len(info))))
+            library().bpf_obj_get_info_by_fd(fd, info, ctypes.byref(ctypes.c_uint32(len(info))))
             keys, after = set(), None  # a walk begins again where its key is deleted
-            while info.raw[0] == _HASH and not _libbpf.bpf_map_get_next_key(fd, after, key):
+            while info.raw[0] == _HASH and not library().bpf_map_get_next_key(fd, after, key):
                 keys.add(after := key.raw)
         entries[info.raw[24:].rstrip(b"\0").decode()] += len(keys)
     return +entries
