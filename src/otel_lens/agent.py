@@ -1,4 +1,4 @@
-"""The loop: once a second, probes → verdicts → export."""
+"""The agent's main loop: once a second it reads the probes, runs the rules, and exports the results."""
 
 import contextlib
 import gc
@@ -28,12 +28,18 @@ log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
 _FLUSH_S = 4.0
-#: More objects than a busy tick makes and frees, so that only growth starts a search for cycles.
+#: The first threshold exceeds the objects that a busy tick makes and frees, so the garbage collector runs
+#: only when the heap really grows.
 _GC_THRESHOLDS = 20_000, 2, 2
 
 
 class Agent:
-    """Watches `targets` from when it is made. With none, it watches the command that `run` launches."""
+    """Loads the probes, and watches `targets` from the moment it is made.
+
+    Empty `targets` mean the command that `run` is about to launch. One thread calls `watch` and then
+    `finish`; other threads may call only `stop` and `reload`. `network` turns on export to the OTLP
+    endpoints, and `listener` is called with every span, verdict and metric point, on the loop's thread.
+    """
 
     def __init__(
         self,
@@ -80,13 +86,15 @@ class Agent:
         os.eventfd_write(self._stopped, 1)
 
     def reload(self, settings: Settings) -> None:
-        """Takes up these settings at the next tick. Any thread may call it."""
+        """Queues new settings, which take effect after the next tick. Any thread may call it."""
         self._reloaded.put(settings)
 
     def watch(self) -> None:
-        # Uprobes take many descriptors. Only now, so that a launched command does not inherit the limit.
+        """Runs the loop until `stop` is called: serves the sensor when it is ready, and ticks each second."""
+        # Uprobes take many descriptors. The limit is raised only now, so that a launched command does not
+        # inherit it.
         resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
-        gc.freeze()  # modules and classes last for ever, and are most of what a search would visit
+        gc.freeze()  # modules and classes live for ever, and are most of what the collector would scan
         gc.set_threshold(*_GC_THRESHOLDS)
         with select.epoll() as waiting:
             waiting.register(self._stopped, select.EPOLLIN)
@@ -105,19 +113,21 @@ class Agent:
                     due += _TICK_S * (1 + (now - due) // _TICK_S)
 
     def finish(self, status: int = 0) -> None:
-        """Sends the last of everything, and detaches. `status` is the launched command's."""
+        """Runs a last tick and closes the agent. `status` is the launched command's exit status."""
         try:
             self._tick(status)
         finally:
             self.close()
 
     def close(self) -> None:
+        """Flushes the export queues and detaches the probes, without a last tick."""
         self._exporter.close(_FLUSH_S)
         if self._accounts:
             self._accounts.close()
         self.sensor.close()  # last: before Linux 6.6, each uprobe takes a tenth of a second to detach
 
     def _tune(self, settings: Settings) -> None:
+        """Applies the reloaded settings that can change while running, and warns about the others."""
         changed = [key for key, value in settings.items() if value != self._settings[key]]
         live = {key: settings[key] for key in changed if not config.needs_restart(key)}
         self._settings.update(live)
@@ -133,6 +143,7 @@ class Agent:
             self._listener(record)
 
     def _tick(self, last_status: int | None = None) -> None:
+        """Reads, judges and exports one batch. `last_status` is given on the final tick only."""
         batch = self.sensor.read(last=last_status is not None, adopt=self.trace.adopt if self.trace else None)
         verdicts = self._judge.observe(batch)
         if last_status is not None:

@@ -1,4 +1,4 @@
-"""The settings in force: defaults, then the TOML file, then `OTEL_LENS_*` variables, then flags."""
+"""Reads the settings. Flags override `OTEL_LENS_*` variables, then the TOML file, then the defaults."""
 
 import difflib
 import re
@@ -22,7 +22,9 @@ else:
 MAX_BYTES = 1 << 20
 MAX_OVERRIDES = 100
 _MAX_DEPTH = 8
+#: The keys of an [[overrides]] table that say what it applies to.
 _SELECTORS = ("workload", "device", "peer")
+#: Settings that SIGHUP can change, besides those that `needs_restart` knows by their form.
 _RELOADABLE = ("overrides", "lang", "spans.per_second")
 _PREFIX = "OTEL_LENS_"
 _FILE_VARIABLE = "OTEL_LENS_CONFIG"
@@ -31,7 +33,11 @@ _NOT_OURS = re.compile(r"_(SERVICE_HOST|PORT)(_|$)")
 
 
 def _probes(value: object) -> dict[str, bool]:
-    """Each probe, and whether it must load: one that is named must, one of the default need not."""
+    """Parses a list of probes, and returns for each whether it must load.
+
+    A probe that is named must load. One that comes from `default` or `all`, or that another probe needs, may
+    fail without stopping the agent.
+    """
     words = [str(word).strip() for word in (value if isinstance(value, list) else str(value).split(","))]
     default = "default" in words or all(word.startswith("+") for word in words)
     wanted = {
@@ -97,6 +103,8 @@ RUN_DEFAULTS = {"spans.level": "all", "spans.per_second": 5000, "recording.rotat
 
 
 class ResolvedSetting(NamedTuple):
+    """A setting's parsed value, the value as the user wrote it, and the file, variable or flag it is from."""
+
     value: Any
     written: object
     source: str
@@ -108,7 +116,10 @@ def load(
     flags: Mapping[str, object],
     defaults: Mapping[str, object],
 ) -> Settings:
-    """`flags` holds None for those not given; `defaults` are the command's own."""
+    """Returns the value of every setting. Raises LensError for an unknown key or a bad value.
+
+    `flags` holds None for each flag that was not given. `defaults` replaces some defaults for one command.
+    """
     return {key: resolved.value for key, resolved in resolve(file, environment, flags, defaults).items()}
 
 
@@ -118,7 +129,7 @@ def resolve(
     flags: Mapping[str, object],
     defaults: Mapping[str, object],
 ) -> dict[str, ResolvedSetting]:
-    """`load`, with where each setting came from."""
+    """Works like `load`, but also returns how each setting was written and where it came from."""
     file = file or _path(environment.get(_FILE_VARIABLE, ""))
     entries = _from_file(file) if file else {}
     overrides = _overrides(entries.pop("overrides", []), f"{file}")
@@ -136,11 +147,12 @@ def resolve(
 
 
 def needs_restart(key: str) -> bool:
-    """Whether a running agent cannot take up a change to it."""
+    """Returns whether a change to this setting takes effect only after a restart."""
     return not (key.startswith("verdicts.") or key.endswith(".slow") or key in _RELOADABLE)
 
 
 def _parse(key: str, value: object, place: str, known: Mapping[str, Setting]) -> Any:
+    """Returns one parsed value. `place` says in error messages where it was written."""
     if key not in known:
         if key in SETTINGS:
             raise LensError(
@@ -159,6 +171,7 @@ def _parse(key: str, value: object, place: str, known: Mapping[str, Setting]) ->
 
 
 def _overrides(tables: object, file: str) -> tuple[Override, ...]:
+    """Parses the file's [[overrides]] tables."""
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise LensError(f"{file}: `overrides` is not a list of tables", "Begin each with [[overrides]]")
     if len(tables) > MAX_OVERRIDES:
@@ -181,10 +194,12 @@ def _overrides(tables: object, file: str) -> tuple[Override, ...]:
 
 
 def variable(key: str) -> str:
+    """Returns the name of the environment variable for a setting."""
     return _PREFIX + key.upper().replace(".", "_")
 
 
 def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, object, str]]:
+    """Yields the key, value and variable name of each setting that the environment gives."""
     keys = {variable(key): key for key in SETTINGS}
     for name, value in environment.items():
         if name.startswith(_PREFIX) and value and name != _FILE_VARIABLE and not _NOT_OURS.search(name):
@@ -194,6 +209,7 @@ def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, obj
 
 
 def _from_file(file: Path) -> dict[str, object]:
+    """Returns the file's values by dotted key, with the [[overrides]] tables unparsed under `overrides`."""
     try:
         with file.open("rb") as stream:
             content = stream.read(MAX_BYTES + 1)
@@ -216,6 +232,7 @@ def _from_file(file: Path) -> dict[str, object]:
 
 
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yields a nested table's values under dotted keys."""
     for key, value in table.items():
         if isinstance(value, dict) and prefix.count(".") < _MAX_DEPTH:
             yield from _flattened(value, f"{prefix}{key}.")
@@ -224,5 +241,6 @@ def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:
+    """Returns the remedy for an unknown name: the closest known one, if any is close."""
     close = difflib.get_close_matches(name, known, n=1)
     return f"The nearest is `{close[0]}`" if close else "Remove it; docs/settings.md lists the settings"

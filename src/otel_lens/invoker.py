@@ -1,7 +1,7 @@
-"""Under sudo, the user who invoked it runs the command and owns the output files.
+"""Acts as the invoker: the user who ran sudo. That user runs the command and owns the output files.
 
-Credentials are changed by raw system calls, which affect one thread. The C library's would change the
-threads that are watching, too.
+Credentials are changed by raw system calls, which affect only the calling thread. The C library's wrappers
+would change every thread, and those that read the probes must stay root.
 """
 
 import contextlib
@@ -24,6 +24,8 @@ _UNCHANGED = -1
 
 @dataclass(frozen=True)
 class User:
+    """The account of the user who ran sudo."""
+
     name: str
     uid: int
     gid: int
@@ -32,7 +34,7 @@ class User:
 
 
 def user() -> User | None:
-    """None unless sudo made an ordinary user root."""
+    """Returns the user who ran sudo, or None unless sudo made an ordinary user root."""
     if os.geteuid() or os.environ.get("SUDO_UID", "0") == "0":
         return None
     try:
@@ -48,18 +50,24 @@ def user() -> User | None:
 
 
 def stay_root() -> None:
-    """From now on there is no invoker."""
+    """Makes `user` return None from now on, as `--as-root` asks."""
     os.environ.pop("SUDO_UID", None)
 
 
 def acting() -> contextlib.AbstractContextManager[None]:
-    """In here, this thread opens, renames and removes files as the invoker, with none of root's rights."""
+    """Returns a context in which this thread uses files as the invoker, with none of root's rights.
+
+    It changes nothing if there is no invoker.
+    """
     invoker = user()
     return _as(invoker) if invoker else contextlib.nullcontext()
 
 
 def open_output(path: str | os.PathLike[str], flags: int) -> int:
-    """`os.open` as the invoker, and an `opener` for `open`. A new file is for its owner's eyes alone."""
+    """Opens a file as the invoker, and returns its descriptor. A new file gets mode 600.
+
+    It can also be passed to `open` as an `opener`.
+    """
     try:
         with acting():
             return os.open(path, flags, 0o600)
@@ -73,7 +81,7 @@ def open_output(path: str | os.PathLike[str], flags: int) -> int:
 
 
 def environment(invoker: User, variables: Mapping[str, str]) -> dict[str, str]:
-    """Those that sudo set for root, put back."""
+    """Returns `variables` without sudo's own, and with HOME, USER and LOGNAME set for the invoker."""
     by_sudo = ("SUDO_UID", "SUDO_GID", "SUDO_USER", "SUDO_HOME", "SUDO_COMMAND")
     kept = {name: value for name, value in variables.items() if name not in by_sudo}
     return kept | {"HOME": invoker.home, "USER": invoker.name, "LOGNAME": invoker.name}
@@ -81,7 +89,10 @@ def environment(invoker: User, variables: Mapping[str, str]) -> dict[str, str]:
 
 @contextlib.contextmanager
 def launching(invoker: User | None) -> Iterator[None]:
-    """A program that this thread starts in here is that user's, and gets no capability from the agent."""
+    """Makes a program that this thread starts inside the context run as `invoker`, if one is given.
+
+    With or without an invoker, the program inherits no capability from the agent.
+    """
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0)
     held = (ctypes.c_uint32 * 6)()  # effective, permitted and inheritable: the low words, then the high
     _call("capget", header, held)
@@ -92,15 +103,18 @@ def launching(invoker: User | None) -> Iterator[None]:
         lent = type(held)(*held)
         lent[2] = lent[5] = 0  # the kernel empties the ambient set with the inheritable one
         if os.geteuid():
-            lent[0] = lent[3] = 0  # the search for the program gets no help either
+            lent[0] = lent[3] = 0  # so the search of PATH uses no capability either
         _call("capset", header, lent)
         yield
 
 
 @contextlib.contextmanager
 def _as(invoker: User) -> Iterator[None]:
-    """The saved ids stay root's. They are the way back, they keep the user from tracing this thread, and
-    `exec` discards them."""
+    """Switches this thread's real and effective ids, and its groups, to the invoker's.
+
+    The saved ids stay root's. They allow the switch back, they keep the user from tracing this thread, and
+    `exec` discards them.
+    """
     with contextlib.ExitStack() as undo:
         for call, theirs, ours in (
             ("setgroups", _group_list(invoker.groups), _group_list(os.getgroups())),
@@ -123,5 +137,6 @@ def _group_list(groups: list[int]) -> tuple[int, object]:
 
 
 def _call(name: str, *arguments: object) -> None:
+    """Makes a raw system call. Raises OSError if it fails."""
     if ctypes.CDLL(None, use_errno=True).syscall(_CALLS[platform.machine()][name], *arguments) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

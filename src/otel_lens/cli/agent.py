@@ -1,4 +1,4 @@
-"""`otel-lens agent`"""
+"""`otel-lens agent`: watches the host, or chosen processes, as a daemon."""
 
 import math
 import signal
@@ -54,7 +54,7 @@ def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **o
     settings = settings_from(options)
     targets = Targets(pids, cgroups, host=not (pids or cgroups))
     endpoint = None
-    if settings["health.listen"]:  # before the probes, which BCC takes a minute to load
+    if settings["health.listen"]:  # before loading the probes, which can take BCC a minute
         from otel_lens.health.endpoint import HealthServer
 
         endpoint = HealthServer(*settings["health.listen"])

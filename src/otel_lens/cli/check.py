@@ -1,4 +1,4 @@
-"""`otel-lens check`"""
+"""`otel-lens check`: tries what the agent needs, and says how to fix what fails."""
 
 import contextlib
 import dataclasses
@@ -22,6 +22,8 @@ _COLOURS = {"ok": "green", "limited": "yellow", "failed": "red", "skipped": None
 
 @dataclasses.dataclass(frozen=True)
 class CheckResult:
+    """One line of the output. The field names are also the keys of `--json`."""
+
     name: str
     status: Status
     detail: str
@@ -70,6 +72,7 @@ def _failed(name: str, error: LensError) -> CheckResult:
 
 
 def _host(loader: str) -> Iterator[CheckResult]:
+    """Checks the privileges, the kernel and libbpf, which all probes need."""
     from otel_lens.loader import libbpf
 
     for name, run_check in (("privileges", _privileges), ("kernel", lambda: _kernel(loader))):
@@ -110,7 +113,7 @@ def _kernel(wanted: str) -> CheckResult:
 
 
 def _probes(settings: Settings) -> Iterator[CheckResult]:
-    """Loads and attaches them, with nothing to watch."""
+    """Loads and attaches the probes with nothing to watch, and yields the results for each."""
     from otel_lens.sensor.catalog import PROBES
     from otel_lens.sensor.scope import Targets
     from otel_lens.sensor.sensor import Sensor
@@ -134,6 +137,7 @@ def _probes(settings: Settings) -> Iterator[CheckResult]:
 
 
 def _endpoints() -> Iterator[CheckResult]:
+    """Sends an empty request to each OTLP endpoint, and yields the results."""
     from otel_lens.export import check_endpoints, endpoint_is_set
 
     if not endpoint_is_set():
@@ -144,6 +148,7 @@ def _endpoints() -> Iterator[CheckResult]:
 
 
 def _process(pid: int) -> CheckResult:
+    """Checks whether the agent would put its spans under that process's own."""
     from otel_lens.timeline import correlation
 
     name = f"process {pid}"

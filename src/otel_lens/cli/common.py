@@ -26,11 +26,15 @@ CommandFunction = TypeVar("CommandFunction", bound=Callable[..., Any])
 
 
 class _OneLine(logging.Formatter):
+    """Formats a log message as one line, safe to print on a terminal."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         return f"otel-lens: {printable(record.message)}"
 
 
 class Command(click.Command):
+    """A command that adds `--verbose`, sets up logging, and reports expected errors without a traceback."""
+
     failure_status = 1
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -56,12 +60,14 @@ class Command(click.Command):
 
 
 def config_option(command: CommandFunction) -> CommandFunction:
+    """Adds `--config`."""
     return click.option(
         "--config", type=Path, metavar="FILE", shell_complete=files, help="A TOML file of settings."
     )(command)
 
 
 def loading_options(command: CommandFunction) -> CommandFunction:
+    """Adds the options of a command that loads probes: `--config`, `--loader` and `--probes`."""
     for option in (
         config_option,
         click.option(
@@ -82,6 +88,7 @@ def loading_options(command: CommandFunction) -> CommandFunction:
 
 
 def target_options(command: CommandFunction) -> CommandFunction:
+    """Adds `--pid` and `--cgroup`."""
     pids = click.option(
         "--pid", "pids", type=int, multiple=True, metavar="N", help="Watch this process and its descendants."
     )
@@ -98,6 +105,7 @@ def target_options(command: CommandFunction) -> CommandFunction:
 
 
 def lang_option(command: CommandFunction) -> CommandFunction:
+    """Adds `--lang`."""
     return click.option(
         "--lang", type=click.Choice(["en", "ja"]), help="The language of verdicts and reports."
     )(command)
@@ -111,6 +119,7 @@ def _stay_root(_context: click.Context, _option: click.Parameter, wanted: bool) 
 
 
 def as_root_option(command: CommandFunction) -> CommandFunction:
+    """Adds `--as-root`, which takes effect as it is parsed and is not passed to the command."""
     return click.option(
         "--as-root",
         is_flag=True,
@@ -121,15 +130,18 @@ def as_root_option(command: CommandFunction) -> CommandFunction:
 
 
 def watching_options(command: CommandFunction) -> CommandFunction:
+    """Adds the loading options, `--lang`, `--output` and `--as-root`."""
     output = click.option("--output", metavar="FILE", shell_complete=files, help="Record to this file.")
     return loading_options(lang_option(output(as_root_option(command))))
 
 
 def settings_from(options: Mapping[str, Any], *, launching: bool = False) -> Settings:
+    """Returns the settings for a command's options. `launching` selects the defaults of `run`."""
     return {key: resolved.value for key, resolved in resolved_from(options, launching=launching).items()}
 
 
 def resolved_from(options: Mapping[str, Any], *, launching: bool = False) -> dict[str, "ResolvedSetting"]:
+    """Works like `settings_from`, but also returns where each setting came from."""
     from otel_lens import config
 
     flags = {name: value for name, value in options.items() if name != "config"}
@@ -137,9 +149,13 @@ def resolved_from(options: Mapping[str, Any], *, launching: bool = False) -> dic
 
 
 def in_background(work: Callable[[], object]) -> None:
+    """Runs `work` on a daemon thread."""
     threading.Thread(target=work, daemon=True).start()
 
 
 def block_signals(signals: Collection[signal.Signals]) -> set[int]:
-    """Keeps signals for `sigwaitinfo`, and returns the mask before. Call it before any thread starts."""
+    """Blocks Unix signals so that one thread can wait for them, and returns the previous mask.
+
+    Call it before any thread starts, because threads inherit the mask.
+    """
     return set(signal.pthread_sigmask(signal.SIG_BLOCK, signals))

@@ -1,23 +1,26 @@
-"""The functions that parameters give as `shell_complete`."""
+"""Shell completion for the values of options and arguments. Each function is a click `shell_complete`."""
 
 import click
 from click.shell_completion import CompletionItem
 
 
 def files(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    """Asks the shell to complete a file's path."""
     return [CompletionItem(typed, type="file")]
 
 
 def folders(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    """Asks the shell to complete a folder's path."""
     return [CompletionItem(typed, type="dir")]
 
 
 def alternatives(_context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
-    """Those of a metavar such as `libbpf|bcc`."""
+    """Completes one of the words in the parameter's metavar, such as `libbpf|bcc`."""
     return [word for word in str(parameter.metavar).split("|") if word.startswith(typed)]
 
 
 def kinds(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    """Completes a kind of verdict."""
     from otel_lens.semconv import VERDICT_KINDS
 
     found = sorted(VERDICT_KINDS.items())
@@ -25,7 +28,7 @@ def kinds(_context: click.Context, _parameter: click.Parameter, typed: str) -> l
 
 
 def probes(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
-    """The last name in a list such as `block,+dn`."""
+    """Completes the last name in a list of probes, such as `block,+dn`."""
     from otel_lens.sensor.catalog import PROBES
 
     *earlier, last = typed.split(",")

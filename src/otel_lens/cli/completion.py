@@ -1,4 +1,4 @@
-"""`otel-lens completion`."""
+"""`otel-lens completion`: prints a shell's completion script."""
 
 import click
 from click.shell_completion import get_completion_class

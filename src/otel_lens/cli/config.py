@@ -1,4 +1,4 @@
-"""`otel-lens config`"""
+"""`otel-lens config`: prints the settings in force."""
 
 import json
 import os
@@ -24,6 +24,7 @@ def config(launching: bool, **options: Any) -> None:
 
 
 def _lines(options: dict[str, Any], launching: bool) -> Iterator[str]:
+    """Yields the output's lines: the settings that are not defaults, the rest, overrides, and endpoints."""
     from otel_lens.export import endpoint_is_set, environment
 
     resolved = resolved_from(options, launching=launching)

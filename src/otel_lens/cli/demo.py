@@ -1,4 +1,4 @@
-"""`otel-lens demo`"""
+"""`otel-lens demo`: runs the bundled workloads as `run` would."""
 
 import sys
 from pathlib import Path

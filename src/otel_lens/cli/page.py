@@ -1,4 +1,4 @@
-"""`--html`: the option, its file, and the report that may go there too."""
+"""The `--html` option, and the writing of its file."""
 
 import codecs
 import contextlib
@@ -19,7 +19,7 @@ html_option = click.option(
 
 
 def _holds_otlp(path: Path) -> bool:
-    """As when `--html *.jsonl` takes the first recording for the page."""
+    """Returns whether the file is a recording, as it is when `--html *.jsonl` takes one for the page."""
     if not (path.is_file() and os.access(path, os.R_OK)):
         return False
     with path.open("rb") as file:
@@ -27,7 +27,11 @@ def _holds_otlp(path: Path) -> bool:
 
 
 class Reporter:
-    """Gathers a report. The page is opened at once, but keeps what it holds until `save`."""
+    """Holds the `report` that a command adds records to, and writes it as a web page if `page` is given.
+
+    The page's file is opened at once, so that a bad path fails early, but it keeps its old contents until
+    `save`. It is refused if it is a recording.
+    """
 
     def __init__(self, lang: str, page: Path | None, recordings: Sequence[Path]) -> None:
         from otel_lens import invoker
@@ -45,7 +49,7 @@ class Reporter:
             # Without O_NONBLOCK, opening a pipe that nobody reads would hang.
             self._fd = invoker.open_output(page, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY)
         os.set_blocking(self._fd, True)
-        # Only now, as two names of a file that does not exist yet cannot be compared.
+        # This follows the open, because two names of a file that does not exist yet cannot be compared.
         if any(os.path.exists(one) and page.samefile(one) for one in recordings) or _holds_otlp(page):
             self.close()
             raise LensError(f"{page} is a recording", "Give --html another file, such as report.html")
@@ -63,6 +67,7 @@ class Reporter:
         log.info("Wrote %s", self._path)
 
     def close(self) -> None:
+        """Closes the page's file, and removes it if it was created here and never written."""
         from otel_lens import invoker
 
         if self._fd is not None:
@@ -73,6 +78,7 @@ class Reporter:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
+        """Turns an OSError into a LensError that names the page."""
         try:
             yield
         except OSError as error:

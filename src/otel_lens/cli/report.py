@@ -1,4 +1,4 @@
-"""`otel-lens report`"""
+"""`otel-lens report`: prints the report of recordings."""
 
 import contextlib
 import os
@@ -26,11 +26,12 @@ def report(recordings: tuple[Path, ...], html: Path | None, **options: Any) -> N
     from otel_lens.verdicts.wording import reworded
 
     lang = settings_from(options)["lang"]
-    recordings = tuple({os.path.realpath(path): path for path in recordings}.values())  # each counts once
+    # a file that is named twice is read once
+    recordings = tuple({os.path.realpath(path): path for path in recordings}.values())
     with contextlib.closing(Reporter(lang, html, recordings)) as reporter:
         for record in read_showing_progress(recordings):
             reporter.report.add(reworded(record, lang) if isinstance(record, Verdict) else record)
         try:
             reporter.report.print(sys.stdout)
-        finally:  # a closed pipe must not cost the page
+        finally:  # the page is written even if stdout is a closed pipe
             reporter.save()

@@ -1,4 +1,4 @@
-"""`otel-lens run`"""
+"""`otel-lens run`: launches a command, watches it, and reports when it exits."""
 
 import contextlib
 import errno
@@ -30,6 +30,8 @@ _SI_KERNEL = 0x80
 
 
 class _Run(Command):
+    """Exits with 125 for every failure of otel-lens, bad usage too, to tell it from the command's own."""
+
     failure_status = _OWN_FAILURE
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -55,7 +57,7 @@ def run(command: tuple[str, ...], html: Path | None, **options: Any) -> None:
 
 
 def exit_now(status: int) -> NoReturn:
-    """Python's own exit would change the status if it could not flush the report."""
+    """Exits without Python's clean-up, which would change the status if it could not flush the report."""
     os._exit(status)
 
 
@@ -66,7 +68,11 @@ def watch_command(
     name: str | None = None,
     html: Path | None = None,
 ) -> int:
-    """`name` is given for a command of our own, which keeps the agent's user."""
+    """Runs a command under the agent, prints the report to `out`, and returns the status to exit with.
+
+    `name` is given for a command of our own, such as the demo. It names the trace and the service, and the
+    command then runs as the agent's user even under sudo.
+    """
     recordings = [settings["output"]] if settings["output"] else []
     with contextlib.closing(Reporter(settings["lang"], html, recordings)) as reporter:
         return _watch(command, settings, out, name, reporter)
@@ -83,9 +89,9 @@ def _watch(
     from otel_lens.workload import procfs
 
     mask = block_signals(_FORWARDED)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would lose the command's status
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, the command's status would be lost
     report = reporter.report
-    environment = procfs.environment("self")  # Python has changed its own locale
+    environment = procfs.environment("self")  # not os.environ, to which Python may add a locale
     if user := None if name else invoker.user():
         environment = invoker.environment(user, environment)
         _warn_if_publisher_unreadable(user)
@@ -119,7 +125,7 @@ def _watch(
             report.print(out)
     try:
         reporter.save()
-    except LensError as error:  # as with a recording, the status stays the command's
+    except LensError as error:  # as when a recording fails, exit with the command's status
         log.error("%s", error)
     return _wait_for_status(pid)
 
@@ -139,6 +145,7 @@ def _warn_if_publisher_unreadable(user: "User") -> None:
 
 
 def _spawn(command: tuple[str, ...], environment: dict[str, str], mask: set[int]) -> int:
+    """Starts the command with the given signal mask, and returns its pid."""
     ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
     try:
         return os.posix_spawnp(command[0], command, environment, setsigmask=mask, setsigdef=ignored_by_python)
@@ -149,7 +156,10 @@ def _spawn(command: tuple[str, ...], environment: dict[str, str], mask: set[int]
 
 
 def _wait_for_status(pid: int) -> int:
-    """Waits for the command. It is never reaped, so its pid cannot pass to a stranger whom we then signal."""
+    """Waits for the command to exit, and returns its status as a shell would give it.
+
+    The command is never reaped, so its pid cannot be reused by a process that we would then signal.
+    """
     ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     assert ended
     return ended.si_status if ended.si_code == os.CLD_EXITED else 128 + ended.si_status
@@ -161,6 +171,7 @@ def _stop_at_exit(pid: int, agent: "Agent") -> None:
 
 
 def _forward_signals(pid: int) -> None:
+    """Sends on to the command the Unix signals that otel-lens receives. Never returns."""
     while True:
         received = signal.sigwaitinfo(_FORWARDED)
         # The terminal has already sent Ctrl-C to every process in the foreground.
@@ -173,6 +184,7 @@ def _base_name(path: str) -> str:
 
 
 def _owner(program: str, pid: int, name: str | None) -> Owner:
+    """Returns the owner of the `run` span: the command's process, in the agent's own cgroups."""
     from otel_lens.workload import identify, procfs, traceparent
 
     executable = _base_name(os.path.realpath(shutil.which(program) or program))

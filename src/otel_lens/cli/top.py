@@ -1,4 +1,4 @@
-"""`otel-lens top`"""
+"""`otel-lens top`: shows a live view in the terminal."""
 
 import os
 import signal
@@ -41,7 +41,7 @@ def top(pids: tuple[int, ...], cgroups: tuple[Path, ...], **options: Any) -> Non
     from otel_lens.sensor.scope import Targets
 
     require_terminal()
-    # The daemon's config file and variables may be in force: its recordings and its pace are not for top.
+    # The daemon's config file and variables may be in force. Ignore its recordings and export interval.
     settings = {**settings_from(options), "output": None, "slurm.recordings": None}
     os.environ.pop("OTEL_METRIC_EXPORT_INTERVAL", None)
     screen = Screen(translator(settings["lang"]))

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 _PACKAGE = "_otel_lens_publisher"
+#: The publisher cannot import this package, so its providers.py repeats the name.
 _HANDOVER = "_OTEL_LENS_HANDOVER"
 
 FOLDER = Path(__file__).absolute().parent / "bootstrap"
@@ -20,7 +21,7 @@ LIBRARY = FOLDER / _PACKAGE / "native.so"
 def publish() -> None:
     """Publish this process's resource and current spans. Never raises, and may be called again."""
     with contextlib.suppress(Exception):
-        # Every way in uses the one top-level name, so a process never holds two publishers.
+        # However the publisher is turned on, it has this top-level name, so a process never holds two.
         if _PACKAGE not in sys.modules:
             spec = importlib.util.spec_from_file_location(_PACKAGE, FOLDER / _PACKAGE / "__init__.py")
             assert spec and spec.loader
@@ -31,7 +32,7 @@ def publish() -> None:
 
 
 def environment(env: Mapping[str, str], handover: str | None = None) -> dict[str, str]:
-    """A copy of `env` in which Python programs publish.
+    """Returns a copy of `env` that turns the publisher on in Python programs.
 
     `handover` names the abstract socket to which each process sends its span log (`Handover.name`).
     """

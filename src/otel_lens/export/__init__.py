@@ -1,4 +1,4 @@
-"""Observations and verdicts as OTLP, over the network or to a file."""
+"""Exports spans, metrics and verdicts as OTLP, over the network or to a file."""
 
 from otel_lens.export.environment import endpoint_is_set
 from otel_lens.export.exporter import Exporter

@@ -9,7 +9,7 @@ from otel_lens.model.records import Point
 from otel_lens.semconv import Metric
 from otel_lens.semconv.common import BOUNDS_NS
 
-#: Under gRPC's 4 MiB a message, and the 1 MiB a line of the Collector's `otlpjsonfile` receiver.
+#: Stays under gRPC's limit of 4 MiB a message, and the 1 MiB a line of the Collector's `otlpjsonfile`.
 REQUEST_BYTES = 512 * 1024
 TEXT_CHARACTERS = 4096
 ARRAY_ITEMS = 32
@@ -18,33 +18,44 @@ BOUNDS_S = [bound / 1e9 for bound in BOUNDS_NS]
 DELTA, CUMULATIVE = 1, 2
 KIND_INTERNAL, STATUS_ERROR, SAMPLED = 1, 2, 1
 
-#: A resource's encoded spans under the key None, or its encoded points by metric.
+#: One resource's items: its encoded spans under the key None, or its encoded points by metric.
 Groups = dict[Metric | None, list[bytes]]
-#: What is learnt of a workload after it was identified, for its resource.
+#: Returns the resource attributes that became known after a workload was identified, such as a job's user.
 ExtraResource = Callable[[Workload], Mapping[str, str]]
 
 
 class Encoding(Protocol):
-    """The modules `otlp_proto` and `otlp_json`."""
+    """The functions that `otlp_proto` and `otlp_json` both have. Each returns one encoded OTLP message."""
 
-    def span(self, interval: Interval, verdict: Attributes | None) -> bytes: ...
-    def point(self, point: Point) -> bytes: ...
-    def metric(self, metric: Metric, points: list[bytes], temporality: int) -> bytes: ...
-    def resource(self, otlp_signal: OtlpSignal, attributes: Attributes, items: list[bytes]) -> bytes: ...
-    def request(self, otlp_signal: OtlpSignal, resources: list[bytes]) -> bytes: ...
+    def span(self, interval: Interval, verdict: Attributes | None) -> bytes:
+        """Encodes a span. `verdict` holds the attributes of its verdict event, if it has one."""
+
+    def point(self, point: Point) -> bytes:
+        """Encodes a data point."""
+
+    def metric(self, metric: Metric, points: list[bytes], temporality: int) -> bytes:
+        """Wraps encoded points in their metric."""
+
+    def resource(self, otlp_signal: OtlpSignal, attributes: Attributes, items: list[bytes]) -> bytes:
+        """Wraps encoded spans or metrics in our scope and a resource."""
+
+    def request(self, otlp_signal: OtlpSignal, resources: list[bytes]) -> bytes:
+        """Joins encoded resources into an export request."""
 
 
 class EncodedRequest(NamedTuple):
+    """One OTLP export request, ready to be sent or written."""
+
     otlp_signal: OtlpSignal
     body: bytes
-    #: Spans or points.
+    #: How many spans or points it holds.
     items: int
-    #: A full queue drops it last.
+    #: A full queue drops other requests first.
     high_priority: bool = False
 
 
 def within_limits(value: Value) -> Value:
-    """The value within the limits of OTLP and of a request."""
+    """Returns the value cut to a length that fits a request. An integer over 64 bits becomes a string."""
     if isinstance(value, str):
         return value[:TEXT_CHARACTERS]
     if isinstance(value, tuple):
@@ -55,6 +66,11 @@ def within_limits(value: Value) -> Value:
 
 
 class Packer:
+    """Encodes spans or points, groups them by workload, and splits them into requests of limited size.
+
+    `shared` holds attributes for every resource. A workload's own attributes override them.
+    """
+
     def __init__(
         self,
         encoding: Encoding,
@@ -68,12 +84,14 @@ class Packer:
         self._temporality = temporality
 
     def spans(self, spans: Iterable[tuple[Interval, Attributes | None]]) -> Iterator[EncodedRequest]:
+        """Yields the requests for spans, each given with the attributes of its verdict event or with None."""
         encode = self._encoding.span
         return self._pack(
             "traces", ((span.owner.workload, None, encode(span, event)) for span, event in spans)
         )
 
     def points(self, points: Iterable[Point]) -> Iterator[EncodedRequest]:
+        """Yields the requests for metric points."""
         encode = self._encoding.point
         return self._pack("metrics", ((point.workload, point.metric, encode(point)) for point in points))
 

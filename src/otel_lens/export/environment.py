@@ -1,4 +1,7 @@
-"""The standard OTEL_* variables. The SDK only logs a bad value, secrets included; here it is an error."""
+"""Reads the standard OTEL_* variables.
+
+The SDK only logs a bad value, and would log secrets with it. Here a bad value raises LensError.
+"""
 
 import logging
 import os
@@ -12,6 +15,7 @@ from otel_lens.model import LensError
 
 log = logging.getLogger(__name__)
 
+#: What OpenTelemetry calls a signal. It has nothing to do with the folders of signals/.
 OtlpSignal = Literal["traces", "metrics"]
 OTLP_SIGNALS: tuple[OtlpSignal, ...] = ("traces", "metrics")
 
@@ -21,6 +25,8 @@ _MAX_TIMEOUT_S = 3600
 
 @dataclass(frozen=True)
 class Endpoint:
+    """Where and how to send traces, or metrics."""
+
     otlp_signal: OtlpSignal
     protocol: str
     #: Its scheme is `https` wherever TLS is used, for gRPC too.
@@ -34,7 +40,7 @@ class Endpoint:
 
     @property
     def is_local(self) -> bool:
-        """No proxy could reach it."""
+        """Whether it is on loopback, where no proxy could reach it."""
         return self.url.hostname in ("localhost", "127.0.0.1", "::1")
 
     def __str__(self) -> str:
@@ -46,7 +52,7 @@ def _get(name: str) -> str:
 
 
 def _name(otlp_signal: OtlpSignal, option: str) -> str:
-    """The variable that decides an option for this signal."""
+    """Returns the variable that decides an option: the traces' or metrics' own if set, else the general."""
     specific = f"{_OTLP}_{otlp_signal.upper()}_{option}"
     return specific if _get(specific) else f"{_OTLP}_{option}"
 
@@ -65,6 +71,7 @@ def _milliseconds(name: str, default: float) -> float:
 
 
 def _pairs(name: str, key_pattern: str, value_pattern: bytes) -> dict[str, bytes]:
+    """Parses a variable that lists percent-encoded key=value pairs. Errors never show the values."""
     pairs = {}
     for position, entry in enumerate(_get(name).split(","), 1):
         key, equals, text = (part.strip() for part in entry.partition("="))
@@ -85,8 +92,10 @@ def _headers(name: str, grpc: bool) -> dict[str, bytes]:
 
 
 def _timeout_s(name: str) -> float:
+    """Returns a timeout variable's value in seconds. 0 means the longest allowed."""
     value = _milliseconds(name, 10_000)
-    # A Python application that shares the variable takes it as seconds, and no export fits in so few ms.
+    # The specification says milliseconds, but a Python application that shares the variable reads it as
+    # seconds. No export fits in under 100 ms, so such a value is taken as seconds too.
     seconds = value if value < 100 else value / 1000
     return min(seconds or _MAX_TIMEOUT_S, _MAX_TIMEOUT_S)
 
@@ -100,6 +109,7 @@ def _file(name: str) -> Path | None:
 
 
 def _url(otlp_signal: OtlpSignal, grpc: bool) -> SplitResult:
+    """Returns the URL to send to. Over HTTP, the general endpoint gains `/v1/traces` or `/v1/metrics`."""
     name = _name(otlp_signal, "ENDPOINT")
     example = f"localhost:{4317 if grpc else 4318}"
     text = _get(name) or f"http://{example}"
@@ -142,6 +152,7 @@ def _endpoint(otlp_signal: OtlpSignal) -> Endpoint:
 
 
 def _wanted(otlp_signal: OtlpSignal) -> bool:
+    """Returns whether traces, or metrics, are to be sent. Warns if only other exporters are named."""
     name = f"OTEL_{otlp_signal.upper()}_EXPORTER"
     exporters = {word.strip() for word in (_get(name).lower() or "otlp").split(",")}
     if not any(word.startswith("otlp") or word == "none" for word in exporters):
@@ -153,25 +164,32 @@ def _wanted(otlp_signal: OtlpSignal) -> bool:
 
 
 def endpoint_is_set() -> bool:
+    """Returns whether any variable names an OTLP endpoint."""
     return any(_get(_name(otlp_signal, "ENDPOINT")) for otlp_signal in OTLP_SIGNALS)
 
 
 def endpoints() -> list[Endpoint]:
-    """Where each signal goes. The default endpoint serves only when no other is set."""
+    """Returns an endpoint for traces and one for metrics, leaving out either that is not to be sent.
+
+    The default endpoint is used only when no endpoint at all is set.
+    """
     if _get("OTEL_SDK_DISABLED").lower() == "true":
         return []
     return [_endpoint(otlp_signal) for otlp_signal in OTLP_SIGNALS if _wanted(otlp_signal)]
 
 
 def resource_attributes() -> dict[str, str]:
+    """Returns the attributes in OTEL_RESOURCE_ATTRIBUTES."""
     pairs = _pairs("OTEL_RESOURCE_ATTRIBUTES", ".+", rb"(?s).*")
     return {key: value.decode(errors="replace") for key, value in pairs.items()}
 
 
 def metric_interval_s(default: float) -> float:
+    """Returns OTEL_METRIC_EXPORT_INTERVAL in seconds, or `default` if it is not set."""
     return _milliseconds("OTEL_METRIC_EXPORT_INTERVAL", default * 1000) / 1000
 
 
 def prefers_delta() -> bool:
+    """Returns whether counters and histograms are to be sent as deltas rather than running totals."""
     name = f"{_OTLP}_METRICS_TEMPORALITY_PREFERENCE"
     return _choice(name, "cumulative", "delta", "lowmemory") != "cumulative"

@@ -20,7 +20,14 @@ from otel_lens.semconv.common import DROP_REASON, DROPPED, PROBE, VERDICT_KIND, 
 
 
 class Exporter:
-    """For use from one thread. Only the constructor raises, with LensError, and only `close` waits."""
+    """Turns each batch into spans and metrics, and queues them for every destination.
+
+    Use it from one thread. Each destination has an `Outbox`, whose own thread does the sending. Only the
+    constructor raises, with LensError, and only `close` blocks.
+
+    `agent` is the workload that owns the agent's own metrics. `listener` is called with every span, verdict
+    and delta point.
+    """
 
     def __init__(
         self,
@@ -48,7 +55,7 @@ class Exporter:
         self._running: list[Point] = []
         #: Unix time less monotonic time, as of the last batch.
         self._clock_offset_ns: int | None = None
-        #: In the order of closing, so that each can report what those before it lost.
+        #: In the order in which they are closed, so that each can report what those before it lost.
         self._outboxes: list[Outbox] = []
         self._routes: dict[OtlpSignal, defaultdict[Encoding, list[Outbox]]] = {
             s: defaultdict(list) for s in OTLP_SIGNALS
@@ -58,13 +65,14 @@ class Exporter:
                 Outbox(str(endpoint), transport_for(endpoint)), encoding_for(endpoint), [endpoint.otlp_signal]
             )
         self._recording = self._rotation = None
-        if output:  # Last, so that no other error leaves a new file behind.
+        if output:  # Opened last, so that no other error leaves a new file behind.
             writer = Writer(output, keep, rotating=rotate_size > 0)
             self._recording = Outbox(str(output), writer, is_file=True)
             self._rotation = Rotation(self._recording, rotate_size if writer.regular else 0)
             self._add(self._recording, otlp_json, OTLP_SIGNALS)
 
     def export(self, batch: Batch, verdicts: Sequence[Verdict]) -> None:
+        """Queues a batch's spans and verdicts, adds it to the metrics, and queues those if they are due."""
         if self._recording and self._clock_offset_ns is None:
             first_line = otlp_json.first_line({**self._shared, **self._agent.resource})
             self._recording.put(EncodedRequest("traces", first_line, 0, high_priority=True))
@@ -85,11 +93,12 @@ class Exporter:
             self._count_drop(drop.probe, drop.reason, drop.count)
         self._count_losses()
         self._uncollected_ns += batch.duration_ns
-        if self._uncollected_ns + batch.duration_ns / 2 >= self._interval_ns:  # At the nearest tick.
+        # at the tick nearest the due time
+        if self._uncollected_ns + batch.duration_ns / 2 >= self._interval_ns:
             self._send_metrics(batch.end_ns)
 
     def retire(self, is_over: Callable[[Workload], bool]) -> None:
-        """Those workloads' series are sent once more, and then make room for others."""
+        """Sends the series of the workloads that have ended once more, then frees their room for others."""
         self._metrics.retire(is_over)
 
     def close(self, timeout_s: float) -> None:
@@ -111,7 +120,7 @@ class Exporter:
             self._routes[otlp_signal][encoding].append(outbox)
 
     def _begin_part(self, rotation: Rotation) -> None:
-        """Only when there is a batch to begin it with, so that the newest part is never empty."""
+        """Rotates the recording. Call it only with a batch at hand, so the newest part is never empty."""
         if self._uncollected_ns:
             self._send_metrics(self._latest_ns)
         agent = {**self._shared, **self._agent.resource}
@@ -121,6 +130,7 @@ class Exporter:
         return Packer(encoding, self._shared, DELTA if self._delta else CUMULATIVE, self._extra_resource)
 
     def _now_ns(self) -> int:
+        """Returns the Unix time by the clock of the last batch."""
         return time.monotonic_ns() + (self._clock_offset_ns or 0)
 
     def _notify(self, records: Iterable[Record]) -> None:
@@ -133,6 +143,7 @@ class Exporter:
             self._metrics.add(DROPPED, self._agent, {PROBE: probe, DROP_REASON: reason}, count)
 
     def _count_losses(self) -> bool:
+        """Adds what the outboxes have lost to the metric of drops, and returns whether they lost anything."""
         losses = [loss for outbox in self._outboxes for loss in outbox.take_losses().items()]
         for reason, count in losses:
             self._count_drop("export", reason, count)
@@ -144,6 +155,7 @@ class Exporter:
         pack: Callable[[Packer], Iterable[EncodedRequest]],
         high_priority: bool = False,
     ) -> None:
+        """Packs requests once for each encoding in use, and queues them in that encoding's outboxes."""
         for encoding, outboxes in self._routes[otlp_signal].items():
             for request in pack(self._packer(encoding)):
                 for outbox in outboxes:

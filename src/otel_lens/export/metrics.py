@@ -1,4 +1,4 @@
-"""Batches summed into a bounded set of series, as `semconv.METRICS` declares them."""
+"""Sums batches into a bounded set of metric series, as `semconv.METRICS` declares them."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -10,9 +10,11 @@ from otel_lens.model.records import Exemplar, Point
 from otel_lens.semconv import METRICS, Metric
 from otel_lens.semconv.common import BOUNDS_NS, OVERFLOW
 
+#: Past any of these three limits, new data goes to an overflow series.
 WORKLOADS = 1000
 SERIES = 8000
 SERIES_OF_ONE_METRIC = 200
+#: A series that is not added to for this long is removed.
 IDLE_NS = 600 * 10**9
 
 Amount = int | float | Totals
@@ -29,7 +31,7 @@ _MEASURES: dict[str, Callable[[Totals], Amount]] = {
 
 
 def _plus(mine: Amount | None, more: Amount) -> Amount:
-    """The sum. A `Totals` is added to in place, and `more` is never kept."""
+    """Returns the sum. A `Totals` in `mine` is added to in place; `more` is never kept or changed."""
     if isinstance(more, Totals):
         mine = mine if isinstance(mine, Totals) else Totals()
         mine.add(more)
@@ -42,7 +44,7 @@ class _SeriesState:
     attributes: Attributes
     start_ns: int
     touched_ns: int = 0
-    #: Up to the last collection, and since it.
+    #: `total` is the amount up to the last collection, and `fresh` the amount since.
     total: Amount | None = None
     fresh: Amount | None = None
     #: By bucket.
@@ -57,6 +59,8 @@ class _Resource:
 
 
 class Metrics:
+    """The series of all workloads. Callers add to them, and `collect` them once an export interval."""
+
     def __init__(self, agent: Workload) -> None:
         self._agent = agent
         self._resources: dict[str, _Resource] = {}
@@ -70,6 +74,7 @@ class Metrics:
                 self._fed_by[metric.event].append(metric)
 
     def add_batch(self, batch: Batch) -> None:
+        """Adds each tally to the metrics that its event feeds, and each reading to its own metric."""
         self._age_ns += batch.duration_ns
         self._collected_ns = self._collected_ns or batch.end_ns - batch.duration_ns
         for tally in batch.tallies:
@@ -81,6 +86,7 @@ class Metrics:
             self.add(reading.metric, reading.workload, reading.attributes, reading.value)
 
     def add(self, metric: Metric, workload: Workload, attributes: Attributes, amount: Amount) -> None:
+        """Adds an amount to a series. A gauge keeps the last, and an up-down counter the last batch's sum."""
         series = self._series(metric, workload, attributes)
         if metric.instrument == "gauge" or (
             metric.instrument == "updowncounter" and series.touched_ns != self._age_ns
@@ -106,12 +112,15 @@ class Metrics:
                         )
 
     def retire(self, is_over: Callable[[Workload], bool]) -> None:
-        """Those workloads' series end with the next collection, unless they are added to before it."""
+        """Ends finished workloads' series at the next collection, unless they are added to first."""
         for resource in self._resources.values():
             resource.retired = resource.retired or is_over(resource.workload)
 
     def collect(self, now_ns: int) -> tuple[list[Point], list[Point]]:
-        """The points as deltas, and as running totals, which the next collection changes."""
+        """Returns the points in two forms: as deltas since the last collection, and as running totals.
+
+        The next collection changes the histograms among the running totals in place.
+        """
         since_ns = min(self._collected_ns, now_ns - 1)
         deltas, totals = [], []
         for resource in self._resources.values():
@@ -139,6 +148,7 @@ class Metrics:
         return deltas, totals
 
     def _expire(self) -> None:
+        """Removes the series that are idle or retired, and the workloads that have none left."""
         for instance_id, resource in list(self._resources.items()):
             idle_ns = -1 if resource.retired else IDLE_NS
             for _, known in resource.metrics.values():
@@ -149,6 +159,7 @@ class Metrics:
                 del self._resources[instance_id]
 
     def _series(self, metric: Metric, workload: Workload, attributes: Attributes) -> _SeriesState:
+        """Returns the series for these attributes, made if need be, or the overflow series at a limit."""
         key: _Key = tuple(map(attributes.get, metric.by))
         resource = self._resources.get(workload.instance_id)
         if not resource:

@@ -1,4 +1,4 @@
-"""Choosing an endpoint's transport, and trying it."""
+"""Chooses an endpoint's encoding and transport, and tests endpoints for `otel-lens check`."""
 
 import threading
 import time
@@ -17,7 +17,7 @@ def encoding_for(endpoint: Endpoint) -> Encoding:
 
 
 def transport_for(endpoint: Endpoint) -> Transport:
-    """Connects at the first request."""
+    """Returns a transport for the endpoint's protocol. It does not connect until the first request."""
     if endpoint.protocol == "grpc":
         from otel_lens.export.otlp_grpc import GrpcTransport
 
@@ -28,7 +28,10 @@ def transport_for(endpoint: Endpoint) -> Transport:
 
 
 def check_endpoints(timeout_s: float) -> list[tuple[str, LensError | None]]:
-    """Sends each signal's endpoint an empty request. A backend may take traces only."""
+    """Sends each endpoint an empty request, and returns for each a description and its error or None.
+
+    It is no error if a backend takes traces but does not support metrics.
+    """
     try:
         environment.resource_attributes()
         environment.metric_interval_s(0)

@@ -1,4 +1,4 @@
-"""OTLP over gRPC. Imported only when chosen, for its size."""
+"""Sends OTLP over gRPC. It is imported only when that protocol is chosen, because gRPC is large."""
 
 import contextlib
 import os
@@ -18,8 +18,11 @@ _REMEDY = "Check that an OTLP/gRPC receiver listens there (usually port 4317), o
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """gRPC reads these once, as it starts. Without them it writes to stderr at a fork or a failed
-    handshake. They are taken back so that the watched command does not inherit them."""
+    """Sets the variables that stop gRPC from writing to stderr at a fork or a failed handshake.
+
+    gRPC reads them once, as it starts. They are restored afterwards, so that the watched command does not
+    inherit them.
+    """
     settings = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "NONE"}
     before = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
@@ -38,7 +41,7 @@ with quiet():
 def _credentials(endpoint: Endpoint) -> grpc.ChannelCredentials:
     from otel_lens.export import tls
 
-    tls.context(endpoint)  # gRPC would find a bad file only as it connects.
+    tls.context(endpoint)  # Fails now on a bad file, which gRPC would notice only as it connects.
     files = (
         endpoint.certificate,
         endpoint.client_key or endpoint.client_certificate,
@@ -49,7 +52,7 @@ def _credentials(endpoint: Endpoint) -> grpc.ChannelCredentials:
 
 
 def _retry_delay_s(error: grpc.RpcError) -> float | None:
-    """From the RetryInfo among the status's details, if there is one."""
+    """Returns the delay that the server asks for in a RetryInfo, or None if it sent none."""
     trailers = {entry.key: entry.value for entry in error.trailing_metadata() or ()}
     if "grpc-status-details-bin" not in trailers:
         return None
@@ -65,6 +68,8 @@ def _retry_delay_s(error: grpc.RpcError) -> float | None:
 
 
 class GrpcTransport:
+    """A `Transport` on one gRPC channel."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         url = endpoint.url
@@ -97,6 +102,7 @@ class GrpcTransport:
         self._channel.close()
 
     def _failure(self, error: grpc.RpcError) -> ExportError:
+        """Returns the ExportError for a gRPC status. Its reason decides whether the request is retried."""
         code, delay_s = error.code().name, _retry_delay_s(error)
         cause = f"Export to {self._endpoint} ends in {code}: {quoted(error.details() or 'no reason given')}"
         if delay_s is not None and code in (*_RETRIED, "RESOURCE_EXHAUSTED"):

@@ -1,4 +1,4 @@
-"""OTLP over HTTP, on one kept connection. urllib3 would take 5 MB more than `http.client`."""
+"""Sends OTLP over HTTP. It uses `http.client`, because urllib3 would take 5 MB more memory."""
 
 import base64
 import contextlib
@@ -23,6 +23,7 @@ _REMEDY = "Check that an OTLP/HTTP receiver listens there (usually port 4318), o
 
 
 def _proxy(endpoint: Endpoint) -> SplitResult | None:
+    """Returns the proxy that the environment sets for the endpoint, or None to connect directly."""
     url = endpoint.url
     text = getproxies().get(url.scheme)
     if not text or proxy_bypass(url.netloc) or endpoint.is_local:
@@ -42,6 +43,7 @@ def _proxy(endpoint: Endpoint) -> SplitResult | None:
 
 
 def _retry_after_s(value: str) -> float:
+    """Returns the seconds that a Retry-After header asks for, or 0 if it cannot be parsed."""
     try:
         date = parsedate_tz(value)
         return max(0, mktime_tz(date) - time.time() if date else float(int(value)))
@@ -50,6 +52,7 @@ def _retry_after_s(value: str) -> float:
 
 
 def _explanation(response: http.client.HTTPResponse, answer: bytes) -> str:
+    """Returns the reason in an error response's body, to be appended to a message. It may be empty."""
     text = answer.decode(errors="replace")
     if response.headers.get_content_type() == "application/x-protobuf":
         from google.protobuf.message import DecodeError
@@ -61,6 +64,8 @@ def _explanation(response: http.client.HTTPResponse, answer: bytes) -> str:
 
 
 class HttpTransport:
+    """A `Transport` on one keep-alive connection."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._json = endpoint.protocol == "http/json"
@@ -103,6 +108,7 @@ class HttpTransport:
         self._connection.close()
 
     def _post(self, body: bytes) -> tuple[http.client.HTTPResponse, bytes]:
+        """Returns the response and the start of its body. Reconnects once if a reused connection fails."""
         kept = self._connection.sock is not None
         try:
             self._connection.request("POST", self._target, body, self._headers)
@@ -125,6 +131,7 @@ class HttpTransport:
         return response, answer
 
     def _check_response(self, response: http.client.HTTPResponse, answer: bytes) -> None:
+        """Raises ExportError unless the response says that the whole request was accepted."""
         status = response.status
         cause = f"{self._endpoint} answers {status} {quoted(response.reason)}"
         if status in (429, 502, 503, 504):

@@ -1,4 +1,7 @@
-"""OTLP JSON, on one line. Protobuf's own JSON is not OTLP's: it spells ids and enums otherwise."""
+"""Encodes OTLP JSON, one request to a line. `encoding.Encoding` describes the functions.
+
+Protobuf's own JSON mapping cannot be used, because it writes ids and enums differently from OTLP.
+"""
 
 import json
 import math
@@ -127,7 +130,10 @@ def request(otlp_signal: OtlpSignal, resources: list[bytes]) -> bytes:
 
 
 def first_line(agent: Attributes, baseline_ns: int = 0) -> bytes:
-    """Opens a recording: a request with no span, whose scope bears the format's version."""
+    """Returns a recording's first line: a request with no spans, whose scope gives the format's version.
+
+    In a rotated part, `baseline_ns` is the time of the running totals that are repeated from the part before.
+    """
     facts = {FORMAT_VERSION: FORMAT} | ({BASELINE_TIME: baseline_ns} if baseline_ns else {})
     scope = f"{_SCOPE},{_attributes(facts)}"
     return request("traces", [resource("traces", agent, [], scope)])

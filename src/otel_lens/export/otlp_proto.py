@@ -1,6 +1,7 @@
-"""OTLP protobuf, written as bytes, which spares the agent the memory of the protobuf runtime.
+"""Encodes OTLP protobuf by hand, which saves the memory of the protobuf runtime.
 
-The numbers are the field numbers of opentelemetry-proto. Tests compare the result with the SDK's.
+`encoding.Encoding` describes the public functions. The numbers are the field numbers of opentelemetry-proto,
+and tests compare the result with the SDK's.
 """
 
 import struct
@@ -36,6 +37,7 @@ def _varint(value: int) -> bytes:
 
 @lru_cache(maxsize=1024)
 def _head(number: int, length: int) -> bytes:
+    """Returns the tag and length that begin a length-delimited field."""
     return _varint(number << 3 | _SIZED) + _varint(length)
 
 
@@ -77,6 +79,7 @@ def _attribute(number: int, key: str, value: Value) -> bytes:
 
 @lru_cache(maxsize=256)
 def _before_a_double(number: int, key: str) -> bytes:
+    """Returns an encoded attribute of type double without its last 8 bytes, which are the value."""
     return _attribute(number, key, 0.0)[:-8]
 
 
@@ -92,6 +95,7 @@ def _attributes(number: int, attributes: Attributes) -> bytes:
 
 @lru_cache(maxsize=256)
 def _same_on_many_spans(name: str, pid: int | None, executable: str | None, failed: bool) -> bytes:
+    """Returns the encoded fields that many spans share, so that they can be cached."""
     return b"".join(
         [
             _text(5, name),

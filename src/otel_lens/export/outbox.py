@@ -13,9 +13,9 @@ log = logging.getLogger(__name__)
 
 QUEUE_BYTES = 16 * 2**20
 FIRST_BACKOFF_S, MAX_BACKOFF_S = 0.5, 10.0
-#: How long a request is tried, and how long a backend that takes no metrics is left alone.
+#: How long a request is retried, and how long to stop sending to a backend that takes no metrics.
 GIVE_UP_S = 300.0
-#: At the end, how long to wait for a backend that is not known to work.
+#: At shutdown, how long to wait for a backend that is not known to work.
 SHUTDOWN_WAIT_S = 2.0
 LOG_EVERY_S = 300.0
 
@@ -23,6 +23,12 @@ _ITEMS = {"traces": "spans", "metrics": "points"}
 
 
 class Outbox:
+    """Delivers requests to one destination, in order, and retries those that may yet succeed.
+
+    The exporter's thread calls the public methods. The outbox's own thread makes every `send` call on the
+    transport. `where` names the destination in log messages.
+    """
+
     def __init__(self, where: str, transport: Transport, *, is_file: bool = False) -> None:
         self._where = where
         self._transport = transport
@@ -32,8 +38,9 @@ class Outbox:
         self._queue: deque[tuple[float, EncodedRequest]] = deque()
         self._size = 0
         self._current: EncodedRequest | None = None
-        # Started by the first request, which comes after the agent has forked the watched command.
+        # The first request starts it. By then the agent has forked the watched command.
         self._thread: threading.Thread | None = None
+        #: Whether the destination is known to accept requests, and so is worth waiting for at shutdown.
         self._working = is_file
         self._muted_until = 0.0
         self._shutdown_since: float | None = None
@@ -41,9 +48,11 @@ class Outbox:
         self._logged: dict[str, float] = {}
         self._lost: Counter[str] = Counter()
         self._lost_in_all: Counter[str] = Counter()
+        #: The size of all requests that were ever queued.
         self.accepted_bytes = 0
 
     def put(self, request: EncodedRequest) -> None:
+        """Queues a request without blocking. A full queue drops its oldest, those of high priority last."""
         with self._changed:
             if self._closed or time.monotonic() < self._muted_until:
                 return
@@ -60,7 +69,7 @@ class Outbox:
                 self._changed.notify_all()
 
     def take_losses(self) -> Counter[str]:
-        """Spans and points lost since the last call, by reason."""
+        """Returns how many spans and points were lost since the last call, by reason."""
         with self._changed:
             lost, self._lost = self._lost, Counter()
         if any(reason.endswith("queue_full") for reason in lost):
@@ -68,7 +77,7 @@ class Outbox:
         return lost
 
     def begin_shutdown(self) -> None:
-        """The end is near: try again now, and give up on a backend that cannot be reached."""
+        """Cuts any back-off short, and gives up from now on if the backend cannot be reached."""
         with self._changed:
             self._shutdown_since = time.monotonic()
             self._changed.notify_all()
@@ -99,6 +108,7 @@ class Outbox:
             log.warning("Not delivered to %s: %s.", self._where, counts)
 
     def _abandon(self) -> None:
+        """Counts all that is unsent as lost, and ends the thread. The caller holds the lock."""
         if self._current and not self._closed:
             self._count_lost(self._current, "undelivered")
         while self._queue:
@@ -119,7 +129,10 @@ class Outbox:
             self._lost_in_all[_ITEMS[request.otlp_signal]] += count
 
     def _log(self, topic: str, message: str, *, once: bool = False) -> None:
-        """Never called with the lock held, since stderr can block."""
+        """Logs a warning, at most once in `LOG_EVERY_S` for each topic, or only `once`.
+
+        Never call it with the lock held, because writing to stderr can block.
+        """
         if topic not in self._logged or (not once and time.monotonic() - self._logged[topic] >= LOG_EVERY_S):
             self._logged[topic] = time.monotonic()
             log.warning("%s", message)
@@ -143,7 +156,7 @@ class Outbox:
         self._transport.close()
 
     def _attempt(self, request: EncodedRequest, give_up_at: float, failures: int) -> bool:
-        """Sends once. Returns False, after a wait, if the request is to be sent again."""
+        """Sends a request once. Returns False, after a wait, if it is to be retried, and else True."""
         last_chance = self._shutdown_since is not None
         failure = None
         try:
@@ -188,6 +201,7 @@ class Outbox:
             return True
 
     def _back_off(self, failure: ExportError, failures: int, shutting_down: bool) -> None:
+        """Waits before a retry: as long as the backend asked, or else longer after each failure."""
         if failure.retry_after_s > 0:
             self._working = failure.retry_after_s <= SHUTDOWN_WAIT_S
             self._changed.wait_for(lambda: self._closed, min(failure.retry_after_s, GIVE_UP_S))

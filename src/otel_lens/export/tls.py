@@ -1,4 +1,4 @@
-"""An endpoint's certificates, loaded at start-up so that a bad one is an error at once."""
+"""Loads an endpoint's certificates. This is done at start-up, so that a bad one is reported at once."""
 
 import ssl
 
@@ -12,6 +12,7 @@ REMEDY = (
 
 
 def context(endpoint: Endpoint) -> ssl.SSLContext:
+    """Returns the TLS context for an endpoint. Raises LensError if a certificate or key cannot be loaded."""
     try:
         loaded = ssl.create_default_context(cafile=endpoint.certificate)
     except OSError:

@@ -1,15 +1,17 @@
-"""What carries a request, and how that can fail."""
+"""The interface of whatever delivers a request, and the ways in which delivery can fail."""
 
 from typing import Literal, Protocol
 
 from otel_lens.model import LensError
 from otel_lens.model.text import printable
 
-#: `unreachable` and `busy` are tried again. The others lose the request.
+#: A request is retried after `unreachable` or `busy`. For any other reason it is lost.
 ExportErrorReason = Literal["unreachable", "busy", "rejected", "redirected", "unsupported", "write_failed"]
 
 
 class ExportError(LensError):
+    """A request, or part of one, was not delivered."""
+
     def __init__(
         self,
         reason: ExportErrorReason,
@@ -27,19 +29,22 @@ class ExportError(LensError):
 
 
 class Transport(Protocol):
+    """Delivers encoded requests: over HTTP or gRPC, or to a file."""
+
     def send(self, body: bytes) -> None:
-        """Raises Failure."""
+        """Delivers one request, blocking until that is done. Raises ExportError if it fails."""
 
     def close(self) -> None:
-        """Called once no `send` is under way."""
+        """Releases the connection or file. It is never called while a `send` is under way."""
 
 
 def quoted(message: str) -> str:
-    """A backend's words, fit for one log line."""
+    """Returns a backend's message, shortened and made safe for one log line."""
     return printable(message.strip()[:200]).rstrip(".")
 
 
 def raise_if_partial(where: object, rejected: int, message: str) -> None:
+    """Raises ExportError if a `partial_success` answer rejects any items or carries a warning."""
     if rejected > 0 or message:
         what = f"rejected {rejected} of a request's items" if rejected > 0 else "warns"
         cause = f"{where} {what}: {quoted(message) or 'no reason given'}"
@@ -47,13 +52,15 @@ def raise_if_partial(where: object, rejected: int, message: str) -> None:
 
 
 def check_protobuf_response(where: object, body: bytes) -> None:
+    """Raises ExportError if a protobuf export response reports a partial success."""
     if body in (b"", b"\n\0"):  # Plain success, which needs no protobuf runtime.
         return
     from google.protobuf.message import DecodeError
     from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
     try:
-        partial = ExportTraceServiceResponse.FromString(body).partial_success  # The same for every signal.
+        # The response for metrics has the same field numbers as that for traces.
+        partial = ExportTraceServiceResponse.FromString(body).partial_success
     except DecodeError:
         return
     raise_if_partial(where, partial.rejected_spans, partial.error_message)

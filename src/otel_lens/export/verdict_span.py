@@ -1,4 +1,4 @@
-"""A verdict as a span with an event, and back."""
+"""Converts a verdict to a span with one event, and back."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _EVIDENCE = common.VERDICT_EVIDENCE.removesuffix("*")
 
 
 def to_span(verdict: Verdict) -> tuple[Interval, Attributes]:
-    """The span, and the attributes of its event."""
+    """Returns the verdict's span, and the attributes of that span's event."""
     # Jaeger cannot search an event's name, and shows a span's own attributes first.
     searchable = {
         common.VERDICT_KIND: verdict.kind,
@@ -42,7 +42,7 @@ def to_span(verdict: Verdict) -> tuple[Interval, Attributes]:
 
 
 def from_span(span: Interval, event: dict[str, Any]) -> Verdict:
-    """Raises KeyError for an event that is not whole."""
+    """Returns the verdict that `to_span` encoded. Raises KeyError if the event is incomplete or invalid."""
     level, culprit = event[common.VERDICT_LEVEL], event.get(common.VERDICT_CULPRIT, ())
     if level not in SEVERITY:
         raise KeyError(level)

@@ -1,4 +1,4 @@
-"""The agent's report on itself: `vitals` gathers it, and `endpoint` serves it."""
+"""The agent's report on its own health: `vitals` gathers it, and `endpoint` serves it over HTTP."""
 
 import re
 
@@ -6,6 +6,7 @@ from otel_lens.model.settings import Setting, boolean
 
 
 def _address(value: object) -> tuple[str, int] | None:
+    """Parses `PORT` or `HOST:PORT`, and returns the host and port, or None for an empty value."""
     if value == "":
         return None
     match = re.fullmatch(r"(?:([\w.-]{1,253}):|\[([\da-f:.]+)\]:)?(\d{1,5})", str(value), re.ASCII | re.I)

@@ -1,7 +1,7 @@
-"""/healthz and /readyz, from a thread of their own, so that they answer while the loop is stalled.
+"""Serves /healthz and /readyz from a separate thread, so that they answer while the main loop is stalled.
 
-`http.server` spends a thread and megabytes on each client. Here every client shares one thread, and the
-connections, their bytes, their time and the thread's own pace all have limits.
+`http.server` would spend a thread and megabytes on each client. Here all clients share one thread, and there
+are limits on their number, the size and duration of a request, and how often the thread runs.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ STALLED_S = 30
 MAX_CLIENTS = 32
 MAX_REQUEST_BYTES = 8192
 CLIENT_TIMEOUT_S = 5
-#: Each round takes one new client, and then leaves the interpreter to the loop for this long.
+#: Each pass accepts one new client at most, and then sleeps this long to leave the GIL to the main loop.
 _PAUSE_S = 0.005
 _SEND_BUFFER = 1 << 16
 
@@ -34,7 +34,7 @@ class _Client:
 
 
 class HealthServer:
-    """Serves until the process ends. It says `starting` until it is given `vitals`."""
+    """Listens at once, and serves until the process ends. It reports `starting` until `vitals` is set."""
 
     def __init__(self, host: str, port: int) -> None:
         self.vitals: Vitals | None = None
@@ -47,7 +47,8 @@ class HealthServer:
                 "Set `health.listen` to a free port, on an address of this host",
             ) from None
         self._server.setblocking(False)
-        # Clients inherit it, so that an answer is sent whole without waiting for them to read.
+        # Accepted sockets inherit this size, so a whole answer is sent without waiting for the client to
+        # read.
         self._server.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
         #: By descriptor, oldest first.
         self._clients: dict[int, _Client] = {}
@@ -62,7 +63,7 @@ class HealthServer:
                     self._read(fd)
                 else:
                     self._accept()
-            # The oldest makes way, so that idle connections cannot lock a real check out.
+            # The oldest client is dropped first, so that idle connections cannot lock a real check out.
             for fd, client in list(self._clients.items()):
                 if len(self._clients) > MAX_CLIENTS or client.deadline < time.monotonic():
                     self._disconnect(fd)
@@ -76,6 +77,7 @@ class HealthServer:
             self._waiting.register(connection, select.POLLIN)
 
     def _read(self, fd: int) -> None:
+        """Reads what a client has sent, and answers and disconnects it once its request is complete."""
         client = self._clients[fd]
         with contextlib.suppress(OSError):
             more = client.connection.recv(MAX_REQUEST_BYTES - len(client.request))
@@ -91,6 +93,7 @@ class HealthServer:
         self._clients.pop(fd).connection.close()
 
     def _answer(self, request: bytes) -> bytes:
+        """Returns the whole HTTP response to a request."""
         method, _, rest = request.partition(b" ")
         path = rest.partition(b" ")[0].partition(b"?")[0]
         if method in (b"GET", b"HEAD") and path in (b"/healthz", b"/readyz"):

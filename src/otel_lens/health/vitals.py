@@ -1,4 +1,4 @@
-"""Each probe's state, cost and drops, and the agent's own CPU and memory."""
+"""Measures the agent itself: each probe's state, cost and drops, and the agent's CPU time and memory."""
 
 import os
 import resource
@@ -26,6 +26,8 @@ class _ProbeState(NamedTuple):
 
 
 class _Snapshot(NamedTuple):
+    """The probes' states and the agent's running totals at one moment."""
+
     states: frozenset[_ProbeState]
     #: By probe: nanoseconds and runs.
     costs: dict[str, tuple[int, int]]
@@ -35,13 +37,16 @@ class _Snapshot(NamedTuple):
 
 
 class Vitals:
-    """The loop feeds it. Another thread may read `ticked` and `describe`."""
+    """Gathers the agent's own metrics, and the body of the health report.
+
+    The main loop calls `tick` and `count_drops`. Another thread may read `ticked` and call `describe`.
+    """
 
     def __init__(self, sensor: Sensor, myself: Workload, *, heartbeat: bool) -> None:
         self._sensor, self._myself, self._heartbeat = sensor, myself, heartbeat
         if sensor.shared.settings["health.probe_cost"]:
             sensor.shared.held.callback(os.close, _enable_statistics())
-        #: On the monotonic clock.
+        #: When the loop last ticked, on the monotonic clock.
         self.ticked = time.monotonic()
         self._ticks = 0
         self._drops: dict[tuple[str, str], int] = {}
@@ -49,6 +54,7 @@ class Vitals:
         self._reported = _Snapshot(frozenset(), {}, {}, 0)
 
     def tick(self, *, last: bool) -> list[Reading]:
+        """Returns this tick's readings: the heartbeat, and on every tenth tick and the last, all the rest."""
         readings = [self._reading(agent.HEARTBEAT, 1, {})] if self._heartbeat else []
         if last or self._ticks % _TICKS_BETWEEN_SNAPSHOTS == 0:
             self._latest = self._snapshot()
@@ -59,12 +65,16 @@ class Vitals:
         return readings
 
     def count_drops(self, record: Record) -> None:
-        """Drops come from the exporter, as only it knows of its own."""
+        """Adds an exported point to the totals of drops, if it counts drops.
+
+        They are taken from the exporter's points because only the exporter knows what it lost itself.
+        """
         if isinstance(record, Point) and record.metric is DROPPED and isinstance(record.value, int):
             key = str(record.attributes.get(PROBE, "agent")), str(record.attributes.get(DROP_REASON, "other"))
             self._drops[key] = self._drops.get(key, 0) + record.value
 
     def describe(self) -> dict[str, Any]:
+        """Returns the latest snapshot and the totals of drops, ready to be written as JSON."""
         snapshot = self._latest
         probes: dict[str, dict[str, Any]] = {
             one.probe: {"state": one.state, "reason": one.reason or None, "remedy": one.remedy or None}
@@ -108,6 +118,7 @@ class Vitals:
             )
 
     def _changes(self, before: _Snapshot, now: _Snapshot) -> Iterator[Reading]:
+        """Yields the readings between two snapshots. A state that a probe has left gets one reading of 0."""
         for one in (*(before.states - now.states), *now.states):
             by = {
                 PROBE: one.probe,
@@ -129,7 +140,7 @@ class Vitals:
 
 
 def _enable_statistics() -> int:
-    """The kernel times every BPF program on the host for as long as this descriptor is open."""
+    """Returns a descriptor that makes the kernel time every BPF program on the host while it is open."""
     try:
         return checked(library().bpf_enable_stats(_BPF_STATS_RUN_TIME))
     except OSError as error:

@@ -1,1 +1,1 @@
-"""Where a thread's time went: how its current span is found, and the ledger of its waits."""
+"""Works out where a thread's time went: finds its current span, and adds up that span's waits."""

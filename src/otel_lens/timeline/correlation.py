@@ -1,4 +1,4 @@
-"""Whether the agent would find a process's own spans, in words for `check --pid`."""
+"""Explains, for `check --pid`, whether the agent would find a process's own spans."""
 
 from otel_lens.model import LensError
 from otel_lens.timeline import process_context, thread_context
@@ -15,7 +15,10 @@ _FOR_OTHERS = (
 
 
 def explain(pid: int) -> tuple[str, str | None]:
-    """How it is correlated, and what to do if that could be better. Raises LensError if it is not."""
+    """Returns how the agent would find the process's spans, and a remedy if that could be better.
+
+    Raises LensError if it would find none.
+    """
     pid = procfs.process_of(pid)
     mapped = mappings.read(pid)
     if published := process_context.read(pid, mapped):

@@ -1,4 +1,8 @@
-"""The dynamic thread vector: each thread's table of its thread-local blocks, one slot to a loaded object."""
+"""Finds a library's thread-local block through the dynamic thread vector (DTV).
+
+The DTV is each thread's table of its thread-local blocks. It has a slot for each loaded object, indexed by
+the object's module number.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -14,7 +18,7 @@ _MAX_SLOT_LISTS = 128
 
 @dataclass(frozen=True, slots=True)
 class Dtv:
-    """The way from a thread pointer to one object's block. Every load is of 64 bits.
+    """How to get from a thread pointer to one object's block. Every load is of 64 bits.
 
         vector = *(thread_pointer + pointer_offset)
         *vector >= minimum, or the thread has no block yet
@@ -30,18 +34,20 @@ class Dtv:
 
 
 def musl(machine: int, module: int) -> Dtv:
+    """Returns the way to a module's block under musl."""
     return Dtv(-8 if machine == AARCH64 else 8, module, 8 * module)
 
 
 def glibc(machine: int, module: int, generation: int) -> Dtv:
+    """Returns the way to a module's block under glibc, which loaded the module in `generation`."""
     return Dtv(0 if machine == AARCH64 else 8, generation, 16 * module)
 
 
 def glibc_generation(pid: int, objects: Collection[LoadedObject], module: int) -> int | None:
-    """The generation in which glibc gave this module number to one of `objects`. None until it has.
+    """Returns the generation in which glibc gave this module number to one of `objects`, or None if not yet.
 
-    The loader's state holds a pointer to its list of slots, at a place that differs between builds. So each
-    word is tried as that pointer, and believed only if the slot leads back to the object.
+    The loader's state holds a pointer to its list of slots, at an offset that differs between builds. So each
+    word is tried as that pointer, and accepted only if the slot leads back to the object.
     """
     owners = {
         (loaded.bias, loaded.bias + loaded.info.definition.dynamic)
@@ -58,7 +64,11 @@ def glibc_generation(pid: int, objects: Collection[LoadedObject], module: int) -
 
 
 def _slot_generation(pid: int, slots: int, module: int, owners: Collection[tuple[int, int]]) -> int | None:
-    """A list is a length, the next list, and that many pairs of generation and `struct link_map *`."""
+    """Returns the generation in a module's slot, or None unless that slot belongs to one of `owners`.
+
+    `slots` may be the address of one of glibc's slot lists: a length, the next list, and that many pairs of
+    generation and `struct link_map *`.
+    """
     try:
         for _ in range(_MAX_SLOT_LISTS):
             length, following = memory.words(pid, slots, 2)

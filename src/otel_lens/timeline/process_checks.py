@@ -1,4 +1,4 @@
-"""What /proc says of a process that keeps a span log."""
+"""Checks on a process that keeps a span log, made through /proc."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from otel_lens.workload import mappings
 
 
 def alive(pid: int) -> bool:
-    """A zombie is not."""
+    """Returns whether the process is still running. A zombie is not."""
     try:
         os.readlink(f"/proc/{pid}/exe")
     except (FileNotFoundError, ProcessLookupError):
@@ -20,7 +20,10 @@ def alive(pid: int) -> bool:
 
 
 def uses_our_library(pid: int) -> bool:
-    """The very file that `run` probes, and not a copy. It may be slow, and raises `ReadError`."""
+    """Returns whether the process has mapped the publisher library that `run` probes, and not a copy.
+
+    It may be slow, and raises `ReadError`.
+    """
     paths = {os.fsdecode(mapping.path) for mapping in mappings.read(pid)}
     for path in paths:
         with contextlib.suppress(OSError):
@@ -32,7 +35,7 @@ def uses_our_library(pid: int) -> bool:
 
 
 def clock_lead_ns(pid: int) -> int:
-    """How far its time namespace puts its boot time ahead of the kernel's."""
+    """Returns how far the process's time namespace puts its boot time ahead of the kernel's."""
     try:
         seconds, ns = Path(f"/proc/{pid}/timens_offsets").read_text().split()[-2:]
     except (OSError, ValueError):  # it has exited, or the kernel has no time namespaces

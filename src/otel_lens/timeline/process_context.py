@@ -1,4 +1,4 @@
-"""Reads the OpenTelemetry process context (OTEP 4719): who a process says it is."""
+"""Reads the OpenTelemetry process context (OTEP 4719), in which a process publishes its resource."""
 
 import functools
 import struct
@@ -30,6 +30,8 @@ Scalar = str | bool | int | float
 
 @dataclass(frozen=True, slots=True)
 class ProcessContext:
+    """What a process has published, and where."""
+
     resource: dict[str, Scalar]  # arrays, maps and bytes are left out
     schema_version: str | None  # of the thread context; it may be announced in a later update
     published_ns: int  # CLOCK_BOOTTIME, as the process saw it
@@ -53,7 +55,10 @@ class ProcessContext:
 
 
 def read(pid: int, mappings: Iterable[Mapping]) -> ProcessContext | None:
-    """None if the process publishes none. Of several, the newest that announces thread contexts."""
+    """Returns the process's context, or None if it publishes none. Raises ReadError if none can be read.
+
+    Of several, it prefers those that announce thread contexts, and then the newest.
+    """
     contexts, failures = [], []
     for address in [mapping.start for mapping in mappings if mapping.path.startswith(_LABELS)][:MAX_CONTEXTS]:
         try:
@@ -68,7 +73,10 @@ def read(pid: int, mappings: Iterable[Mapping]) -> ProcessContext | None:
 
 
 def is_current(pid: int, context: ProcessContext) -> bool:
-    """False once the process has published again, withdrawn the context or exited. One system call."""
+    """Returns False once the process has published again, withdrawn the context or exited.
+
+    It costs one system call.
+    """
     try:
         signature, _, _, published_ns, _ = _HEADER.unpack(memory.read(pid, context.address, _HEADER.size))
     except ReadError:
@@ -77,12 +85,13 @@ def is_current(pid: int, context: ProcessContext) -> bool:
 
 
 def _read_at(pid: int, address: int) -> ProcessContext:
+    """Reads the context at an address, and tries again if the process changes it meanwhile."""
     for _ in range(_ATTEMPTS):
         header = memory.read(pid, address, _HEADER.size)
         signature, version, size, published_ns, payload_address = _HEADER.unpack(header)
         if not published_ns:
             continue
-        # What is read during an update proves nothing, and neither does a failure to read it.
+        # If the header changed meanwhile, neither the data nor a failure to read it can be trusted.
         try:
             _check_header(signature, version, size)
             payload = memory.read(pid, payload_address, size)
@@ -113,7 +122,10 @@ def _check_header(signature: bytes, version: int, size: int) -> None:
 
 
 def decode(payload: bytes) -> tuple[dict[str, Scalar], str | None]:
-    """The resource and the schema version. Protobuf itself refuses nesting deeper than 100."""
+    """Returns a payload's resource attributes, and the schema version of its thread contexts, if any.
+
+    The payload is untrusted, but protobuf itself refuses nesting deeper than 100.
+    """
     from google.protobuf.message import DecodeError
 
     try:
@@ -134,7 +146,7 @@ def _scalars(pairs: Iterable[Any]) -> dict[str, Scalar]:
 
 @functools.cache
 def _message_class() -> Any:
-    """The ProcessContext message, for which opentelemetry-proto has no class."""
+    """Builds and returns the class of the ProcessContext message, which opentelemetry-proto lacks."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
     from opentelemetry.proto.common.v1.common_pb2 import KeyValue
     from opentelemetry.proto.resource.v1.resource_pb2 import Resource

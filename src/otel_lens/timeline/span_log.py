@@ -68,7 +68,7 @@ SpanLogDropReason = Literal["span_log_lost", "span_log_torn", "span_log_version"
 
 
 class SpanCurrent(NamedTuple):
-    """From `time` (boot time, ns) the thread works for this span. `tid` is in the process's PID namespace."""
+    """From `time` (boot time, ns), the thread works for this span. `tid` is in the writer's PID namespace."""
 
     time: int
     tid: int
@@ -76,6 +76,8 @@ class SpanCurrent(NamedTuple):
 
 
 class SpanStarted(NamedTuple):
+    """A span has started. `explicit_time` says that the application supplied the start time."""
+
     time: int
     tid: int
     trace_id: bytes
@@ -87,7 +89,7 @@ class SpanStarted(NamedTuple):
 
 
 class SpanEnded(NamedTuple):
-    """`explicit_time` concerns the end alone. `SpanStarted` says whether the start was given."""
+    """A span has ended. `explicit_time` says that the application supplied the end time."""
 
     time: int
     tid: int
@@ -104,13 +106,18 @@ LogRecord = SpanCurrent | SpanStarted | SpanEnded
 
 
 class Drained(NamedTuple):
-    """If anything was dropped, what earlier records said about threads and open spans may be out of date."""
+    """The records that were read, and how many were dropped, by reason.
+
+    If any were dropped, what earlier records said about threads and open spans may be out of date.
+    """
 
     records: list[LogRecord]
     dropped: Counter[SpanLogDropReason]
 
 
 class SpanLogError(LensError):
+    """A log cannot be used. `reason` labels the drop counter."""
+
     def __init__(self, reason: SpanLogDropReason, problem: str) -> None:
         super().__init__(
             f"The application's span log {problem}",
@@ -120,7 +127,11 @@ class SpanLogError(LensError):
 
 
 class SpanLog:
-    """Owns `fd`, even if it raises `SpanLogError`. It can be drained after the writer has exited."""
+    """One process's span log, which can still be read after that process has exited.
+
+    It takes ownership of `fd`, and closes it if it raises `SpanLogError`. With `missed_is_lost`, records that
+    were overwritten before the log was opened count as dropped.
+    """
 
     def __init__(self, fd: int, *, missed_is_lost: bool = True) -> None:
         self._fd = fd
@@ -129,11 +140,12 @@ class SpanLog:
         except SpanLogError:
             os.close(fd)
             raise
-        #: The same for a log that was both handed over and found.
+        #: Identifies the log, so that one that is both handed over and found is read only once.
         self.inode = os.fstat(fd).st_ino
         self._next: int = 0 if missed_is_lost else max(0, head + 1 - self._capacity)
 
     def _check(self) -> tuple[int, int, int]:
+        """Validates the file and its header, and returns the capacity, the writer's pid and the head."""
         try:
             sealed = _is_memfd(self._fd) and fcntl.fcntl(self._fd, memfd.GET_SEALS) & memfd.SEAL_SHRINK
             header = os.pread(self._fd, HEADER.size, 0) if sealed else b""
@@ -157,9 +169,9 @@ class SpanLog:
         return self._head_and_name()[1].partition(b"\0")[0].decode(errors="replace")
 
     def drain(self, sieve: Callable[[memoryview], Iterable[int]] | None = None) -> Drained:
-        """The records since the last call, oldest first: at most `MAX_CAPACITY` of them.
+        """Returns the records written since the last call, oldest first: at most `MAX_CAPACITY` of them.
 
-        `sieve` is shown their bytes, and gives the places of those that are worth parsing.
+        `sieve` is called with their bytes, and returns the indexes of those that are worth parsing.
         """
         dropped: Counter[SpanLogDropReason] = Counter()
         head = self._head_and_name()[0]
@@ -168,7 +180,7 @@ class SpanLog:
             self._next = head
         first = max(self._next, head - self._capacity)
         data = self._copy(first, head - first)
-        # The writer may have come round meanwhile, and may be in the middle of one more record.
+        # The writer may have wrapped around meanwhile, and may be in the middle of one more record.
         whole = min(head, max(first, self._head_and_name()[0] + 1 - self._capacity))
         dropped["span_log_lost"] = first - self._next
         dropped["span_log_torn"] = whole - first
@@ -178,6 +190,7 @@ class SpanLog:
         return Drained(records, +dropped)
 
     def _copy(self, first: int, count: int) -> bytes:
+        """Returns the bytes of `count` records from number `first`, across the end of the ring if need be."""
         slot = first % self._capacity
         before_wrap = min(count, self._capacity - slot)
         data = os.pread(self._fd, before_wrap * RECORD.size, HEADER.size + slot * RECORD.size)
@@ -190,6 +203,10 @@ class SpanLog:
 def _parse(
     data: memoryview, first: int, places: Iterable[int], dropped: Counter[SpanLogDropReason]
 ) -> list[LogRecord]:
+    """Returns the records at the indexes `places` of `data`, and counts the invalid ones in `dropped`.
+
+    `first` is the number in the log of the first record in `data`.
+    """
     records: list[LogRecord] = []
     add, new = records.append, tuple.__new__  # A named tuple's own constructor doubles the cost of a record.
     for place in places:
@@ -226,11 +243,12 @@ def _memfd_mount_id() -> str:
 
 
 def _is_memfd(fd: int) -> bool:
-    """Asks nothing of the file's own filesystem, which could be one that never answers."""
+    """Returns whether a descriptor is a memfd, without asking its filesystem, which might never answer."""
     return _mount_id(fd) == _memfd_mount_id()
 
 
 def _links(pid: int) -> Iterator[str]:
+    """Yields the links in /proc through which the process's log might be opened."""
     with os.scandir(f"/proc/{pid}/fd") as entries:
         yield from (entry.path for entry in islice(entries, MAX_DESCRIPTORS))
     # A daemon may have closed the descriptor. This way needs CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE.
@@ -240,6 +258,7 @@ def _links(pid: int) -> Iterator[str]:
 
 
 def _open(link: str) -> int | None:
+    """Returns a descriptor for the log behind a link, or None if the link leads to anything else."""
     try:
         if os.readlink(link) != _PATH:
             return None
@@ -255,9 +274,10 @@ def _open(link: str) -> int | None:
 
 
 def find(pid: int) -> SpanLog | None:
-    """The log of a running process, from its oldest record. Raises `ReadError` or `SpanLogError`.
+    """Opens a running process's log at its oldest record, or returns None if it has none.
 
-    The publisher makes its log before its process context, so one look after that appears is enough.
+    The publisher makes its log before its process context, so one call after that context appears is enough.
+    Raises `ReadError` or `SpanLogError`.
     """
     try:
         fd = next((fd for link in _links(pid) if (fd := _open(link)) is not None), None)
@@ -269,7 +289,10 @@ def find(pid: int) -> SpanLog | None:
 
 
 class ReceivedLog(NamedTuple):
-    """`pid` is in our PID namespace (0 if it has none there). The kernel vouches for it and for `uid`."""
+    """A log that a process sent to the `Handover` socket, with the pid and uid that the kernel reports.
+
+    `pid` is in our PID namespace, and is 0 if the sender has none there.
+    """
 
     pid: int
     uid: int
@@ -295,7 +318,10 @@ class Handover:
         return self._listener.fileno()
 
     def receive(self) -> tuple[list[ReceivedLog], Counter[SpanLogDropReason]]:
-        """Never waits. It accepts at most `MAX_HANDOVERS` a call: call again while it returns anything."""
+        """Returns the logs that have arrived, and how many were dropped, by reason. It never blocks.
+
+        It accepts at most `MAX_HANDOVERS` connections a call, so call it again while it returns any logs.
+        """
         handed: list[ReceivedLog] = []
         dropped: Counter[SpanLogDropReason] = Counter()
         peers, self._awaiting_fd = [*self._awaiting_fd, *islice(self._accept(), MAX_HANDOVERS)], []
@@ -330,6 +356,7 @@ class Handover:
 
 
 def _take(peer: socket.socket) -> ReceivedLog:
+    """Receives a log from a connection. Raises BlockingIOError if nothing has been sent yet."""
     pid, uid, _ = _CREDENTIALS.unpack(
         peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     )

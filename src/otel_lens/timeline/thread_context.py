@@ -1,4 +1,4 @@
-"""Where each thread of a process keeps the pointer to its current span (OTEP 4947)."""
+"""Finds where the threads of a process keep the pointer to their current span (OTEP 4947)."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -18,7 +18,10 @@ _OWN_LIBRARY = b"/_otel_lens_publisher/"
 
 @dataclass(frozen=True, slots=True)
 class TlsLocation:
-    """The variable is at `offset` from the thread pointer or, given `dtv`, from the block it leads to."""
+    """Where the thread-local variable is.
+
+    It is at `offset` from the thread pointer or, if there is a `dtv`, from the block that this leads to.
+    """
 
     offset: int
     dtv: Dtv | None
@@ -27,15 +30,16 @@ class TlsLocation:
 
 
 def locate(pid: int, mappings: Iterable[Mapping]) -> TlsLocation:
-    """The likeliest of `locate_all`."""
+    """Returns the location that is most likely to be in use: the first from `locate_all`."""
     return locate_all(pid, mappings)[0]
 
 
 def locate_all(pid: int, mappings: Iterable[Mapping]) -> list[TlsLocation]:
-    """One location for each separate copy of the variable, and at least one.
+    """Returns a location for each separate copy of the variable. Raises ReadError if it finds none.
 
     Libraries that are loaded privately, as Python's extensions are, each write a copy of their own. The
-    program's comes first and ours last: `run` adds ours even to an application that has another tracer.
+    program's comes first and ours last, because `run` adds ours even to an application that has another
+    tracer.
     """
     objects = tls_objects.find(pid, mappings)
     definers = [(loaded, loaded.info.definition) for loaded in objects if loaded.info.definition]
@@ -68,7 +72,10 @@ def _locate(
 
 
 def _program_block(definition: Definition) -> int:
-    """The program's block lies next to the thread pointer, aligned as it is in the file."""
+    """Returns the offset of the program's own thread-local block from the thread pointer.
+
+    The block lies next to the thread pointer, aligned as it is in the file.
+    """
     block = definition.block
     alignment = max(block.alignment, 1)
     if definition.machine == AARCH64:
@@ -79,7 +86,10 @@ def _program_block(definition: Definition) -> int:
 def _follow(
     pid: int, loaded: LoadedObject, definition: Definition, access: Access, objects: list[LoadedObject]
 ) -> tuple[int, Dtv | None]:
-    """Reads what the loader wrote in the library's GOT, which is where the library's code will look."""
+    """Returns the offset in a library's GOT entry, and the `Dtv` to reach its block if that is dynamic.
+
+    It reads what the loader wrote in the GOT, which is where the library's own code will look.
+    """
     name, entry = loaded.mapping.name, loaded.bias + access.address
     generation = None
     is_musl = any(other.info.is_musl for other in objects)
@@ -111,6 +121,7 @@ def _follow(
 
 
 def _is_offset(machine: int, argument: int) -> bool:
+    """Returns whether a TLS descriptor's argument is a fixed offset, rather than an address."""
     # Fixed blocks lie below the thread pointer on x86-64. On arm64 they lie above it, by less than the
     # lowest address at which linkers place a program, and so its heap.
     return argument < (0x200000 if machine == AARCH64 else 0)

@@ -1,4 +1,4 @@
-"""Which of a process's ELF objects bear on its thread context: those that define it, and their loader."""
+"""Finds the ELF objects needed to locate a thread context: those that define its variable, and the loader."""
 
 import os
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ X86_64, AARCH64 = 62, 183
 
 TlsModel = Literal["local_exec", "initial_exec", "tlsdesc", "general_dynamic"]
 
-# By relocation type, from the most direct.
+# The TLS access model of each relocation type, from the most direct to the least.
 _MODELS: dict[int, dict[int, TlsModel]] = {
     X86_64: {18: "initial_exec", 36: "tlsdesc", 16: "general_dynamic"},
     AARCH64: {1030: "initial_exec", 1031: "tlsdesc", 1028: "general_dynamic"},
@@ -30,12 +30,14 @@ class Access(NamedTuple):
 
     model: TlsModel
     address: int
-    adjustment: int  # from the offset that the entry gives to the variable's
-    named: bool  # so the loader may have bound it to another object's definition
+    adjustment: int  # added to the entry's offset to give the variable's
+    named: bool  # it names the symbol, so the loader may have bound it to another object's definition
 
 
 @dataclass(frozen=True, slots=True)
 class Definition:
+    """Where one ELF file defines the thread-local variable."""
+
     machine: int
     block: elf.Segment
     value: int  # the variable's offset in the block
@@ -46,13 +48,17 @@ class Definition:
 
 @dataclass(frozen=True, slots=True)
 class TlsInfo:
+    """What an ELF file contributes: a definition of the variable, or the loader of glibc or musl."""
+
     code: tuple[elf.Segment, ...]
     definition: Definition | None
-    glibc_state: elf.Symbol | None  # in glibc's loader
+    glibc_state: elf.Symbol | None  # `_rtld_global`, if the file is glibc's loader
     is_musl: bool
 
 
 class LoadedObject(NamedTuple):
+    """A file as one process has mapped it. `bias` is what the loader added to its addresses."""
+
     mapping: Mapping
     bias: int
     info: TlsInfo
@@ -62,7 +68,10 @@ _cache: BoundedDict[tuple[int, int, int, int], TlsInfo | None] = BoundedDict(MAX
 
 
 def find(pid: int, mappings: Iterable[Mapping]) -> list[LoadedObject]:
-    """Raises unless one of them defines the variable."""
+    """Returns the process's objects that define the variable or are its loader.
+
+    Raises ReadError unless at least one defines the variable.
+    """
     found: dict[int, LoadedObject] = {}
     unread: ReadError | None = None
     for mapping in mappings:
@@ -90,6 +99,7 @@ def find(pid: int, mappings: Iterable[Mapping]) -> list[LoadedObject]:
 
 
 def _cached_info(file: BinaryIO) -> TlsInfo | None:
+    """Returns the result of `examine`, which is remembered for the files that were used last."""
     status = os.fstat(file.fileno())
     # Inode numbers are reused, and files are overwritten in place.
     key = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
@@ -102,7 +112,10 @@ def _cached_info(file: BinaryIO) -> TlsInfo | None:
 
 
 def examine(file: BinaryIO) -> TlsInfo | None:
-    """None for nearly every file. Code need not be ELF at all: a JIT's cache is not."""
+    """Returns a file's `TlsInfo`, or None if it neither defines the variable nor is a loader.
+
+    That includes executable files that are not ELF at all, such as a JIT's cache.
+    """
     try:
         image = elf.Elf(file)
         definition = _definition(image)
@@ -120,6 +133,7 @@ def examine(file: BinaryIO) -> TlsInfo | None:
 
 
 def _definition(image: elf.Elf) -> Definition | None:
+    """Returns the file's definition of the variable, or None if it exports none that can be used."""
     if not (image.tls and image.dynamic and image.machine in _MODELS):
         return None
     symbol = image.symbol(SYMBOL, elf.STT_TLS)
@@ -130,6 +144,7 @@ def _definition(image: elf.Elf) -> Definition | None:
 
 
 def _access(image: elf.Elf, symbol: elf.Symbol) -> Access | None:
+    """Returns the GOT entry that reaches the variable, preferring one that names it, or None if none does."""
     models = _MODELS[image.machine]
     # A relocation with no symbol means a place in the library's own block. That is all that the linker
     # leaves when it binds the variable itself (-Bsymbolic, protected visibility).

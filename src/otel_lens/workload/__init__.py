@@ -1,4 +1,4 @@
-"""Whose an event is: from a process and its cgroups to a container, pod, job, VM or unit."""
+"""Identifies a process's workload (its container, pod, job, VM or unit), and reads what it has mapped."""
 
 from otel_lens.workload.identity import identify
 

@@ -1,4 +1,4 @@
-"""What a cgroup's path says about the processes in it. An unknown spelling yields nothing, never a guess."""
+"""Finds the container, pod, job, VM or unit in a cgroup's path. It never guesses at an unknown form."""
 
 import re
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ def _patterns(*patterns: str) -> tuple[re.Pattern[str], ...]:
     return tuple(re.compile(pattern, re.ASCII) for pattern in patterns)
 
 
-# Each spelling matches the whole of "parent/group". Monitors (conmon, lxc.monitor) match none.
+# Each pattern matches the whole of "parent/group". Monitors' groups (conmon, lxc.monitor) match none.
 _CONTAINER = _patterns(
     # The cgroupfs driver, under any parent. Directly under Podman's, an id is a pod's.
     rf"(?!libpod_parent/).*/(?P<value>{_ID})",
@@ -43,7 +43,7 @@ _SLURM_JOB = re.compile(
 )
 # The components of a heterogeneous step have "+N".
 _SLURM_STEP = re.compile(r"step_(?:(?P<number>\d{1,10})(?:\+\d{1,3})?|batch|extern|interactive)", re.ASCII)
-#: Each step is a resource, and a job may run thousands. Those from this number on share one.
+#: Each step is an OpenTelemetry resource, and a job may run thousands. Steps from this number on share one.
 MAX_STEPS = 100
 _VM = _patterns(
     rf".*/machine-(?:qemu|ch)-{_DOMAIN}\.scope",
@@ -58,6 +58,8 @@ _SERVICE = re.compile(r"_?(?!user@\d+\.service)([\w:.@\\-]+\.service)", re.ASCII
 
 @dataclass(frozen=True, slots=True)
 class CgroupNames:
+    """What a cgroup's path says about the processes in it."""
+
     #: The path of the workload's own group, without any child group. The whole path if it names none.
     path: str
     #: What to call the innermost container, job, VM or unit. None if the path names no workload.
@@ -75,9 +77,11 @@ class CgroupNames:
 
 
 def parse(path: str) -> CgroupNames:
-    """The innermost of each kind wins, and a unit is named only where nothing else is.
+    """Returns the names in a cgroup's path.
 
-    Of jobs the outermost wins, since a job may be free to make groups inside its own.
+    Where containers, pods or VMs are nested, the innermost of each kind wins. Of Slurm jobs the outermost
+    wins, because a job may be free to make groups inside its own. A systemd unit is named only if nothing
+    else is.
     """
     found = CgroupNames(path)
     service: CgroupNames | None = None
@@ -108,18 +112,20 @@ def parse(path: str) -> CgroupNames:
         elif unit := _SERVICE.fullmatch(group):
             service = CgroupNames(here, unit[1], systemd_unit=unit[1])
         elif group.endswith((".scope", ".slice", ".service")):
-            # Another systemd runs beneath the service, and this group is that one's.
+            # This group belongs to another systemd, which runs inside the service.
             service = None
     return service if service and found == CgroupNames(path) else found
 
 
 def _step(group: str) -> str | None:
+    """Returns the Slurm step that a group is named for, or None if it is not a step's."""
     if not (step := _SLURM_STEP.fullmatch(group)):
         return None
     return f"{MAX_STEPS}+" if int(step["number"] or 0) >= MAX_STEPS else group.removeprefix("step_")
 
 
 def _match(patterns: tuple[re.Pattern[str], ...], pair: str) -> str | None:
+    """Returns the `value` group of the first pattern that matches, or None."""
     return next((match["value"] for pattern in patterns if (match := pattern.fullmatch(pair))), None)
 
 

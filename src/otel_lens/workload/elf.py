@@ -45,6 +45,8 @@ class Segment(NamedTuple):
 
 
 class Symbol(NamedTuple):
+    """An exported symbol. `number` is its index in the dynamic symbol table."""
+
     number: int
     value: int
     size: int
@@ -66,7 +68,10 @@ def _malformed(what: str) -> ReadError:
 
 
 class Elf:
-    """Addresses are the file's own, before the loader adds its bias."""
+    """An open ELF file. Its methods raise ReadError if it is malformed or cannot be read.
+
+    Addresses are the file's own, before the loader adds its load bias.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._descriptor = file.fileno()
@@ -87,7 +92,7 @@ class Elf:
         self.is_program: bool = kind == _ET_EXEC or _DT_DEBUG in self._tags
 
     def symbol(self, name: str, kind: int) -> Symbol | None:
-        """What the file defines and exports under that name, in its default version."""
+        """Returns the default version of a symbol that the file defines and exports, or None."""
         if _DT_SYMTAB not in self._tags or _DT_STRTAB not in self._tags:
             return None
         wanted = name.encode() + b"\0"
@@ -102,7 +107,7 @@ class Elf:
         return None
 
     def relocations(self) -> Iterator[Relocation]:
-        """All but the leading run of relative ones, which is most of a large library's."""
+        """Yields the relocations, skipping the leading relative ones, which are most of a large library's."""
         skipped = self._tags.get(_DT_RELACOUNT, 0)
         for table, size, first in ((_DT_RELA, _DT_RELASZ, skipped), (_DT_JMPREL, _DT_PLTRELSZ, 0)):
             count = self._tags.get(size, 0) // _RELOCATION.size if table in self._tags else 0
@@ -114,6 +119,7 @@ class Elf:
                 yield from map(Relocation._make, _RELOCATION.iter_unpack(chunk))
 
     def file_offset(self, address: int) -> int:
+        """Returns where in the file the bytes at an address are stored."""
         for segment in self._loads:
             if 0 <= address - segment.address < segment.file_size:
                 return address - segment.address + segment.offset
@@ -128,6 +134,7 @@ class Elf:
                 yield tag, value
 
     def _gnu_chain(self, name: bytes) -> Iterator[int]:
+        """Yields the indexes of the symbols that may have this name, from the GNU hash table."""
         digest = 5381
         for byte in name:
             digest = (digest * 33 + byte) & 0xFFFFFFFF
@@ -146,6 +153,7 @@ class Elf:
         raise _malformed("a hash chain has no end")
 
     def _sysv_chain(self, name: bytes) -> Iterator[int]:
+        """Yields the indexes of the symbols that may have this name, from the System V hash table."""
         if _DT_HASH not in self._tags:
             return
         digest = 0
@@ -191,7 +199,7 @@ class Elf:
 
 
 def function_offsets(file: BinaryIO, names: Iterable[str]) -> dict[str, int]:
-    """Where in the file each exported function begins, as a uprobe wants it.
+    """Returns the file offset of each named function that the file exports, for attaching uprobes.
 
     A name is left out if the file only imports it, or if a resolver picks its code at run time (IFUNC).
     """
@@ -200,7 +208,10 @@ def function_offsets(file: BinaryIO, names: Iterable[str]) -> dict[str, int]:
 
 
 def load_bias(code: Iterable[Segment], start: int, offset: int) -> int | None:
-    """What the loader added to a file's addresses, given that it mapped code from `offset` at `start`."""
+    """Returns what the loader added to a file's addresses, given that it mapped `offset` at `start`.
+
+    Returns None if that offset is in none of the `code` segments.
+    """
     for segment in code:
         if segment.offset - mmap.PAGESIZE < offset < segment.offset + segment.file_size:
             return start - offset + segment.offset - segment.address

@@ -1,4 +1,4 @@
-"""Why another process, or a file that it maps, could not be read."""
+"""The errors for another process, or a file that it maps, that cannot be read."""
 
 from typing import Literal
 
@@ -23,7 +23,7 @@ ReadErrorReason = Literal[
 
 
 class ReadError(LensError):
-    """`reason` is for the counter of drops; the cause and the remedy are for people."""
+    """A process or its file cannot be read. `reason` labels the drop counter; the rest is for people."""
 
     def __init__(self, reason: ReadErrorReason, cause: str, remedy: str) -> None:
         super().__init__(cause, remedy)

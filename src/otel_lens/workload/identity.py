@@ -1,4 +1,4 @@
-"""From a process's cgroups to its workload, which is one OpenTelemetry resource."""
+"""Identifies a process's workload from its cgroups. Each workload is one OpenTelemetry resource."""
 
 import json
 import socket
@@ -13,11 +13,11 @@ from otel_lens.workload.cgroup_names import CgroupNames, parse
 #: The namespace that the semantic conventions give for a derived `service.instance.id`.
 _NAMESPACE = uuid.UUID("4d63009a-8d0f-11ee-aad7-4c796ed8e320")
 _MAX_NAME_LENGTH = 255
-#: Under churn the caches fill with workloads that have ended, at over a kilobyte each.
+#: Kept small, because workloads that have ended fill the caches, at over a kilobyte each.
 _CACHE_SIZE = 512
 
-#: On a hybrid host these may move what they start in the v1 hierarchies alone, and leave it in their own
-#: group in v2. That group then says who started the workload, not which it is.
+#: Services that start workloads. On a hybrid host they may move a workload in the v1 hierarchies alone, and
+#: leave it in their own v2 group. That group then says who started the workload, not which it is.
 _LAUNCHERS = frozenset(
     f"{name}.service"
     for name in ("containerd", "crio", "docker", "k3s", "k3s-agent", "libvirtd", "lxd", "podman", "slurmd")
@@ -27,7 +27,11 @@ _LAUNCHERS = frozenset(
 def identify(
     cgroups: Mapping[str, str], executable: str, service_name: str | None, vm_name: str | None = None
 ) -> Workload:
-    """`cgroups` is the process's path by hierarchy: "" for v2, else such as "memory" or "name=systemd"."""
+    """Returns the workload of a process.
+
+    `cgroups` is the process's path by hierarchy: "" for v2, else such as "memory" or "name=systemd". The
+    workload is named after `service_name`, else the VM, else what its cgroup says, else `executable`.
+    """
     return _identify(tuple(sorted(cgroups.items())), executable, service_name, vm_name)
 
 
@@ -55,21 +59,22 @@ def _identify(
 
 
 def names_of(workload: Workload) -> CgroupNames:
-    """What its own group's path says, which leaves out a job's step."""
+    """Returns the names in the path of the workload's own cgroup. That path does not include a job's step."""
     return _parse(workload.resource.get(resource.CGROUP, "/"))
 
 
 def _best_names(cgroups: Mapping[str, str]) -> CgroupNames:
-    """The v2 path, unless it is the root or names no workload; only then a v1 one."""
+    """Returns the names from the v2 path if it names a workload, else from the path that says the most."""
     unified = _parse(cgroups.get("", "/"))
     if unified.name and unified.systemd_unit not in _LAUNCHERS:
         return unified
-    # Of equals `max` keeps the first: v2, then the memory controller, which every runtime uses.
+    # In a tie `max` keeps the first: v2, then the memory controller, which every runtime uses.
     legacy = [_parse(cgroups[key]) for key in sorted(cgroups, key=lambda key: key != "memory") if key]
     return max([unified, *legacy], key=_rank)
 
 
 def _rank(names: CgroupNames) -> tuple[bool, ...]:
+    """Returns a sort key that is higher for a path that says more about the workload."""
     named = bool(names.name)
     return named and not names.systemd_unit, named, bool(names.pod_uid), bool(names.path.strip("/."))
 

@@ -1,4 +1,4 @@
-"""What a process has mapped, and the very files behind those mappings."""
+"""Lists a process's memory mappings, and opens the exact files behind them."""
 
 import os
 import stat
@@ -15,6 +15,8 @@ _DELETED = b" (deleted)"
 
 
 class Mapping(NamedTuple):
+    """One line of /proc/PID/maps."""
+
     start: int
     end: int
     executable: bool
@@ -26,16 +28,19 @@ class Mapping(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The last part of the path, fit to be shown."""
+        """The last part of the path, made safe to print."""
         return printable(decode(os.path.basename(self.path)))
 
     def link(self, pid: int) -> str:
-        """The kernel's link to the file, which lasts as long as the mapping."""
+        """Returns the path of the kernel's link to the file, which lasts as long as the mapping."""
         return f"/proc/{pid}/map_files/{self.start:x}-{self.end:x}"
 
 
 def read(pid: int, containing: bytes = b"") -> list[Mapping]:
-    """The mappings that have a file or a label, in address order. Asking for part of a path is cheaper."""
+    """Returns the process's mappings that have a file or a label, in address order. Raises ReadError.
+
+    With `containing`, it returns only those whose path contains it, which is cheaper.
+    """
     try:
         with open(f"/proc/{pid}/maps", "rb") as maps:
             if maps.peek(1):
@@ -48,6 +53,7 @@ def read(pid: int, containing: bytes = b"") -> list[Mapping]:
 
 
 def parse(maps: BinaryIO, containing: bytes = b"") -> list[Mapping]:
+    """Works like `read`, on an open file in the format of /proc/PID/maps."""
     found: list[Mapping] = []
     size = 0
     for line in maps:
@@ -82,9 +88,9 @@ def _mapping(
 
 
 def open_file(pid: int, mapping: Mapping) -> BinaryIO:
-    """The regular file that is mapped there, in a container too, and even if replaced or deleted.
+    """Opens the regular file behind a mapping, even if it is in a container, replaced or deleted.
 
-    While it is open, /proc/self/fd/N names it to calls that want a path.
+    While it is open, /proc/self/fd/N names it to calls that want a path. Raises ReadError.
     """
     try:
         return _open_regular(mapping.link(pid).encode())
@@ -108,9 +114,9 @@ def open_file(pid: int, mapping: Mapping) -> BinaryIO:
 
 
 def _paths(pid: int, mapping: Mapping) -> Iterator[tuple[bytes, int | None]]:
-    """Where the file may be, and the device that it must be on to count."""
+    """Yields each path at which the file may be, with the device that it must be on, or None for any."""
     root = f"/proc/{pid}/root".encode()
-    # The kernel writes the path as we would see it, so a chroot's own folder leads it.
+    # The kernel writes the path as we would see it, so for a chroot it begins with the chroot's folder.
     inside = mapping.path.removeprefix(os.readlink(root).rstrip(b"/") + b"/")
     # On overlayfs and btrfs, stat and the list of mappings disagree about the device.
     yield root + b"/" + inside, None
@@ -118,6 +124,7 @@ def _paths(pid: int, mapping: Mapping) -> Iterator[tuple[bytes, int | None]]:
 
 
 def _open_regular(path: bytes, inode: int | None = None, device: int | None = None) -> BinaryIO:
+    """Opens a regular file without blocking. Raises OSError for any other kind, inode or device."""
     # O_PATH opens nothing: a FIFO cannot block it, and a device's driver is not called.
     handle = os.open(path, os.O_PATH)
     try:

@@ -15,7 +15,7 @@ _readv.restype = ctypes.c_ssize_t
 
 
 def read(pid: int, address: int, size: int) -> bytes:
-    """Exactly `size` bytes, which the caller has bounded."""
+    """Returns exactly `size` bytes of the process's memory, or raises ReadError. The caller limits `size`."""
     buffer = ctypes.create_string_buffer(size)
     copied = _readv(pid, _Iovec(ctypes.addressof(buffer), size), 1, _Iovec(address, size), 1, 0)
     if copied == size:
@@ -33,5 +33,5 @@ def read(pid: int, address: int, size: int) -> bytes:
 
 
 def words(pid: int, address: int, count: int) -> tuple[int, ...]:
-    """Signed 64-bit words. An address in user space is positive."""
+    """Reads `count` signed 64-bit words. An address in user space is positive when read so."""
     return struct.unpack(f"{count}q", read(pid, address, 8 * count))

@@ -1,4 +1,4 @@
-"""What `/proc` says of processes and cgroup hierarchies."""
+"""Reads processes and cgroup hierarchies from `/proc`. A `process` argument is a pid or "self"."""
 
 import contextlib
 import os
@@ -19,17 +19,17 @@ def _memberships(process: int | str) -> list[list[str]]:
 
 
 def cgroups_of(process: int | str) -> dict[str, str]:
-    """A process's path in each hierarchy, by the hierarchy's controllers: none for v2."""
+    """Returns a process's cgroup path in each hierarchy, keyed by the controllers: "" for v2."""
     return {controllers: path for _, controllers, path in _memberships(process)}
 
 
 def hierarchies() -> dict[int, str]:
-    """Each hierarchy's controllers, by its number."""
+    """Returns each cgroup hierarchy's controllers, by its number. v2 is number 0."""
     return {0: ""} | {int(number): controllers for number, controllers, _ in _memberships("self")}
 
 
 def hierarchy_of(folder: Path) -> int:
-    """The number of the hierarchy that a cgroup's folder is in."""
+    """Returns the number of the hierarchy that a cgroup's folder is in, or raises LensError."""
     with contextlib.suppress(OSError):
         device = (folder / "cgroup.procs").stat().st_dev
         for line in _read("/proc/self/mountinfo").splitlines():
@@ -44,7 +44,7 @@ def hierarchy_of(folder: Path) -> int:
 
 
 def members(folder: Path) -> list[int]:
-    """The processes in a cgroup's tree."""
+    """Returns the pids in a cgroup and in all groups beneath it."""
     found: list[int] = []
     for cgroup, _, _ in os.walk(folder):
         with contextlib.suppress(OSError):
@@ -53,7 +53,7 @@ def members(folder: Path) -> list[int]:
 
 
 def process_of(pid: int) -> int:
-    """The process that a process or thread id belongs to."""
+    """Returns the pid of the process that a process or thread id belongs to. Raises LensError if none."""
     try:
         return int(re.findall(r"^Tgid:\s*(\d+)", _read(f"/proc/{pid}/status"), re.MULTILINE)[0])
     except OSError:
@@ -61,16 +61,18 @@ def process_of(pid: int) -> int:
 
 
 def environment(process: int | str) -> dict[str, str]:
-    """The environment that a process started with."""
+    """Returns the environment that a process started with."""
     entries = os.fsdecode(Path(f"/proc/{process}/environ").read_bytes()).split("\0")
     return {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}
 
 
 def pids() -> list[int]:
+    """Returns the pid of every process that is visible here."""
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
 def with_descendants(roots: Collection[int]) -> list[int]:
+    """Returns the given pids, followed by those of all their descendants."""
     children = defaultdict(list)
     for pid in pids():
         with contextlib.suppress(OSError, IndexError):

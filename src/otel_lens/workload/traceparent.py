@@ -1,4 +1,4 @@
-"""The `TRACEPARENT` variable, as W3C Trace Context spells it."""
+"""Parses the `TRACEPARENT` variable, in the format of W3C Trace Context."""
 
 import re
 
@@ -10,7 +10,10 @@ _FORMAT = re.compile(
 
 
 def parse(text: str | None) -> SpanRef | None:
-    """The span that it names, if that is sampled. Raises ValueError if it is malformed."""
+    """Returns the span that `text` names, or None if it is empty or unsampled.
+
+    Raises ValueError if it is malformed.
+    """
     if not text:
         return None
     match = _FORMAT.fullmatch(text)

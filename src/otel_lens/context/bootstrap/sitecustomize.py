@@ -1,4 +1,4 @@
-"""Turns the publisher on, then gives way to the `sitecustomize` that this one hides.
+"""Turns the publisher on, then runs the `sitecustomize` that this one hides.
 
 Any Python may run this file, 2.7 included.
 """

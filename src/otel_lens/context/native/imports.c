@@ -21,13 +21,15 @@ static uintptr_t page_of(uintptr_t address)
 	return address & -(uintptr_t)getpagesize();
 }
 
-/* glibc relocates the dynamic section's addresses, and musl does not. */
+/* Returns the table that a dynamic tag points to. glibc relocates the dynamic section's addresses, and
+ * musl does not. */
 static const void *table(const struct module *module, int tag)
 {
 	uintptr_t address = module->dynamic[tag];
 	return (void *)(address < module->base ? module->base + address : address);
 }
 
+/* Returns the GOT slot through which a module calls an imported function, or NULL. */
 static void **find_import(const struct module *module, const char *name)
 {
 	static const int tables[][2] = {{DT_JMPREL, DT_PLTRELSZ}, {DT_RELA, DT_RELASZ}};
@@ -44,6 +46,7 @@ static void **find_import(const struct module *module, const char *name)
 	return NULL;
 }
 
+/* Stores a function in a GOT slot, lifting RELRO's protection meanwhile. Returns false on failure. */
 static bool overwrite(const struct module *module, void **slot, void *function)
 {
 	uintptr_t page = page_of((uintptr_t)slot);
@@ -56,6 +59,7 @@ static bool overwrite(const struct module *module, void **slot, void *function)
 	return true;
 }
 
+/* Redirects one loaded object's imports, if it is a Python extension module. */
 static int visit(struct dl_phdr_info *info, size_t size, void *data)
 {
 	const struct wrappers *wrappers = data;
@@ -89,6 +93,7 @@ static int count_loads(struct dl_phdr_info *info, size_t size, void *loads)
 	return 1;
 }
 
+/* Redirects all extension modules. It is cheap if nothing was loaded since the last call. */
 void redirect_context_calls(int (*enter)(PyObject *), int (*leave)(PyObject *))
 {
 	static unsigned long long loads_seen;

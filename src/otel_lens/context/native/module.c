@@ -8,7 +8,8 @@
 
 enum { WIPE_ON_FORK = 18 }; /* MADV_WIPEONFORK, from Linux 4.14 */
 
-/* `_Fork` and `clone` run no fork handlers, but the kernel clears this in the child. */
+/* Points to a flag that the kernel clears in a child. It reveals forks by `_Fork` and `clone`, which
+ * run no fork handlers. */
 static bool *same_process;
 
 static void forked(void)
@@ -18,6 +19,7 @@ static void forked(void)
 	threads_forked();
 }
 
+/* Resets the publisher's state if this process is a child that ran no fork handlers. */
 void notice_fork(void)
 {
 	if (!*same_process)
@@ -39,6 +41,7 @@ static void finalized(void)
 	sdk.interpreter = NULL;
 }
 
+/* Returns None if `done`, and otherwise raises RuntimeError. */
 static PyObject *require(bool done, const char *what)
 {
 	return done ? none() : PyErr_Format(PyExc_RuntimeError, "cannot %s in this interpreter", what);
@@ -48,8 +51,8 @@ static PyObject *py_start(PyObject *module, PyObject *args)
 {
 	struct sdk given = {.interpreter = PyInterpreterState_Get()};
 	PyObject *set, *reset, *run;
-	if (!parse(args, "OOOOOOOO", &given.variable, &given.span_key, &given.span_type,
-		   &given.non_recording_type, &given.ending, &set, &reset, &run))
+	if (!parse(args, "OOOOOOOO", &given.variable, &given.span_key, &given.span_type, &given.non_recording_type,
+	           &given.ending, &set, &reset, &run))
 		return NULL;
 	if (sdk.variable)
 		return require(false, "publish a second time");
@@ -88,9 +91,9 @@ static PyObject *py_refresh(PyObject *module, PyObject *unused)
 	return none();
 }
 
-static PyObject *py_rest(PyObject *module, PyObject *resting)
+static PyObject *py_set_idle(PyObject *module, PyObject *idle)
 {
-	rest(PyObject_IsTrue(resting));
+	set_idle(PyObject_IsTrue(idle));
 	return none();
 }
 
@@ -104,9 +107,9 @@ static PyObject *py_starting(PyObject *module, PyObject *const *args, ssize_t co
 
 static PyObject *py_ending(PyObject *module, PyObject *const *args, ssize_t count)
 {
-	bool barred = count == 3 && active() && span_ending(args[0], args[1], args[2] != Py_None);
+	bool added_to_ending = count == 3 && active() && span_ending(args[0], args[1], args[2] != Py_None);
 	PyErr_Clear();
-	return PyBool_FromLong(barred);
+	return PyBool_FromLong(added_to_ending);
 }
 
 static PyObject *py_follow_loops(PyObject *module, PyObject *set_running_loop)
@@ -133,7 +136,7 @@ EXPORT PyObject *PyInit_native(void)
 		{"stop", py_stop, METH_NOARGS},
 		{"describe", py_describe, METH_VARARGS},
 		{"refresh", py_refresh, METH_NOARGS},
-		{"rest", py_rest, METH_O},
+		{"set_idle", py_set_idle, METH_O},
 		{"starting", py_starting, METH_FASTCALL},
 		{"ending", py_ending, METH_FASTCALL},
 		{"follow_loops", py_follow_loops, METH_O},

@@ -1,4 +1,4 @@
-/* What a process has one of: its process context (OTEP 4719) and its span log.
+/* Creates and writes the process context (OTEP 4719) and the span log. A process has one of each.
  *
  * A forked child inherits neither mapping. It makes its own at first need, because servers written
  * in C fork without running Python's fork handlers. */
@@ -81,7 +81,8 @@ static void map_context(void)
 		*context = (struct process_context){.signature = CONTEXT_NAME, .version = 2};
 }
 
-/* The descriptor stays open: /proc/PID/fd asks less privilege of a reader than /proc/PID/map_files. */
+/* Creates the span log. Its descriptor stays open, because a reader needs less privilege for
+ * /proc/PID/fd than for /proc/PID/map_files. */
 static void map_ring(void)
 {
 	int fd = create_memfd(SPAN_LOG_NAME, LOG_SIZE);
@@ -103,7 +104,8 @@ static void map_ring(void)
 	memcpy(ring->magic, SPAN_LOG_MAGIC, sizeof ring->magic);
 }
 
-/* The connection waits in the listener's backlog and keeps the ring alive, however soon we exit. */
+/* Sends the log's descriptor to the agent's socket, if one was named. The connection waits in the
+ * listener's backlog and keeps the log alive, however soon we exit. */
 static void hand_over(void)
 {
 	size_t length = strlen(handover.sun_path + 1);
@@ -129,6 +131,8 @@ static void hand_over(void)
 	close(peer);
 }
 
+/* Publishes the current payload and service name. `published` is 0 during the update, so that readers
+ * can detect it. */
 static void write_description(void)
 {
 	if (ring)
@@ -145,7 +149,8 @@ static void write_description(void)
 	prctl(PR_SET_VMA, PR_SET_VMA_ANON_NAME, context, sizeof *context, CONTEXT_NAME);
 }
 
-/* Publishes this process if that is still to do. NULL if it can have no log. */
+/* Returns the span log, or NULL if none could be made. The first call in a process makes the log and
+ * the process context. */
 struct span_log *process_log(void)
 {
 	if (!mapped) {
@@ -159,6 +164,7 @@ struct span_log *process_log(void)
 	return ring;
 }
 
+/* Keeps a copy of the payload and both names, and publishes them. Returns false if out of memory. */
 bool process_describe(const char *bytes, size_t size, const char *name, const char *socket_name)
 {
 	char *previous = payload, *copy = malloc(size);
@@ -175,6 +181,7 @@ bool process_describe(const char *bytes, size_t size, const char *name, const ch
 	return true;
 }
 
+/* Forgets the parent's log and context, in a forked child. */
 void process_forked(void)
 {
 	/* The application may have closed the descriptor, and opened a file of its own in its place. */
@@ -188,6 +195,7 @@ void process_forked(void)
 	generation++;
 }
 
+/* Fills in the record's sequence, tag and time, makes its ids big-endian, and appends it to the log. */
 void log_append(enum span_log_kind kind, unsigned flags, uint32_t tid, struct span_log_record record)
 {
 	struct span_log *log = process_log();

@@ -13,9 +13,9 @@ struct span {
 	bool logged; /* sampled, and started by this process's SDK */
 };
 
-/* The objects of the application's OpenTelemetry. */
+/* The objects of the application's OpenTelemetry SDK that the publisher needs. */
 struct sdk {
-	void *interpreter; /* the one that they belong to; NULL while nothing is published */
+	void *interpreter; /* that owns these objects; NULL while nothing is published */
 	PyObject *variable, *span_key, *span_type, *non_recording_type;
 	PyObject *ending; /* the set of spans that are inside end() */
 };
@@ -39,16 +39,16 @@ void threads_withdraw(uint64_t span_id);
 void threads_withdraw_all(void);
 void threads_forked(void);
 
-/* spans.c: from the SDK's objects to the two above */
+/* spans.c: reads the SDK's spans, for the span log and the thread context */
 extern struct sdk sdk;
 void spans_init(void);
-void publish_current(bool resting);
+void publish_current(bool idle);
 void span_starting(PyObject *span, PyObject *time, bool explicit_time);
 bool span_ending(PyObject *span, PyObject *time, bool explicit_time);
 
 /* switches.c: the moments when a thread's context changes */
 void refresh(void);
-void rest(bool resting);
+void set_idle(bool idle);
 bool follow_contexts(PyObject *set, PyObject *reset, PyObject *run);
 bool follow_loops(PyObject *set_running_loop);
 bool follow_eager_tasks(PyObject *task_type, PyObject *task_init);
@@ -58,6 +58,7 @@ bool trace_greenlets(void);
 /* imports.c */
 void redirect_context_calls(int (*enter)(PyObject *), int (*leave)(PyObject *));
 
+/* Returns whether the calling interpreter is the one that publishes. It also catches up with a fork. */
 static inline bool active(void)
 {
 	if (sdk.interpreter != PyInterpreterState_Get())

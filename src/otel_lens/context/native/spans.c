@@ -10,7 +10,7 @@ struct sdk sdk;
 
 /* Spans that are open, by their SpanContext. A miss reads the span. */
 static struct cached {
-	PyObject *context; /* owned, so that the address cannot come to mean another */
+	PyObject *context; /* a strong reference, so that its address cannot be reused */
 	unsigned long generation;
 	struct span span;
 } cache[1 << CACHE_BITS];
@@ -48,6 +48,7 @@ static bool is_unset(PyObject *span, PyObject *name)
 	return value == Py_None;
 }
 
+/* Returns a span object's ids and flags, or zeros if they are missing or invalid. */
 static struct span identify(PyObject *object)
 {
 	struct span span = {0};
@@ -83,7 +84,8 @@ static void cache_store(struct cached *entry, struct cached value)
 	Py_DecRef(evicted);
 }
 
-/* Zeros unless the span is open. With `last`, it is about to end, and leaves the cache. */
+/* Returns an SDK span's ids and flags, or zeros unless it is open. `last` says that the span is about
+ * to end, and removes it from the cache. */
 static struct span read_recording(PyObject *object, bool last)
 {
 	struct span span = {0};
@@ -105,6 +107,7 @@ static struct span read_recording(PyObject *object, bool last)
 	return span;
 }
 
+/* Returns the span in this thread's current context, or zeros if there is none to publish. */
 static struct span current(void)
 {
 	struct span span = {0};
@@ -120,9 +123,10 @@ static struct span current(void)
 	return span;
 }
 
-void publish_current(bool resting)
+/* Publishes this thread's current span, or none if the thread is idle. A pending exception is kept. */
+void publish_current(bool idle)
 {
-	if (resting) {
+	if (idle) {
 		thread_publish(&(struct span){0});
 		return;
 	}
@@ -137,6 +141,7 @@ void publish_current(bool resting)
 	PyErr_Restore(type, value, traceback);
 }
 
+/* Logs the start or end of a sampled span. `given` says that the application supplied `time`. */
 static void log_span(enum span_log_kind kind, PyObject *object, struct span span, PyObject *time, bool given)
 {
 	if (!(span.flags & SAMPLED))
@@ -177,7 +182,8 @@ void span_starting(PyObject *object, PyObject *time, bool explicit_time)
 	log_span(SPAN_LOG_START, object, read_recording(object, false), time, explicit_time);
 }
 
-/* True if the span was put in `sdk.ending`, which bars it until the SDK has noted the end itself. */
+/* Logs a span's end, and clears it from every thread. Returns true if it put the span in `sdk.ending`,
+ * which keeps it from being published again until the SDK has recorded the end itself. */
 bool span_ending(PyObject *object, PyObject *time, bool explicit_time)
 {
 	struct span span = read_recording(object, true);

@@ -15,39 +15,40 @@ static PyObject *(*context_run)(PyObject *, PyObject *const *, ssize_t, PyObject
 static int (*task_init)(PyObject *, PyObject *, PyObject *);
 static PyObject *greenlet_settrace;
 
-/* An event loop or a pool's worker rests between jobs, and then works for no span, whatever its own
- * context holds. The pointers are only compared. */
+/* An event loop or a pool's worker is idle between jobs. It then works for no span, whatever its own
+ * context holds. The pointers are only compared, never followed. */
 static __thread struct {
-	bool resting, traces_greenlets;
-	PyObject *job;           /* the context whose entry ended the rest */
-	PyObject *latest, *home; /* with a watcher: the current context, and the one to rest in */
+	bool idle, traces_greenlets;
+	PyObject *job;                   /* the context whose entry ended the idle time */
+	PyObject *latest, *idle_context; /* with a watcher: the current context, and the one to idle in */
 } local;
 
+/* Publishes this thread's span again, after its context may have changed. */
 void refresh(void)
 {
 	if (active())
-		publish_current(local.resting);
+		publish_current(local.idle);
 }
 
-void rest(bool resting)
+void set_idle(bool idle)
 {
-	local.job = local.home = NULL;
-	if (resting && PyContext_AddWatcher) {
+	local.job = local.idle_context = NULL;
+	if (idle && PyContext_AddWatcher) {
 		/* Only a switch makes the watcher name the context that we are in. */
 		PyObject *scratch = PyContext_CopyCurrent();
 		if (!scratch || PyContext_Enter(scratch) < 0 || PyContext_Exit(scratch) < 0)
 			PyErr_Clear();
 		Py_DecRef(scratch);
-		local.home = local.latest;
+		local.idle_context = local.latest;
 	}
-	local.resting = resting;
+	local.idle = idle;
 	refresh();
 }
 
 static int on_switch(int event, PyObject *context)
 {
 	local.latest = context;
-	local.resting = context == local.home;
+	local.idle = context == local.idle_context;
 	refresh();
 	return 0;
 }
@@ -56,8 +57,8 @@ static int on_enter(PyObject *context)
 {
 	if (PyContext_Enter(context) < 0)
 		return -1;
-	if (local.resting) {
-		local.resting = false;
+	if (local.idle) {
+		local.idle = false;
 		local.job = context;
 	}
 	refresh();
@@ -67,7 +68,7 @@ static int on_enter(PyObject *context)
 static void after_exit(PyObject *context)
 {
 	if (context == local.job) {
-		local.resting = true;
+		local.idle = true;
 		local.job = NULL;
 	}
 	refresh();
@@ -81,7 +82,8 @@ static int on_leave(PyObject *context)
 	return 0;
 }
 
-/* Steps in to read the span and out again, so that the call itself, errors included, is Python's own. */
+/* Wraps Context.run. It enters the context only to read the span, and leaves it again, so that the call
+ * itself, errors included, is Python's own. */
 static PyObject *on_run(PyObject *context, PyObject *const *args, ssize_t count, PyObject *names)
 {
 	if (on_enter(context) < 0) {
@@ -110,14 +112,15 @@ static PyObject *on_reset(PyObject *variable, PyObject *token)
 	return result;
 }
 
-/* A loop whose switches we cannot see never leaves its rest, so it publishes nothing. */
+/* A running loop makes its thread idle. If we cannot see the loop's switches, the thread stays idle and
+ * publishes nothing. */
 static PyObject *on_set_running_loop(PyObject *module, PyObject *loop)
 {
 	PyObject *result = set_running_loop(module, loop);
 	if (result && active()) {
 		if (!PyContext_AddWatcher)
 			redirect_context_calls(on_enter, on_leave);
-		rest(loop != Py_None);
+		set_idle(loop != Py_None);
 	}
 	return result;
 }
@@ -149,7 +152,8 @@ static PyObject *set_greenlet_tracer(PyObject *earlier_tracer)
 	return replaced;
 }
 
-/* A greenlet tracer belongs to one thread. True if this call tried to install ours. */
+/* Installs our greenlet tracer on this thread, as each thread needs its own. Returns true if this call
+ * tried to. */
 bool trace_greenlets(void)
 {
 	if (!greenlet_settrace || local.traces_greenlets)
@@ -170,6 +174,8 @@ void follow_greenlets(PyObject *settrace)
 	refresh();
 }
 
+/* Replaces a built-in function's C pointer with `wrapper`, and saves the old one in `*original`.
+ * Returns false if the function does not have the expected form. */
 static bool wrap(PyObject *builtin, int flags, void *wrapper, void *original)
 {
 	if (builtin->type != &PyCFunction_Type)

@@ -1,4 +1,5 @@
-/* Each thread's record of its current span (OTEP 4947). The pointer stays put, and `valid` guards updates. */
+/* Each thread's record of its current span (OTEP 4947). The record is updated in place, and `valid` is
+ * 0 meanwhile. */
 #include <endian.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
@@ -38,6 +39,7 @@ uint32_t thread_id(void)
 	return tid;
 }
 
+/* Writes a thread's record, and logs the switch if the old or the new span is a logged one. */
 static void store(struct thread *thread, const struct span *span)
 {
 	thread->record.valid = 0;
@@ -55,7 +57,8 @@ static void store(struct thread *thread, const struct span *span)
 	thread->span = *span;
 }
 
-/* Runs when Python drops a thread's state. After a fork and at exit, another thread does that. */
+/* Clears a thread's record when Python drops the thread's state, and frees it. After a fork and at exit
+ * this runs on another thread, and only clears it. */
 static void retire(PyObject *capsule)
 {
 	struct thread *thread = PyCapsule_GetPointer(capsule, NULL);
@@ -71,7 +74,9 @@ static void retire(PyObject *capsule)
 	free(thread);
 }
 
-static bool enrol(void)
+/* Gives this thread a record, which lasts as long as its Python thread state. Returns false on
+ * failure. */
+static bool register_thread(void)
 {
 	/* Finalizers still run after `retire`, and nothing would free a record made for them. */
 	uint64_t state_id = PyThreadState_GetID(PyThreadState_Get());
@@ -102,9 +107,10 @@ bool thread_is_ready(void)
 	return announced && otel_thread_ctx_v1;
 }
 
+/* Makes this thread ready to publish, and tells the agent's uprobe once. Returns false on failure. */
 bool thread_prepare(void)
 {
-	if (!otel_thread_ctx_v1 && !enrol())
+	if (!otel_thread_ctx_v1 && !register_thread())
 		return false;
 	otel_thread_ctx_v1->tid = thread_id();
 	if (!announced)
@@ -123,7 +129,8 @@ void thread_publish(const struct span *span)
 		store(thread, span);
 }
 
-/* The format lets only the owner write a record. This clears one byte, which no reader can see torn. */
+/* Clears a span from every thread that has it. The format lets only a record's own thread write to it,
+ * but this changes one byte, which no reader can see torn. */
 void threads_withdraw(uint64_t span_id)
 {
 	for (struct thread *thread = threads; thread; thread = thread->next)

@@ -1,4 +1,4 @@
-"""OTLP JSON requests as records. What other instrumentation wrote is passed over."""
+"""Decodes OTLP JSON requests into records. Data from other instrumentation scopes is skipped."""
 
 import logging
 import operator
@@ -21,8 +21,9 @@ from otel_lens.semconv.resource import SERVICE_INSTANCE_ID, SERVICE_NAME
 
 log = logging.getLogger(__name__)
 
-#: Running totals remembered at once: more than one agent ever has.
+#: How many series' running totals are remembered. It is more than one agent ever has at once.
 SERIES = 40_000
+#: A larger resource is not cached, which bounds the cache's memory.
 _USUAL_RESOURCE_BYTES = 4096
 
 #: The time of a series' latest point, and its running total then.
@@ -62,6 +63,7 @@ def _nanoseconds(seconds: float) -> int:
 
 
 def _spans(spans: Iterable[schema.OtlpSpan], workload: Workload) -> Iterator[Record]:
+    """Yields a `Verdict` for each span that has a verdict event, and an `Interval` for any other."""
     owners: dict[tuple[int | None, str | None], Owner] = {}
     unhex = bytes.fromhex
     for span in spans:
@@ -90,6 +92,7 @@ def _spans(spans: Iterable[schema.OtlpSpan], workload: Workload) -> Iterator[Rec
 
 
 def _value(metric: Metric, point: schema.DataPoint) -> int | float | Totals | None:
+    """Returns a data point's value, or None if it is out of range or has other buckets than ours."""
     if metric.instrument != "histogram":
         number = point.as_double if point.as_int is None else point.as_int
         return number if number is not None and abs(number) <= 2**63 else None
@@ -100,7 +103,7 @@ def _value(metric: Metric, point: schema.DataPoint) -> int | float | Totals | No
 
 
 def _increase(now: int | float | Totals, before: Any) -> int | float | Totals | None:
-    """None if there is none, as when a point is repeated or out of order."""
+    """Returns how much a running total grew, or None if it did not: the point is repeated or out of order."""
     if not isinstance(now, Totals):
         return now - before if now > before else None
     if now.count <= before.count:
@@ -114,6 +117,8 @@ def _increase(now: int | float | Totals, before: Any) -> int | float | Totals | 
 
 
 class RecordingDecoder:
+    """Decodes the lines of recordings, in order. It remembers running totals, to turn them into deltas."""
+
     def __init__(self) -> None:
         #: The file that is being read, for messages.
         self.name = ""
@@ -125,7 +130,10 @@ class RecordingDecoder:
         self._warned = False
 
     def decode(self, line: str) -> list[Record]:
-        """Raises EOFError for a line that is cut off, and ValueError for any other that is not OTLP."""
+        """Returns the records in one line.
+
+        Raises EOFError for a line that is cut off, and ValueError for any other that is not OTLP.
+        """
         records: list[Record] = []
         try:
             request = schema.request(line)
@@ -143,6 +151,7 @@ class RecordingDecoder:
     def _own_scopes(
         self, entries: Iterable[schema.ResourceItems]
     ) -> Iterator[tuple[Workload, schema.ScopeItems]]:
+        """Yields each scope that otel-lens wrote, with the workload of its resource."""
         for entry in entries:
             for scoped in entry.scope_spans or entry.scope_metrics or ():
                 if not scoped.scope or scoped.scope.name != SCOPE_NAME:
@@ -153,7 +162,7 @@ class RecordingDecoder:
                 yield parse(bytes(entry.resource)), scoped
 
     def _begin(self, scope_attributes: dict[str, Any]) -> None:
-        """A recording, or a part of one, owes nothing to what was read before it."""
+        """Handles the first line of a recording or part: checks the format, and forgets earlier totals."""
         if (version := scope_attributes[FORMAT_VERSION]) > FORMAT:
             raise LensError(
                 f"{self.name} is in recording format {version}, which is newer than this release",
@@ -163,6 +172,7 @@ class RecordingDecoder:
         self._forgotten_ns, self._baseline_ns = 0, scope_attributes.get(BASELINE_TIME)
 
     def _points(self, metric: Metric, data: schema.MetricData, workload: Workload) -> Iterator[Point]:
+        """Yields a metric's points as deltas, without the baseline that a rotated part repeats."""
         running = metric.instrument in ("counter", "histogram") and data.aggregation_temporality != DELTA
         for encoded in data.data_points or ():
             if (value := _value(metric, encoded)) is not None:
@@ -172,7 +182,10 @@ class RecordingDecoder:
                     yield point
 
     def _make_delta(self, point: Point) -> bool:
-        """Turns a running total into what it gained. False if it gained nothing."""
+        """Turns a point's running total into its increase, in place. Returns False if it is to be skipped.
+
+        It is skipped if it did not grow, or if its series may have been counted before and then evicted.
+        """
         key = (
             point.workload.instance_id,
             point.metric.name,

@@ -1,4 +1,4 @@
-"""The folder of recordings, one a job. One thread does all of the writing, as the folder may be on NFS."""
+"""Writes one recording for each Slurm job into a folder."""
 
 import contextlib
 import errno
@@ -25,7 +25,7 @@ from otel_lens.model.text import printable
 log = logging.getLogger(__name__)
 
 QUEUE_BYTES = 32 * 2**20
-#: A job's files on one host: it may be requeued, or outlive the agent.
+#: The most files for one job on one host. It gets a new one if it is requeued, or the agent restarts.
 MAX_FILES = 1000
 
 _NOBODY = 65534
@@ -41,12 +41,15 @@ class _JobFile:
 
 
 class JobsFolder:
-    """Only the constructor raises, with LensError, and only `close` waits."""
+    """Queues requests for jobs' files. One thread of its own writes them, as the folder may be on NFS.
+
+    Only the constructor raises, with LensError, and only `close` blocks.
+    """
 
     def __init__(self, path: Path) -> None:
         self._name = printable(str(path))
         self._files: dict[Job, _JobFile] = {}
-        #: A job with None has ended, and None alone ends the thread.
+        #: (job, None) closes that job's file, and None alone ends the thread.
         self._queue: queue.SimpleQueue[tuple[Job, EncodedRequest | None] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._queued_bytes = 0
@@ -64,7 +67,7 @@ class JobsFolder:
         self._thread.start()
 
     def put(self, job: Job, request: EncodedRequest) -> None:
-        """A queue that is half full takes only what is precious."""
+        """Queues a request for a job's file. Once half full, the queue takes only those of high priority."""
         with self._lock:
             if self._queued_bytes >= QUEUE_BYTES // (1 if request.high_priority else 2):
                 self._lost["job_queue_full"] += request.items
@@ -73,21 +76,24 @@ class JobsFolder:
         self._queue.put((job, request))
 
     def end(self, job: Job) -> None:
+        """Closes the job's file once its queued requests are written."""
         self._queue.put((job, None))
 
     def take_losses(self) -> Counter[str]:
-        """Spans and points lost since the last call, by reason."""
+        """Returns how many spans and points were lost since the last call, by reason."""
         with self._lock:
             lost, self._lost = self._lost, Counter()
         return lost
 
     def close(self, timeout_s: float) -> None:
+        """Waits for the queue to be written, for `timeout_s` at most."""
         self._queue.put(None)
         self._thread.join(timeout_s)
         if self._thread.is_alive():
             log.warning("%s is too slow, so the last lines of some jobs' recordings are missing.", self._name)
 
     def _check_folder(self) -> None:
+        """Raises unless others cannot write to the folder, and its files can be given to a job's owner."""
         folder = os.fstat(self._folder)
         if folder.st_uid not in (0, os.geteuid()) or folder.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             raise LensError(
@@ -108,7 +114,7 @@ class JobsFolder:
             os.unlink(name, dir_fd=self._folder)
 
     def _create(self, name: str) -> int:
-        """Never through a link, and never a file that exists."""
+        """Creates a file and returns its descriptor. It never follows a link or opens an existing file."""
         return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600, dir_fd=self._folder)
 
     def _open(self, job: Job) -> _JobFile:
@@ -152,7 +158,7 @@ class JobsFolder:
 
 
 def _grant_access(fd: int, uid: int) -> None:
-    """Makes the file that user's. Without the right to, lets that one user read it."""
+    """Makes that user the file's owner. If that is not permitted, lets the user read it through an ACL."""
     try:
         os.fchown(fd, uid, -1)
     except PermissionError:

@@ -1,4 +1,4 @@
-"""A progress bar while a large recording is read."""
+"""Shows a progress bar while large recordings are read."""
 
 import contextlib
 import sys
@@ -8,14 +8,14 @@ from pathlib import Path
 from otel_lens.export.recording.reader import read
 from otel_lens.model.records import Record
 
-#: About half a second's worth.
+#: Less than this is read in about half a second, and gets no bar.
 LARGE_BYTES = 16 * 10**6
 
 
 def read_showing_progress(paths: Sequence[Path]) -> Iterator[Record]:
-    """As `read`. The bar is on stderr, only if that is a terminal, and leaves nothing behind."""
+    """Works like `read`, with a temporary progress bar on stderr if that is a terminal."""
     total = 0
-    with contextlib.suppress(OSError):  # `read` explains it
+    with contextlib.suppress(OSError):  # `read` reports the error
         total = sum(path.stat().st_size for path in paths)
     if total < LARGE_BYTES or not (sys.stderr and sys.stderr.isatty()):
         yield from read(*paths)

@@ -1,4 +1,4 @@
-"""A recording's lines."""
+"""Reads recordings line by line, and explains what is wrong with a file that is not one."""
 
 import codecs
 import logging
@@ -27,16 +27,15 @@ _OTHER_FORMATS = {
 
 
 def read(*paths: Path, advance: Callable[[int], object] = lambda _: None) -> Iterator[Record]:
-    """The records that the agent's listener saw, one line in memory at a time. Raises LensError.
+    """Yields the records in the files, as the agent's listener saw them. Raises LensError for a bad file.
 
-    `advance` is told the bytes of each line.
+    Only one line is in memory at a time. `advance` is called with the size of each line in bytes.
     """
     # Imported here so that the agent, which only writes, never loads msgspec.
     from otel_lens.export.recording.decoder import RecordingDecoder
 
-    decoder = (
-        RecordingDecoder()
-    )  # One for all: in a Collector's files, running totals go on from the one before.
+    # The files share one decoder, because a Collector continues running totals from one file to the next.
+    decoder = RecordingDecoder()
     for path in paths:
         decoder.name = printable(str(path))
         try:
@@ -49,6 +48,7 @@ def read(*paths: Path, advance: Callable[[int], object] = lambda _: None) -> Ite
 def _records(
     file: BinaryIO, decoder: "RecordingDecoder", advance: Callable[[int], object]
 ) -> Iterator[Record]:
+    """Yields one file's records. A last line that is cut off gives a warning; other damage raises."""
     name, requests = decoder.name, 0
     for number, line in _lines(file, name):
         advance(len(line))
@@ -68,6 +68,7 @@ def _records(
 
 
 def _lines(file: BinaryIO, name: str) -> Iterator[tuple[int, bytes]]:
+    """Yields each line that is not blank, with its number. Raises for a known other format or a huge line."""
     for number, line in enumerate(iter(lambda: file.readline(LINE_BYTES + 1), b""), 1):
         for magic, (cause, remedy) in _OTHER_FORMATS.items() if number == 1 else ():
             if line.startswith(magic):
@@ -82,6 +83,7 @@ def _lines(file: BinaryIO, name: str) -> Iterator[tuple[int, bytes]]:
 
 
 def _damaged(name: str, number: int, requests: int) -> LensError:
+    """Returns the error for a bad line. With no good `requests` before it, the file is no recording."""
     if requests:
         return LensError(
             f"Line {number} of {name} is not OTLP JSON", "Remove that line, or copy the file again"

@@ -1,4 +1,4 @@
-"""As much of OTLP JSON as a report needs. Decoding into types is three times as fast as into dicts."""
+"""The parts of OTLP JSON that a report needs. Decoding into types is three times as fast as into dicts."""
 
 import re
 from typing import Annotated
@@ -71,6 +71,8 @@ class DataPoint(_Message):
 
 
 class MetricData(_Message):
+    """A Sum, Histogram or Gauge message."""
+
     data_points: list[DataPoint] | None = None
     aggregation_temporality: int = 0
 
@@ -83,7 +85,7 @@ class OtlpMetric(_Message):
 
 
 class ScopeItems(_Message):
-    """Its items are decoded only if the scope is ours."""
+    """A ScopeSpans or ScopeMetrics message. Its items stay undecoded until the scope is known to be ours."""
 
     scope: Named | None = None
     spans: Raw = Raw(b"null")
@@ -91,12 +93,16 @@ class ScopeItems(_Message):
 
 
 class ResourceItems(_Message):
+    """A ResourceSpans or ResourceMetrics message."""
+
     resource: Raw = Raw(b"null")
     scope_spans: list[ScopeItems] | None = None
     scope_metrics: list[ScopeItems] | None = None
 
 
 class OtlpRequest(_Message):
+    """An export request. Logs and profiles are listed so that their lines are skipped, not refused."""
+
     resource_spans: list[ResourceItems] | None = None
     resource_metrics: list[ResourceItems] | None = None
     resource_logs: Raw = Raw()

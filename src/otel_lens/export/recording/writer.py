@@ -1,4 +1,4 @@
-"""The file behind `--output`, and its older parts."""
+"""Writes the file of `--output`, and rotates it."""
 
 import contextlib
 import fcntl
@@ -16,11 +16,11 @@ log = logging.getLogger(__name__)
 
 
 class PartHeader(bytes):
-    """A line that begins the next part."""
+    """A line that begins the next part. `Writer` rotates the file before it writes one."""
 
 
 def append(fd: int, lines: bytes, length: int) -> None:
-    """To a file of that length: all of them, or none and an OSError."""
+    """Appends all of `lines` to a file that is `length` long, or else none of them and raises OSError."""
     try:
         rest = memoryview(lines)
         while rest:
@@ -32,11 +32,14 @@ def append(fd: int, lines: bytes, length: int) -> None:
 
 
 class Writer:
-    """Opens the file at once, but leaves what it holds until there is a line to write. Then that becomes
-    an older part if `rotating`, and is replaced if not."""
+    """A `Transport` that appends to a file, and keeps `keep` older parts of it.
+
+    The file is opened at once, but keeps its old contents until there is a line to write. They then become an
+    older part if `rotating`, and are discarded if not.
+    """
 
     def __init__(self, path: Path, keep: int = 0, *, rotating: bool = False) -> None:
-        self._path = Path(os.path.realpath(path))  # A link is not what rotation should rename.
+        self._path = Path(os.path.realpath(path))  # Rotation should rename a link's target, not the link.
         self._name = printable(str(path))
         self._keep, self._rotating = keep, rotating
         self._created = not os.path.lexists(path)
@@ -78,6 +81,7 @@ class Writer:
             ) from None
 
     def close(self) -> None:
+        """Closes the file, and removes it if it was created here and never written."""
         with contextlib.suppress(OSError):
             if self._created and self._length is None:
                 with invoker.acting():
@@ -86,17 +90,18 @@ class Writer:
             os.close(self._fd)
 
     def _prepare_first_write(self) -> None:
+        """Rotates or discards the file's old contents, and makes it private to its owner."""
         if self._rotating and (length := os.fstat(self._fd).st_size):
             self._length = length
             self._rotate()
         else:
             os.ftruncate(self._fd, 0)
-        # It may be someone else's file, open to us.
+        # It may be another user's file that we can write to, but not change the mode of.
         with contextlib.suppress(PermissionError), invoker.acting():
             os.fchmod(self._fd, 0o600)
 
     def _rotate(self) -> None:
-        """FILE becomes FILE.1, which becomes FILE.2. If that fails, the file goes on growing."""
+        """Renames FILE to FILE.1, FILE.1 to FILE.2 and so on. If that fails, the file goes on growing."""
         fresh = self._part("new")
         try:
             with invoker.acting(), contextlib.ExitStack() as on_error:
@@ -121,7 +126,7 @@ class Writer:
             os.close(old)
 
     def _shift(self) -> None:
-        """Moves up only the parts before the first gap, so that a rotation that fails again loses none."""
+        """Renames only the parts before the first gap, so that a rotation that keeps failing loses none."""
         names = [self._path, *map(self._part, range(1, self._keep + 1))]
         gap = next((n for n, name in enumerate(names) if not os.path.lexists(name)), self._keep)
         for number in reversed(range(gap)):
@@ -132,7 +137,7 @@ class Writer:
 
 
 def _lock(fd: int) -> bool:
-    """False if another process holds it."""
+    """Locks the file. Returns False only if another process holds the lock."""
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:  # Cluster file systems are often mounted without locks.

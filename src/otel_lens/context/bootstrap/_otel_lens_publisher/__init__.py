@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def attempt(action: "Callable[..., object]", *args: object) -> None:
-    """Run one of our steps. If it fails, publish nothing more: the alternative may be a wrong span."""
+    """Run one of the publisher's steps. If it fails, stop publishing, rather than risk a wrong span."""
     try:
         action(*args)
     except Exception as error:
@@ -27,7 +27,7 @@ def attempt(action: "Callable[..., object]", *args: object) -> None:
 
 
 class _Loader:
-    """Stands in for a module's loader until the module runs."""
+    """Wraps a module's loader, to call the action that waits for the module once it has run."""
 
     def __init__(self, spec: "ModuleSpec") -> None:
         self._spec = spec
@@ -48,11 +48,13 @@ class _Loader:
 
 
 class _Finder:
+    """An import hook that wraps the loaders of the modules that `when_imported` waits for."""
+
     @staticmethod
     def find_spec(name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         if name not in _waiting or name in _finding:
             return None
-        _finding.add(name)  # Other import hooks ask every finder in turn, as this one does.
+        _finding.add(name)  # Prevents recursion: other import hooks also ask every finder in turn.
         try:
             for finder in sys.meta_path:
                 spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -86,6 +88,7 @@ def _watch_providers(sdk: "ModuleType") -> None:
 
 
 def install() -> None:
+    """Start watching for the import of the OpenTelemetry SDK. Later calls do nothing."""
     global _installed
     if _installed or sys.version_info < (3, 9):
         return

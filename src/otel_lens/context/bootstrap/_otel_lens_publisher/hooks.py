@@ -1,4 +1,4 @@
-"""Connects the native half to the SDK, and to the libraries that move work between spans."""
+"""Connects the native library to the SDK, and to the libraries that switch a thread between spans."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from . import native, when_imported
 
 
 def start(sdk: Any, describe_process: Callable[[], None]) -> None:
+    """Begin publishing: hook the SDK now, and asyncio, thread pools and greenlet once they are imported."""
     variable = getattr(sdk.context_api._RUNTIME_CONTEXT, "_current_context", None)
     if not isinstance(variable, contextvars.ContextVar):
         raise RuntimeError("OTEL_PYTHON_CONTEXT names a context that does not use contextvars")
@@ -36,7 +37,7 @@ def _follow_spans(sdk: Any, ending: set[Any]) -> None:
         raise RuntimeError("opentelemetry-sdk is too old")
     sdk_start, sdk_end = sdk.Span.start, sdk.Span.end
 
-    # `more` is for later SDKs. Calls that spread it are slow, so the usual call does not.
+    # `more` takes any arguments that later SDKs add. A call with `**` is slow, so the usual case avoids it.
     @functools.wraps(sdk_start)
     def start(self: Any, start_time: int | None = None, parent_context: Any = None, **more: Any) -> Any:
         time = sdk.time_ns() if start_time is None else start_time
@@ -48,11 +49,11 @@ def _follow_spans(sdk: Any, ending: set[Any]) -> None:
     @functools.wraps(sdk_end)
     def end(self: Any, end_time: int | None = None, **more: Any) -> Any:
         time = sdk.time_ns() if end_time is None else end_time
-        barred = native.ending(self, time, end_time)
+        added_to_ending = native.ending(self, time, end_time)
         try:
             return sdk_end(self, time, **more) if more else sdk_end(self, time)
         finally:
-            if barred:
+            if added_to_ending:
                 ending.discard(self)
 
     sdk.Span.start, sdk.Span.end = start, end
@@ -60,35 +61,39 @@ def _follow_spans(sdk: Any, ending: set[Any]) -> None:
 
 
 def _follow_asyncio(asyncio: Any) -> None:
+    """Hook event loops, so that a loop has no span between callbacks, and hook eager tasks."""
     accelerator = sys.modules["_asyncio"]
     native.follow_loops(accelerator._set_running_loop)
     if (3, 12) <= sys.version_info < (3, 14):
         native.follow_eager_tasks(accelerator.Task, accelerator.Task.__init__)
     if loop := asyncio._get_running_loop():
-        # The end of the callback that we are in goes unseen. Make the loop run another before it waits.
+        # We are inside a callback whose end will not be seen. Make the loop run another before it waits.
         loop.call_soon(native.refresh)
 
 
 def _follow_pools(pools: Any) -> None:
-    """Instrumentation of `threading` leaves a worker with the span that happened to spawn it."""
+    """Mark a `ThreadPoolExecutor` worker as idle between jobs, so that it has no span then.
+
+    Otherwise instrumentation of `threading` would leave it with the span that happened to spawn it.
+    """
     pool_worker, pool_run = pools._worker, pools._WorkItem.run
 
-    def rest(resting: bool) -> None:
+    def set_idle(idle: bool) -> None:
         # Once gevent has patched `threading`, a worker is one greenlet among many on its thread.
         if isinstance(pools.threading.get_ident, BuiltinFunctionType):
-            native.rest(resting)
+            native.set_idle(idle)
 
     @functools.wraps(pool_worker)
     def worker(*args: Any, **kwargs: Any) -> Any:
-        rest(True)
+        set_idle(True)
         return pool_worker(*args, **kwargs)
 
     @functools.wraps(pool_run)
     def run(*args: Any, **kwargs: Any) -> Any:
-        rest(False)
+        set_idle(False)
         try:
             return pool_run(*args, **kwargs)
         finally:
-            rest(True)
+            set_idle(True)
 
     pools._worker, pools._WorkItem.run = worker, run

@@ -16,21 +16,31 @@ def start(
     """Publish the span in `variable` from now on. The last three are the built-ins to wrap."""
 
 def stop() -> None:
-    """Withdraw every thread's span, for good."""
+    """Clear every thread's span, and publish nothing more."""
 
 def describe(payload: bytes, service_name: bytes, handover: bytes, /) -> None:
-    """Publish or update the process context."""
+    """Publish or update the process context. `handover` names the socket to send the span log to."""
 
 def refresh() -> None:
     """Publish this process if it is newly forked, and this thread's span."""
 
-def rest(resting: bool, /) -> None:
-    """While a thread rests it has no span, except in a context that it enters."""
+def set_idle(idle: bool, /) -> None:
+    """Mark this thread as idle or busy. An idle thread has a span only in a context that it enters."""
 
-def starting(span: object, time: int, given_time: int | None, /) -> None: ...
+def starting(span: object, time: int, given_time: int | None, /) -> None:
+    """Log a span's start. `given_time` is the time that the application passed, if any."""
+
 def ending(span: object, time: int, given_time: int | None, /) -> bool:
-    """Withdraw the span from every thread. If true, it was added to the set `ending`."""
+    """Log a span's end, and clear it from every thread.
 
-def follow_loops(set_running_loop: Callable[..., Any], /) -> None: ...
-def follow_eager_tasks(task_type: type, task_init: object, /) -> None: ...
-def follow_greenlets(settrace: Callable[..., Any], /) -> None: ...
+    Returns whether the span was added to the set `ending`, from which the caller must then remove it.
+    """
+
+def follow_loops(set_running_loop: Callable[..., Any], /) -> None:
+    """Wrap `_asyncio._set_running_loop`, to learn when a thread starts or stops running a loop."""
+
+def follow_eager_tasks(task_type: type, task_init: object, /) -> None:
+    """Wrap the constructor of `asyncio.Task`, inside which an eager task takes its first step."""
+
+def follow_greenlets(settrace: Callable[..., Any], /) -> None:
+    """Follow greenlet switches, by calling `greenlet.settrace` on each thread that has a span."""

@@ -1,4 +1,4 @@
-"""The process context's payload, a protobuf `ProcessContext`. The application may have no protobuf."""
+"""Encodes the process context's payload, a `ProcessContext`, by hand: the application may lack protobuf."""
 
 from __future__ import annotations
 
@@ -51,6 +51,7 @@ def _key_value(key: str, value: object) -> bytes:
 
 
 def encode(attributes: Mapping[str, object]) -> bytes:
+    """Return the payload for a resource. Attributes that do not fit are left out; `service.*` go in first."""
     resource = b""
     for key in sorted(attributes, key=lambda key: not key.startswith("service.")):
         entry = _field(1, _key_value(key, attributes[key]))

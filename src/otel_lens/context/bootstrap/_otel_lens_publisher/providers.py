@@ -15,7 +15,7 @@ HANDOVER = "_OTEL_LENS_HANDOVER"
 
 
 class _Providers:
-    """The process is described by the global provider, or else by the first that was made."""
+    """Publishes the resource of the global tracer provider, or else of the first that was made."""
 
     def __init__(self, sdk: Any) -> None:
         self._sdk = sdk
@@ -24,10 +24,12 @@ class _Providers:
         self._payload = b""
 
     def global_provider(self) -> Any:
+        """Return the global tracer provider, or None unless it is the SDK's."""
         provider = self._sdk.trace_api._TRACER_PROVIDER
         return provider if isinstance(provider, self._sdk.TracerProvider) else None
 
     def notice(self, provider: Any) -> None:
+        """Start publishing at the first SDK provider, and bring the published resource up to date."""
         if self._first is None and isinstance(provider, self._sdk.TracerProvider):
             self._first = provider
             _check_process()
@@ -49,7 +51,7 @@ class _Providers:
             native.describe(payload, name, os.fsencode(os.environ.get(HANDOVER, "")))
 
     def notice_after(self, owner: Any, name: str) -> None:
-        """Wrap a function whose first argument is a provider."""
+        """Wrap a function whose first argument is a provider, so that `notice` follows each call."""
         original = getattr(owner, name)
 
         @functools.wraps(original)
@@ -62,6 +64,7 @@ class _Providers:
 
 
 def _check_process() -> None:
+    """Raise RuntimeError if this interpreter is unsupported, or another library publishes already."""
     if sys.implementation.name != "cpython" or "t" in sys.abiflags or hasattr(sys, "getobjects"):
         raise RuntimeError("this is not a standard build of CPython, with the GIL")
     with open("/proc/self/maps", "rb") as maps:
@@ -70,6 +73,7 @@ def _check_process() -> None:
 
 
 def watch(sdk: Any) -> None:
+    """Hook the SDK's module so that every tracer provider is noticed, including one that exists already."""
     providers = _Providers(sdk)
     providers.notice_after(sdk.TracerProvider, "__init__")
     providers.notice_after(sdk.trace_api, "_set_tracer_provider")
@@ -80,4 +84,5 @@ def watch(sdk: Any) -> None:
 
 
 def _any_instance(kind: type) -> Any:
+    """Return any live instance of a class, or None."""
     return next((found for found in gc.get_referrers(kind) if type(found) is kind), None)
