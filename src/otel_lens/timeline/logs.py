@@ -16,7 +16,6 @@ from otel_lens.timeline.waits import NEVER
 MOST_LOGS = 512
 #: Parsed in one tick, from all logs together: so many, and more for each span a second that may be sent.
 MOST_RECORDS, RECORDS_A_SPAN = 20_000, 10
-_PROBE = "time_budget"
 
 
 @dataclass
@@ -51,8 +50,9 @@ class LoggedProcess:
 
 
 class Logs:
-    def __init__(self, shared: Shared, shortest_ns: int) -> None:
-        self._shared, self._shortest_ns = shared, shortest_ns
+    def __init__(self, shared: Shared, probe: str, shortest_ns: int) -> None:
+        """`probe` is the name under which drops are counted."""
+        self._shared, self._probe, self._shortest_ns = shared, probe, shortest_ns
         self._found: deque[tuple[int, SpanLog, int, int]] = deque()
         self._saw_other_library = False
         self._handover: Handover | None = None
@@ -73,7 +73,7 @@ class Logs:
         """For the thread of `Discovery`."""
         try:
             if len(self._found) >= MOST_LOGS:
-                self._shared.losses.add(_PROBE, "span_logs_full")
+                self._shared.losses.add(self._probe, "span_logs_full")
                 return
             announced = self._shared.announcing.is_set() and uses_our_library(pid)
             lead_ns = clock_lead_ns(pid)
@@ -82,7 +82,7 @@ class Logs:
                 self._saw_other_library |= not announced
                 self._found.append((pid, log, 0 if announced else self._correlated_since(pid), lead_ns))
         except SpanLogError as error:
-            self._shared.losses.add(_PROBE, error.reason)
+            self._shared.losses.add(self._probe, error.reason)
 
     def gather(self) -> None:
         """Takes in the logs that have come since the last call, and names their services."""
@@ -112,10 +112,10 @@ class Logs:
                 ledger.watched_since = min(ledger.watched_since, ledger.whole_since)
             ledger.copies_left = copies_left
             for reason, count in process.read(records_left, self._shared.kernel.state.allowance).items():
-                self._shared.losses.add(_PROBE, reason, count)
+                self._shared.losses.add(self._probe, reason, count)
             records_left, copies_left = max(records_left - process.load, 0), ledger.copies_left
         forgotten = make_room([process.ledger for process in self.processes.values()])
-        self._shared.losses.add(_PROBE, "open_spans_full", forgotten)
+        self._shared.losses.add(self._probe, "open_spans_full", forgotten)
 
     def close_finished(self) -> None:
         for inode, process in list(self.processes.items()):
@@ -133,7 +133,7 @@ class Logs:
         for _ in range(MOST_LOGS // span_log.MAX_HANDOVERS):
             handed, dropped = self._handover.receive()
             for reason, count in dropped.items():
-                self._shared.losses.add(_PROBE, reason, count)
+                self._shared.losses.add(self._probe, reason, count)
             if not handed:
                 return
             self._shared.notices.read()  # a process may have arrived only just now
@@ -148,7 +148,7 @@ class Logs:
             log.close()
         elif len(self.processes) >= MOST_LOGS:
             log.close()
-            self._shared.losses.add(_PROBE, "span_logs_full")
+            self._shared.losses.add(self._probe, "span_logs_full")
         else:
             ledger, sieve = (
                 Ledger(self._shortest_ns, 0 if self._handover else since),

@@ -42,7 +42,7 @@ class TimeBudget(Probe):
         self._enabled = settings["time_budget.enabled"] and settings["spans.level"] in ("traced", "all")
         self._attached = self._finishing = False
         self._decoder = WaitDecoder(self.object.layouts.named("budget_part"))
-        self._logs = Logs(shared, settings["time_budget.threshold"])
+        self._logs = Logs(shared, self.name, settings["time_budget.threshold"])
         self._foreign = Foreign(settings["time_budget.threshold"])
         self._shared_work = SharedWork()
         shared.held.callback(self._logs.close)
