@@ -8,9 +8,9 @@ DEMO_PACKAGES := libbpf1
 # None of these brings a daemon with it.
 SYSTEM_PACKAGES := $(DEMO_PACKAGES) bindfs busybox-static crun e2fsprogs file fio fish fuse3 g++ gcc gfortran git \
 	iproute2 libbpfcc libmpich-dev libopenblas0-pthread libopenmpi-dev mpich musl-tools nftables openmpi-bin openssl \
-	procps python3-numpy shellcheck sudo tmux util-linux zsh
+	procps python3-numpy qemu-system-x86 shellcheck sudo tmux util-linux zsh
 EXTENDED_PACKAGES := $(SYSTEM_PACKAGES) chromium dmsetup fonts-noto-cjk kmod nfs-kernel-server prometheus \
-	qemu-system-x86 slurm-client slurmctld slurmd systemd udev
+	slurm-client slurmctld slurmd systemd udev
 
 # Installs whichever of the named Debian packages are missing. Other distributions are left alone.
 apt-install = if command -v dpkg >/dev/null && ! dpkg -s $(1) >/dev/null 2>&1; then apt-get update -qq && \

@@ -9,7 +9,7 @@ import pytest
 from lab import backends, disks, lens
 from lab.backends import eventually
 
-pytestmark = pytest.mark.usefixtures("netns")
+pytestmark = [pytest.mark.extended, pytest.mark.usefixtures("netns")]
 
 CHECKOUT = Path(__file__).parents[1]
 CONFIGS = CHECKOUT / "collector-config"

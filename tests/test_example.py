@@ -32,6 +32,8 @@ EXPORT = {
     "OTEL_LENS_SPANS_PER_SECOND": "5000",  # a busy machine makes many `cpu wait` spans
 }
 
+pytestmark = pytest.mark.extended
+
 
 @contextlib.contextmanager
 def started(command, **env):

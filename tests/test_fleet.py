@@ -14,7 +14,7 @@ from lab import backends, cgroups, fleet, lens
 from lab.backends import eventually
 from lab.watching import python
 
-pytestmark = pytest.mark.usefixtures("netns")
+pytestmark = [pytest.mark.extended, pytest.mark.usefixtures("netns")]
 
 GATEWAYS = ("127.0.0.21", "127.0.0.22")
 ACCEPTING, REFUSING = 7000, 7001

@@ -24,6 +24,8 @@ UNDER_V1 = [
 #: There the agent must choose BCC by itself.
 WITHOUT_BTF = ("sh", "-c", 'mount -t tmpfs none /sys/kernel/btf && exec "$@"', "sh")
 
+pytestmark = pytest.mark.extended
+
 
 def boot(kernel, loader, cgroups):
     """A guest reads files slowly, so it is told which ones have tests for it."""

@@ -11,12 +11,14 @@ CHECKOUT = Path(__file__).parents[1]
 KINDS = ("disk_slow", "disk_error", "net_connect_slow", "net_connect_fail", "net_retrans")
 
 
+@pytest.mark.system
 def test_nothing_compiled_is_committed():
     tracked = subprocess.check_output(["git", "ls-files"], cwd=CHECKOUT, text=True).split()
     assert "src/otel_lens/bpf/block.bpf.c" in tracked
     assert [name for name in tracked if name.endswith((".o", ".so"))] == []
 
 
+@pytest.mark.extended
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_demo_runs_after_pip_install(tmp_path, source):

@@ -32,6 +32,8 @@ WORKLOAD = """
         subprocess.run(["true"], env={"TRACEPARENT": "malformed"})
 """
 
+pytestmark = pytest.mark.extended
+
 
 def test_the_rules_pass_their_unit_tests():
     cases = TESTS / "data/alerts_test.yaml"

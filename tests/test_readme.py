@@ -28,7 +28,7 @@ otel-lens() {
 }
 """
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.extended, pytest.mark.timeout(900)]
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from pathlib import Path
 
 import pytest
 from lab import lens
@@ -16,7 +15,7 @@ def hiding(path, with_what="--bind /dev/null"):
 
 POWERLESS = ("setpriv", "--bounding-set=-all", "--inh-caps=-all")
 NO_BTF = hiding("/sys/kernel/btf", "-t tmpfs none")
-NO_LIBBPF = hiding(next(Path("/usr/lib").glob("*/libbpf.so.1")).resolve())
+NO_LIBBPF = hiding("""$(ldconfig -p | awk '$1 == "libbpf.so.1" { print $NF; exit }')""")
 
 MISTAKES = {
     "unknown probe": (["--probes=block,disk"], {}, (), "'block,disk'", "It takes probes from block"),

@@ -39,7 +39,11 @@ def options(tmp_path):
     return {"cwd": tmp_path, "env": {"PATH": path, "HOME": str(tmp_path), "TERM": "dumb", "LANG": "C.UTF-8"}}
 
 
-@pytest.mark.parametrize(("shell", "start_up"), [("bash --norc", BASH), ("zsh -f", ZSH)], ids=["bash", "zsh"])
+@pytest.mark.parametrize(
+    ("shell", "start_up"),
+    [("bash --norc", BASH), pytest.param("zsh -f", ZSH, marks=pytest.mark.system)],
+    ids=["bash", "zsh"],
+)
 def test_tab_completes(tmp_path, options, shell, start_up):
     (tmp_path / ".start").write_text(start_up + "\necho ready >&3")
     keyboard, terminal = pty.openpty()
@@ -57,6 +61,7 @@ def test_tab_completes(tmp_path, options, shell, start_up):
             os.close(terminal)
 
 
+@pytest.mark.system
 def test_fish_completes(options):
     asked = (f"complete -C {shlex.quote(f'otel-lens {typed}')}" for typed in COMPLETED)
     script = "; ".join(("otel-lens completion fish | source", *asked))

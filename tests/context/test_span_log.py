@@ -156,6 +156,7 @@ def test_nobody_listens(python):
     assert python("threads.py", "nested", env=context.environment(os.environ, f"gone-{os.getpid()}")) == "ok"
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("daemonize", ["", "os.closerange(3, 100)"])
 def test_found_in_a_running_process_and_drained_after_it(application, daemonize):
     process = application(f"""{PRELUDE}

@@ -30,6 +30,7 @@ def create(tmp_path_factory):
         yield create
 
 
+@pytest.mark.extended
 def test_the_api_server_takes_the_manifests_with_no_warning(create):
     strict = {"name": "strict", "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
     agent_pod = {**POD, "metadata": DAEMONS["metadata"], "spec": DAEMONS["spec"]["template"]["spec"]}
@@ -63,6 +64,7 @@ def test_the_daemonsets_privileges_settings_and_health_probes_work(users):
                 assert answer.status == 200
 
 
+@pytest.mark.system
 def test_the_startup_probe_fails_until_the_probes_are_loaded():
     asked = AGENT["startupProbe"]["httpGet"]
     with netns.entered(), pytest.raises(urllib.error.HTTPError, match="503"):
@@ -85,6 +87,7 @@ def test_the_image_is_given_all_that_the_build_reads(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "metadata"], cwd=tmp_path, check=True)
 
 
+@pytest.mark.system
 def test_the_slurm_recipe_is_well_formed():
     subprocess.run(["shellcheck", DEPLOY / "slurm/job-report"], check=True)
     folder = config.load(DEPLOY / "slurm/config.toml", {}, {}, {})["slurm.recordings"]

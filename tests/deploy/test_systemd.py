@@ -13,6 +13,7 @@ from lab import tenant
 from lab.users import IDS, UNIT, directive
 
 
+@pytest.mark.extended
 def test_systemd_finds_no_fault_in_the_unit_or_its_drop_in(tmp_path):
     shutil.copy(UNIT, tmp_path)
     (drop_ins := tmp_path / f"{UNIT.name}.d").mkdir()
@@ -23,6 +24,7 @@ def test_systemd_finds_no_fault_in_the_unit_or_its_drop_in(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.extended
 def test_systemd_rates_its_exposure_as_low():
     subprocess.run(["systemd-analyze", "security", "--offline=true", "--threshold=30", UNIT], check=True)
 
@@ -32,6 +34,7 @@ def test_it_is_restarted_after_a_signal_that_systemd_calls_clean():
     assert directive("Restart") == ["always"]
 
 
+@pytest.mark.extended
 def test_sysusers_makes_the_units_user(tmp_path):
     (tmp_path / "etc").mkdir()
     subprocess.run(["systemd-sysusers", "--root", tmp_path, UNIT.with_name("sysusers.conf")], check=True)

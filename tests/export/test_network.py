@@ -179,6 +179,7 @@ def self_signed(folder, name):
     return SimpleNamespace(certificate=certificate, key=key)
 
 
+@pytest.mark.system
 @both_transports
 def test_tls_needs_the_authority_and_the_client_certificate(protocol, start, setenv, tmp_path):
     server, client = self_signed(tmp_path, "server"), self_signed(tmp_path, "client")

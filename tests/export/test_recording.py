@@ -279,6 +279,7 @@ def test_no_damage_ends_in_a_traceback(clean, path):
     assert outcomes == {"read", "refused"}
 
 
+@pytest.mark.extended
 def test_a_collectors_files_give_the_same_report(netns, start, tmp_path):
     config, folder = tmp_path / "collector.json", tmp_path / "files"
     folder.mkdir()

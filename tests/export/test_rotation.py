@@ -126,6 +126,7 @@ def test_a_retired_workloads_series_are_sent_once_more(start, path):
     assert bytes_and_ticks(path)[0] == 3 * EACH and path.read_text().count('"lens.block.io"') == 2
 
 
+@pytest.mark.system
 def test_the_daemon_rotates_and_report_reads_the_parts(tmp_path):
     env = {"OTEL_LENS_RECORDING_ROTATE_SIZE": "1B", "OTEL_LENS_RECORDING_KEEP": "999"}
     script = "while read line; do /bin/true; echo; done"

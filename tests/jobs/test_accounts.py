@@ -305,6 +305,7 @@ def test_many_jobs_take_one_thread_and_leave_no_descriptor(start, jobs, folder):
     assert len(os.listdir("/proc/self/fd")) <= len(descriptors)
 
 
+@pytest.mark.system
 def test_links_and_old_files_are_left_alone(start, jobs, folder, tmp_path):
     names = [folder / f"slurm-job-1.{socket.gethostname()}.{number}.jsonl" for number in (1, 2, 3)]
     names[0].symlink_to(tmp_path / "target")
@@ -315,6 +316,7 @@ def test_links_and_old_files_are_left_alone(start, jobs, folder, tmp_path):
     assert len(lens.Recording(names[2]).spans("slurm job")) == 1
 
 
+@pytest.mark.system
 def test_nobody_reads_a_recording_until_its_owner_is_known(start, jobs, folder):
     accounts, job = start(), jobs.begin(1, uid=None)
     accounts.observe(batch(), [])
@@ -325,6 +327,7 @@ def test_nobody_reads_a_recording_until_its_owner_is_known(start, jobs, folder):
     assert readers(path) == [BOB]
 
 
+@pytest.mark.system
 def test_an_agent_without_cap_chown_uses_an_acl(start, jobs, folder, monkeypatch):
     os.chown(folder, 3, 3)
     jobs.begin(1)
@@ -336,6 +339,7 @@ def test_an_agent_without_cap_chown_uses_an_acl(start, jobs, folder, monkeypatch
     assert (path.stat().st_uid, readers(path)) == (3, [ALICE])
 
 
+@pytest.mark.system
 def test_a_bad_folder_is_refused_at_once(start, folder):
     with pytest.raises(LensError, match="Cannot write jobs' recordings"):
         start(**{"slurm.recordings": str(folder / "missing")})

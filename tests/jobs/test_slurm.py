@@ -24,6 +24,8 @@ SPELLINGS = {
     "sluid": ("", V2 + "/" + SLUID[:-2] + "{job}", "user/task_0", "slurm"),
 }
 
+pytestmark = pytest.mark.system
+
 
 def writing(disk, folder, uid, count):
     """Writes that many blocks of 8 KiB once it is given a line."""

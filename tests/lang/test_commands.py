@@ -18,6 +18,7 @@ with socket.socket() as unheard:
 """
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("lang", "other", "words", "others"),
     [

@@ -78,6 +78,7 @@ def page_of(recording, *options):
     return page
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("source", ["run", "report"])
 def test_the_page_tells_what_happened_with_verdicts_first(browser, traced, source):
     browser.open(traced.page if source == "run" else page_of(traced.path))
@@ -100,6 +101,7 @@ def test_the_page_tells_what_happened_with_verdicts_first(browser, traced, sourc
     assert "12 ECONNREFUSED" in browser.each("td")
 
 
+@pytest.mark.extended
 def test_the_page_asks_for_nothing_and_may_not(browser, traced):
     browser.open(traced.page)
     asked = [event["request"]["url"] for event in browser.events("Network.requestWillBeSent")]
@@ -113,6 +115,7 @@ def test_the_page_asks_for_nothing_and_may_not(browser, traced):
     assert browser.value("window.ran") is None
 
 
+@pytest.mark.extended
 def test_light_and_dark_are_both_readable(browser, traced):
     reds = {}
     for scheme in "light", "dark":
@@ -122,6 +125,7 @@ def test_light_and_dark_are_both_readable(browser, traced):
     assert reds["dark"] < 50 and reds["light"] > 200
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("lang", ["en", "ja"])
 def test_a_phone_never_scrolls_sideways(browser, traced, lang):
     browser.open(page_of(traced.path, "--lang", lang), width=320)
@@ -132,6 +136,7 @@ def test_a_phone_never_scrolls_sideways(browser, traced, lang):
     assert all(any(char >= "\u3040" for char in text) == (lang == "ja") for text in headings)
 
 
+@pytest.mark.extended
 def test_print_is_on_white_with_nothing_folded_away(browser, traced):
     browser.open(traced.page, scheme="dark", media="print")
     assert browser.value("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)"
@@ -139,6 +144,7 @@ def test_print_is_on_white_with_nothing_folded_away(browser, traced):
     assert base64.b64decode(browser.call("Page.printToPDF")["data"]).startswith(b"%PDF")
 
 
+@pytest.mark.extended
 def test_a_screen_reader_finds_a_name_on_every_picture(browser, traced):
     browser.open(traced.page)
     nodes = [node for node in browser.call("Accessibility.getFullAXTree")["nodes"] if not node["ignored"]]
@@ -147,6 +153,7 @@ def test_a_screen_reader_finds_a_name_on_every_picture(browser, traced):
     assert {"main", "navigation", "heading", "columnheader"} <= {node["role"]["value"] for node in nodes}
 
 
+@pytest.mark.extended
 def test_a_process_named_as_markup_or_escapes_stays_text(browser, tmp_path):
     program = shutil.copy("/bin/sh", tmp_path / "<script>\x1b[2J")
     lens.run(tmp_path, [program, "-c", "kill -SEGV $$"], "--html", tmp_path / "page.html", status=139)
@@ -157,6 +164,7 @@ def test_a_process_named_as_markup_or_escapes_stays_text(browser, tmp_path):
     assert "\x1b" not in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.extended
 def test_every_text_of_a_recording_stays_text(browser, tmp_path):
     owner = Owner(samples.workload(HOSTILE), 1, HOSTILE)
     owner.workload.resource["host.name"] = HOSTILE
@@ -177,6 +185,7 @@ def test_every_text_of_a_recording_stays_text(browser, tmp_path):
     assert browser.value("document.documentElement.scrollWidth") == 320
 
 
+@pytest.mark.extended
 def test_a_page_of_nothing_says_so(browser, tmp_path):
     (tmp_path / "page.html").write_text(Page().html())
     browser.open(tmp_path / "page.html")

@@ -28,6 +28,7 @@ def reason(function, *arguments):
     return failure.value.reason
 
 
+@pytest.mark.system
 def test_a_context_is_seen_once_published_and_again_when_changed(publisher):
     assert read(publisher) is None
 
@@ -45,6 +46,7 @@ def test_a_context_is_seen_once_published_and_again_when_changed(publisher):
     read(publisher).require_thread_context()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
@@ -62,6 +64,7 @@ def test_a_bad_context_has_a_reason_and_can_be_mended(publisher, fault, expected
     assert read(publisher).resource["service.name"] == "mended"
 
 
+@pytest.mark.system
 def test_an_unknown_schema_is_named_safely(publisher):
     publisher.publish(schema="go_labels\x1b[2J" + "x" * 5000)
     with pytest.raises(ReadError) as failure:
@@ -71,6 +74,7 @@ def test_an_unknown_schema_is_named_safely(publisher):
     assert len(failure.value.cause) < 200
 
 
+@pytest.mark.system
 def test_a_process_that_exits_while_being_read(publisher):
     publisher.publish()
     mapped, context = mappings.read(publisher.pid), read(publisher)
@@ -81,6 +85,7 @@ def test_a_process_that_exits_while_being_read(publisher):
     assert not process_context.is_current(publisher.pid, context)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("read_number", [1, 2])
 def test_an_update_between_two_reads_is_noticed(publisher, monkeypatch, read_number):
     publisher.publish("short")
@@ -96,6 +101,7 @@ def test_an_update_between_two_reads_is_noticed(publisher, monkeypatch, read_num
     assert read(publisher).resource == {"service.name": "a much longer name"}
 
 
+@pytest.mark.system
 def test_a_busy_writer_is_never_read_half_done(publisher):
     names = {"a" * 2000, "b" * 3000}
     publisher.ask("churn " + " ".join(publishers.payload(name).hex() for name in names))
@@ -131,6 +137,7 @@ def test_deep_nesting_is_refused():
     assert reason(process_context.decode, payload) == "context_malformed"
 
 
+@pytest.mark.system
 def test_any_payload_gives_valid_text_or_a_reason(publisher):
     chance, outcomes = random.Random(4719), set()
     publisher.publish()

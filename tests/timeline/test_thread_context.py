@@ -28,6 +28,8 @@ EXPECTED = {
     "musl_local_exec": ("local_exec", False),
 }
 
+pytestmark = pytest.mark.system
+
 
 def locate(publisher):
     return thread_context.locate(publisher.pid, mappings.read(publisher.pid))

@@ -39,6 +39,7 @@ def test_every_function_of_the_c_library_is_where_pyelftools_says():
         assert elf.function_offsets(file, [*expected, *others]) == expected
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("style", ["gnu", "sysv"])
 def test_an_offset_is_in_the_file_and_not_an_address(style):
     flags = ("-no-pie", "-rdynamic", f"-Wl,--hash-style={style}")
@@ -56,6 +57,7 @@ def test_other_files_are_refused(tmp_path, content):
     assert failure.value.reason == "elf_malformed"
 
 
+@pytest.mark.system
 def test_a_hash_chain_that_loops_is_refused(tmp_path):
     library = publishers.library("general_dynamic_loaded")
     content = bytearray(library.read_bytes())
@@ -66,6 +68,7 @@ def test_a_hash_chain_that_loops_is_refused(tmp_path):
         elf.function_offsets(file, ["absent"])
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("build", ["tlsdesc_dynamic", "general_dynamic_loaded"])
 def test_any_damage_gives_an_answer_or_a_reason_after_little_reading(build, tmp_path, monkeypatch):
     library = publishers.library(build)

@@ -69,6 +69,7 @@ def test_too_many_mappings_are_refused(line, count):
     assert failure.value.reason == "maps_oversized"
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("replace", [lambda path: None, lambda path: path.write_bytes(b"new"), os.mkfifo])
 def test_a_replaced_file_is_never_taken_for_the_mapped_one(loaded, replace):
     publisher, path = loaded
@@ -79,12 +80,14 @@ def test_a_replaced_file_is_never_taken_for_the_mapped_one(loaded, replace):
     assert opened(publisher.pid, path.name, without=NO_MAP_FILES) == b"file_unreadable"
 
 
+@pytest.mark.system
 def test_mappings_can_be_chosen_by_part_of_their_path(loaded):
     publisher, path = loaded
     assert {mapping.path for mapping in mappings.read(publisher.pid, b"libmine")} == {bytes(path)}
     assert mappings.read(publisher.pid, b"r-xp") == []
 
 
+@pytest.mark.system
 def test_a_file_mapped_before_a_chroot(loaded, tmp_path):
     publisher, path = loaded
     (tmp_path / "empty").mkdir()
@@ -92,6 +95,7 @@ def test_a_file_mapped_before_a_chroot(loaded, tmp_path):
     assert opened(publisher.pid, path.name, without=NO_MAP_FILES) == path.read_bytes()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("without", [None, NO_MAP_FILES])
 @pytest.mark.parametrize("chroot", [False, True])
 def test_a_file_in_another_mount_namespace(tmp_path, chroot, without):
@@ -117,6 +121,7 @@ def test_a_mapped_device_is_not_opened():
     assert failure.value.reason == "file_unreadable"
 
 
+@pytest.mark.system
 def test_an_agent_without_privileges_is_told_so(loaded):
     publisher, path = loaded
     assert opened(publisher.pid, path.name, without="-all") == b"not_permitted"

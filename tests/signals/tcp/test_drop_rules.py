@@ -25,6 +25,7 @@ def test_the_listener_is_named():
     assert "'sport = :8080'" in verdict.next_step
 
 
+@pytest.mark.system
 def test_every_reason_has_words():
     probe = ProbeObject("tcp")
     reasons = [
