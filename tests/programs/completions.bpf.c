@@ -9,9 +9,9 @@ KERNEL_TYPES_END
 
 LENS_MAP(counts, MAP_HASH, u32, u64, 1); /* by device */
 
-LENS_HOOK(block_rq_complete, 3)
+LENS_HOOK(block_rq_complete, struct request *request, int status, u32 bytes)
 {
-	struct request_queue *queue = KREAD((struct request *)ctx[0], q);
+	struct request_queue *queue = KREAD(args->request, q);
 	struct gendisk *disk = KREAD(queue, disk);
 	u32 device = KREAD(disk, major) << 20 | KREAD(disk, first_minor);
 	u64 *count = bpf_map_lookup_elem(MAP(counts), &device);

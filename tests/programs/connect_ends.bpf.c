@@ -13,10 +13,10 @@ KERNEL_TYPES_END
 LENS_MAP(counts, MAP_HASH, u32, u64, 1);	 /* by the namespace's inode */
 LENS_MAP(connecting, MAP_HASH, u64, u64, 32768); /* by socket */
 
-LENS_HOOK(inet_sock_set_state, 3)
+LENS_HOOK(inet_sock_set_state, struct sock *socket, int old_state, int new_state)
 {
-	u64 socket = ctx[0];
-	int from = ctx[1], to = ctx[2];
+	u64 socket = (u64)args->socket;
+	int from = args->old_state, to = args->new_state;
 	struct net *net = KREAD((struct sock_common *)socket, skc_net.net);
 	u32 inode = KREAD(net, ns.inum);
 	u64 *count = bpf_map_lookup_elem(MAP(counts), &inode);

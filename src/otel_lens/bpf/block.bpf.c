@@ -136,15 +136,15 @@ LENS_FUNC u32 complete_bio(u64 address, u32 left, int status, int last)
 }
 
 /* The status is a negative errno on older kernels and a blk_status_t on newer ones. */
-LENS_HOOK(block_rq_complete, 3)
+LENS_HOOK(block_rq_complete, struct request *request, int status, u32 bytes)
 {
-	struct request *request = (void *)ctx[0];
+	struct request *request = args->request;
 	struct bio *bio = KREAD(request, bio);
-	u32 left = ctx[2];
+	u32 left = args->bytes;
 
 	NO_UNROLL
 	for (int i = 1; i <= BIOS_A_REQUEST && bio; i++) {
-		left -= complete_bio((u64)bio, left, ctx[1], i == BIOS_A_REQUEST);
+		left -= complete_bio((u64)bio, left, args->status, i == BIOS_A_REQUEST);
 		if (!left)
 			break;
 		bio = KREAD(bio, bi_next);
@@ -154,9 +154,9 @@ LENS_HOOK(block_rq_complete, 3)
 
 /* Bios that end without a request: those of stacked devices, and those refused. NVMe multipath also reports
  * a bio here just before its request completes. */
-LENS_HOOK(block_bio_complete, 2)
+LENS_HOOK(block_bio_complete, struct request_queue *queue, struct bio *bio)
 {
-	u64 bio = ctx[1];
+	u64 bio = (u64)args->bio;
 	struct queued_bio *queued = bios_find(bio);
 
 	if (queued && !queued->issued)
@@ -247,14 +247,14 @@ LENS_INLINE int queue(struct bio *bio)
 }
 
 /* Each of these three lost its first argument, the queue, in 5.11 or a backport. */
-LENS_HOOK(block_rq_issue, 1) { return issue((void *)ctx[0]); }
-LENS_HOOK(block_rq_issue, 2) { return issue((void *)ctx[1]); }
-LENS_HOOK(block_split, 2) { return split((void *)ctx[0]); }
-LENS_HOOK(block_split, 3) { return ((volatile u64 *)ctx)[2], split((void *)ctx[1]); }
-LENS_HOOK(block_bio_queue, 1) { return queue((void *)ctx[0]); }
-LENS_HOOK(block_bio_queue, 2) { return queue((void *)ctx[1]); }
+LENS_HOOK(block_rq_issue, struct request *request) { return issue(args->request); }
+LENS_HOOK(block_rq_issue, struct request_queue *queue, struct request *request) { return issue(args->request); }
+LENS_HOOK(block_split, struct bio *bio, u32 sector) { return split(args->bio); }
+LENS_HOOK(block_split, struct request_queue *queue, struct bio *bio, u32 sector) { REQUIRE_ARGUMENT(sector); return split(args->bio); }
+LENS_HOOK(block_bio_queue, struct bio *bio) { return queue(args->bio); }
+LENS_HOOK(block_bio_queue, struct request_queue *queue, struct bio *bio) { return queue(args->bio); }
 
-LENS_HOOK(writeback_written, 2)
+LENS_HOOK(writeback_written, struct bdi_writeback *writeback, struct wb_writeback_work *work)
 {
 	u64 task = bpf_get_current_task();
 
@@ -262,7 +262,7 @@ LENS_HOOK(writeback_written, 2)
 	return 0;
 }
 
-LENS_HOOK(writeback_start, 2)
+LENS_HOOK(writeback_start, struct bdi_writeback *writeback, struct wb_writeback_work *work)
 {
 	u64 task = bpf_get_current_task();
 	u8 yes = true;

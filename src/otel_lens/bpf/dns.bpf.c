@@ -109,7 +109,10 @@ LENS_FUNC int record_lookup(u64 thread, u64 name, int error)
 
 LENS_UPROBE(lookup_begins)
 {
-	return begin_lookup(FUNCTION_ARG(0), FUNCTION_ARG(2));
+	const char *name = (void *)FUNCTION_ARG(0);
+	const struct addrinfo *hints = (void *)FUNCTION_ARG(2);
+
+	return begin_lookup((u64)name, (u64)hints);
 }
 
 /* The name is read now: at the call, its page may not have been touched yet, and a probe cannot fault it in. */
@@ -127,7 +130,7 @@ LENS_URETPROBE(lookup_ends)
 }
 
 /* musl is its own loader, so the kernel maps it, with no mmap() to announce it. */
-LENS_HOOK(sched_process_exec, 3)
+LENS_HOOK(sched_process_exec, struct task_struct *task, int old_pid, struct linux_binprm *binary)
 {
 	struct lens_state *lens = lens_state();
 

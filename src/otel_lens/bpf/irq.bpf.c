@@ -56,7 +56,7 @@ LENS_INLINE struct irq_line *find_line(struct irq_cpu *cpu, u32 number, struct i
 	return &cpu->hard[HARD_VECTORS];
 }
 
-LENS_HOOK(irq_handler_exit, 3)
+LENS_HOOK(irq_handler_exit, int irq, struct irqaction *action, int result)
 {
 	struct irq_cpu *cpu = this_cpu();
 	struct irq_line *line;
@@ -67,13 +67,13 @@ LENS_HOOK(irq_handler_exit, 3)
 	ns = bpf_ktime_get_boot_ns() - cpu->hard_start;
 	cpu->hard_start = 0;
 	cpu->nested_ns += ns;
-	line = find_line(cpu, ctx[0], (void *)ctx[1]);
+	line = find_line(cpu, args->irq, args->action);
 	line->sums.ns += ns;
 	line->sums.count++;
 	return 0;
 }
 
-LENS_HOOK(irq_handler_entry, 2)
+LENS_HOOK(irq_handler_entry, int irq, struct irqaction *action)
 {
 	struct irq_cpu *cpu = this_cpu();
 
@@ -82,10 +82,10 @@ LENS_HOOK(irq_handler_entry, 2)
 	return 0;
 }
 
-LENS_HOOK(softirq_exit, 1)
+LENS_HOOK(softirq_exit, u64 vector)
 {
 	struct irq_cpu *cpu = this_cpu();
-	u64 vector = ctx[0];
+	u64 vector = args->vector;
 	s64 ns;
 
 	if (!cpu || !cpu->soft_start || vector >= SOFT_VECTORS)
@@ -97,7 +97,7 @@ LENS_HOOK(softirq_exit, 1)
 	return 0;
 }
 
-LENS_HOOK(softirq_entry, 1)
+LENS_HOOK(softirq_entry, u64 vector)
 {
 	struct irq_cpu *cpu = this_cpu();
 

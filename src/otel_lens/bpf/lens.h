@@ -47,7 +47,8 @@ LENS_INLINE u64 lens_bucket(u64 ns)
 {
 	u64 bucket = (100000000000ULL - ns) >> 63;
 
-	_Pragma("unroll") for (u64 decade = 1000; decade < 100000000000ULL; decade *= 10)
+	UNROLL
+	for (u64 decade = 1000; decade < 100000000000ULL; decade *= 10)
 		bucket += ((decade - ns) >> 63) + ((2 * decade - ns) >> 63) + ((5 * decade - ns) >> 63);
 	OPAQUE(bucket);
 	return bucket;

@@ -1,17 +1,19 @@
-/* What differs between the loaders. libbpf takes CO-RE objects built with the package; BCC compiles the
- * same sources on the host, against its kernel headers. The agent creates the maps for both.
+/* The macros that let one source serve both loaders. libbpf loads CO-RE objects that were built with the package.
+ * BCC compiles the same sources on the host, against its kernel headers. The agent creates the maps for both.
  *
- *   LENS_HOOK(name, n)      a raw tracepoint that has n arguments. Where kernels differ, write one for
- *                           each n, shortest first: the longest that the kernel accepts is attached.
- *   LENS_ENTRY, LENS_RETURN a kernel function's entry and return
- *   LENS_CALLED(name)       a program that is attached to nothing: the agent runs it, with Kernel.call
- *   LENS_FUNC               a function that the verifier checks once, however often it is called. It takes
- *                           and returns integers only, as Linux 5.10 demands.
- *   LENS_LOOP(n, m)         a loop's bound. BCC inlines every function, and the verifier counts each turn.
- *   LENS_MAP, MAP           a map, and its use. Maps of one name are one map.
- *   LENS_EXPORT             makes a struct or enum known to Python
- *   LENS_EXPORT_CONSTANT    does the same for a number, which Python reads as an unsigned 64-bit one
- *   KREAD(p, field)         a read of kernel memory
+ *   LENS_HOOK(name, ...)      A program on a raw tracepoint. List the tracepoint's leading arguments with their
+ *                             types, and read them as `args->name`. Where kernels differ, write one hook for each
+ *                             number of arguments, shortest first: the longest that the kernel accepts is attached.
+ *   LENS_ENTRY, LENS_RETURN   A program on a kernel function's entry or return. See FUNCTION_ARG and FUNCTION_RESULT.
+ *   LENS_CALLED(name, arg)    A program that is attached to nothing. The agent runs it with Kernel.call.
+ *   LENS_FUNC                 A function that the verifier checks once, however often it is called. It takes and
+ *                             returns integers only, as Linux 5.10 demands.
+ *   LENS_LOOP(n, m)           A loop's bound: n, or m under BCC, which inlines every function, so that the verifier
+ *                             has to follow each iteration.
+ *   LENS_MAP, MAP             Declare a map, and refer to it. Objects that declare the same name share one map.
+ *   LENS_EXPORT               Puts a struct or an enum into the object's BTF, where Python reads it.
+ *   LENS_EXPORT_CONSTANT      Does the same for a number, which Python reads as an unsigned 64-bit one.
+ *   KREAD(p, field)           Reads a field from kernel memory. It gives 0 if the read fails.
  */
 #pragma once
 
@@ -105,18 +107,48 @@ enum bpf_func_id { BPF_FUNC_task_pt_regs = 175 };
 
 #endif
 
-#define LENS_HOOK(name, arguments) LENS_PROGRAM("raw_tp/" #name, name##__##arguments)
-#define LENS_CALLED(name) LENS_PROGRAM("raw_tp/called", name)
+/* The kernel widens each argument of a raw tracepoint to 64 bits, so a struct with a field every 8 bytes names them. */
+#define LENS_FIELDS_1(field) field __attribute__((aligned(8)));
+#define LENS_FIELDS_2(field, ...) LENS_FIELDS_1(field) LENS_FIELDS_1(__VA_ARGS__)
+#define LENS_FIELDS_3(field, ...) LENS_FIELDS_1(field) LENS_FIELDS_2(__VA_ARGS__)
+#define LENS_FIELDS_4(field, ...) LENS_FIELDS_1(field) LENS_FIELDS_3(__VA_ARGS__)
+#define LENS_FIELDS_5(field, ...) LENS_FIELDS_1(field) LENS_FIELDS_4(__VA_ARGS__)
+#define LENS_FIELDS_6(field, ...) LENS_FIELDS_1(field) LENS_FIELDS_5(__VA_ARGS__)
+#define LENS_FIELDS_7(field, ...) LENS_FIELDS_1(field) LENS_FIELDS_6(__VA_ARGS__)
+#define LENS_EIGHTH(a, b, c, d, e, f, g, eighth, ...) eighth
+#define LENS_COUNT(...) LENS_EIGHTH(__VA_ARGS__, 7, 6, 5, 4, 3, 2, 1)
+
+#define LENS_TYPED_PROGRAM(where, name, fields) \
+	struct name##_args { fields }; \
+	LENS_INLINE int name##_body(struct name##_args *args); \
+	LENS_PROGRAM(where, name) \
+	{ \
+		return name##_body((void *)ctx); \
+	} \
+	LENS_INLINE int name##_body(struct name##_args *args)
+
+/* The program is called `<tracepoint>__<count>`. The step between expands the count before it is pasted. */
+#define LENS_HOOK_NAMED(where, name, count, ...) LENS_TYPED_PROGRAM(where, name##__##count, LENS_FIELDS_##count(__VA_ARGS__))
+#define LENS_HOOK_COUNTED(...) LENS_HOOK_NAMED(__VA_ARGS__)
+#define LENS_HOOK(name, ...) LENS_HOOK_COUNTED("raw_tp/" #name, name, LENS_COUNT(__VA_ARGS__), __VA_ARGS__)
+#define LENS_CALLED(name, argument) LENS_TYPED_PROGRAM("raw_tp/called", name, LENS_FIELDS_1(argument))
+
+/* Reads an argument that the hook has no use for, so that a kernel whose tracepoint lacks it refuses the hook. */
+#define REQUIRE_ARGUMENT(field) ((void)*(volatile u64 *)&args->field)
+
 #define LENS_ENTRY(function) LENS_PROGRAM("kprobe/" #function, function##__entry)
 #define LENS_RETURN(function) LENS_PROGRAM("kretprobe/" #function, function##__return)
 
-/* A function hook's context is the saved registers. */
+/* The context of a kprobe or a uprobe is the saved registers. These are their positions in struct pt_regs. */
 #if defined(LENS_ARCH_x86_64)
-#define FUNCTION_ARG(n) ctx[(n) == 0 ? 14 : (n) == 1 ? 13 : (n) == 2 ? 12 : (n) == 3 ? 11 : (n) == 4 ? 9 : 8]
-#define FUNCTION_RESULT ctx[10]
+enum { SAVED_R9 = 8, SAVED_R8, SAVED_AX, SAVED_CX, SAVED_DX, SAVED_SI, SAVED_DI, SAVED_IP = 16, SAVED_SP = 19 };
+#define FUNCTION_ARG(n) \
+	ctx[(n) == 0 ? SAVED_DI : (n) == 1 ? SAVED_SI : (n) == 2 ? SAVED_DX : (n) == 3 ? SAVED_CX : (n) == 4 ? SAVED_R8 : SAVED_R9]
+#define FUNCTION_RESULT ctx[SAVED_AX]
 #elif defined(LENS_ARCH_aarch64)
-#define FUNCTION_ARG(n) ctx[n]
-#define FUNCTION_RESULT ctx[0]
+enum { SAVED_X0, SAVED_LR = 30, SAVED_SP, SAVED_IP };
+#define FUNCTION_ARG(n) ctx[SAVED_X0 + (n)]
+#define FUNCTION_RESULT ctx[SAVED_X0]
 #else
 #error "otel-lens builds for x86-64 and arm64 only"
 #endif
@@ -129,6 +161,7 @@ enum bpf_func_id { BPF_FUNC_task_pt_regs = 175 };
 	})
 
 #define ADD(counter, amount) ((void)__sync_fetch_and_add(&(counter), amount))
+#define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("clang loop unroll(disable)")
 /* Makes the compiler forget what it knows of a value, so that it keeps the checks that the verifier needs. */
 #define OPAQUE(value) __asm__ __volatile__("" : "+r"(value))

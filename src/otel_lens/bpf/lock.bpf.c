@@ -71,19 +71,19 @@ LENS_INLINE struct contender *contender(u32 tid)
 }
 
 /* These two fire inside spinlocks, those of hash maps and ring buffers included: only arrays are safe here. */
-LENS_HOOK(contention_end, 2)
+LENS_HOOK(contention_end, void *lock, int result)
 {
 	u32 tid = bpf_get_current_pid_tgid();
 	struct contender *thread = contender(tid);
 
-	if (thread && thread->tid == tid && thread->lock == ctx[0])
+	if (thread && thread->tid == tid && thread->lock == (u64)args->lock)
 		thread->kind = KIND_NONE;
 	return 0;
 }
 
-LENS_HOOK(contention_begin, 2)
+LENS_HOOK(contention_begin, void *lock, u32 flags)
 {
-	u32 flags = ctx[1], tid;
+	u32 flags = args->flags, tid;
 	struct contender *thread;
 
 	if (flags & LCB_F_SPIN)
@@ -91,7 +91,7 @@ LENS_HOOK(contention_begin, 2)
 	tid = bpf_get_current_pid_tgid();
 	thread = contender(tid);
 	if (thread)
-		*thread = (struct contender){ctx[0], tid,
+		*thread = (struct contender){(u64)args->lock, tid,
 					     flags & LCB_F_MUTEX		  ? KIND_KERNEL_MUTEX
 					     : flags & (LCB_F_READ | LCB_F_WRITE) ? KIND_KERNEL_RWSEM
 										  : KIND_KERNEL_OTHER};
@@ -183,9 +183,9 @@ LENS_INLINE void judge_wake(struct wait *wait)
 	}
 }
 
-LENS_HOOK(sched_waking, 1)
+LENS_HOOK(sched_waking, struct task_struct *task)
 {
-	u64 task = ctx[0];
+	u64 task = (u64)args->task;
 	struct wait *wait = bpf_map_lookup_elem(MAP(lock_waits), &task);
 
 	if (!wait)
@@ -214,11 +214,11 @@ LENS_FUNC int end_wait(u64 task)
 	return 0;
 }
 
-LENS_HOOK(sched_switch, 3)
+LENS_HOOK(sched_switch, bool preempted, struct task_struct *previous, struct task_struct *next)
 {
-	bool preempted = (u8)ctx[0];
+	bool preempted = args->preempted;
 
 	if (!preempted && (u32)bpf_get_current_pid_tgid())
 		begin_wait();
-	return end_wait(ctx[2]);
+	return end_wait((u64)args->next);
 }

@@ -84,12 +84,12 @@ LENS_FUNC int end_reclaim(u32 cause)
 	return 0;
 }
 
-LENS_HOOK(mm_vmscan_direct_reclaim_end, 1) { return end_reclaim(CAUSE_HOST_RECLAIM); }
-LENS_HOOK(mm_vmscan_direct_reclaim_begin, 2) { return begin_reclaim(); }
-LENS_HOOK(mm_vmscan_memcg_reclaim_end, 1) { return end_reclaim(CAUSE_CGROUP_RECLAIM); }
-LENS_HOOK(mm_vmscan_memcg_reclaim_begin, 2) { return begin_reclaim(); }
-LENS_HOOK(mm_vmscan_node_reclaim_end, 1) { return end_reclaim(CAUSE_NODE_RECLAIM); }
-LENS_HOOK(mm_vmscan_node_reclaim_begin, 3) { return begin_reclaim(); }
+LENS_HOOK(mm_vmscan_direct_reclaim_end, u64 reclaimed_pages) { return end_reclaim(CAUSE_HOST_RECLAIM); }
+LENS_HOOK(mm_vmscan_direct_reclaim_begin, int order, u32 gfp_flags) { return begin_reclaim(); }
+LENS_HOOK(mm_vmscan_memcg_reclaim_end, u64 reclaimed_pages) { return end_reclaim(CAUSE_CGROUP_RECLAIM); }
+LENS_HOOK(mm_vmscan_memcg_reclaim_begin, int order, u32 gfp_flags) { return begin_reclaim(); }
+LENS_HOOK(mm_vmscan_node_reclaim_end, u64 reclaimed_pages) { return end_reclaim(CAUSE_NODE_RECLAIM); }
+LENS_HOOK(mm_vmscan_node_reclaim_begin, int node, int order, u32 gfp_flags) { return begin_reclaim(); }
 
 LENS_INLINE struct fault_slot *slot_of(u64 task)
 {
@@ -231,10 +231,10 @@ LENS_INLINE bool may_wait_for_a_page(u64 state)
 	return state & TASK_UNINTERRUPTIBLE;
 }
 
-LENS_INLINE int on_switch(u64 *ctx, u64 state)
+LENS_INLINE int on_switch(bool preempted, u64 previous, u64 next, u64 state)
 {
-	u64 previous = ctx[1], next = ctx[2], faults = major_faults();
-	bool blocked = !(u8)ctx[0] && may_wait_for_a_page(state);
+	u64 faults = major_faults();
+	bool blocked = !preempted && may_wait_for_a_page(state);
 	struct fault_slot *slot = slot_of(next);
 
 	if (slot && slot->asleep) {
@@ -253,9 +253,9 @@ LENS_INLINE int on_switch(u64 *ctx, u64 state)
 	return 0;
 }
 
-LENS_HOOK(sched_process_exit, 1)
+LENS_HOOK(sched_process_exit, struct task_struct *task)
 {
-	u64 task = ctx[0], faults = major_faults();
+	u64 task = (u64)args->task, faults = major_faults();
 	struct fault_slot *slot = slot_of(task);
 	struct faulter *faulter;
 
@@ -270,5 +270,5 @@ LENS_HOOK(sched_process_exit, 1)
 	return 0;
 }
 
-LENS_HOOK(sched_switch, 3) { return on_switch(ctx, current_state()); }
-LENS_HOOK(sched_switch, 4) { return on_switch(ctx, ctx[3]); }
+LENS_HOOK(sched_switch, bool preempted, struct task_struct *previous, struct task_struct *next) { return on_switch(args->preempted, (u64)args->previous, (u64)args->next, current_state()); }
+LENS_HOOK(sched_switch, bool preempted, struct task_struct *previous, struct task_struct *next, u32 previous_state) { return on_switch(args->preempted, (u64)args->previous, (u64)args->next, args->previous_state); }

@@ -179,7 +179,7 @@ LENS_UPROBE(communicator_ended)
 	return bpf_map_delete_elem(MAP(communicators), &handle);
 }
 
-LENS_HOOK(sched_process_exit, 1)
+LENS_HOOK(sched_process_exit, struct task_struct *task)
 {
 	gpu_call_close();
 	return 0;

@@ -109,9 +109,9 @@ LENS_INLINE bool among(u32 signals, u32 signal)
 }
 
 /* A process's first thread is the last to be freed. */
-LENS_HOOK(sched_process_free, 1)
+LENS_HOOK(sched_process_free, struct task_struct *task)
 {
-	struct task_struct *task = (void *)ctx[0];
+	struct task_struct *task = args->task;
 	u64 key;
 
 	if (KREAD(task, pid) != KREAD(task, tgid))
@@ -182,9 +182,9 @@ LENS_FUNC int count_exit(u32 status, u64 key)
 	return 1;
 }
 
-LENS_HOOK(sched_process_exit, 1)
+LENS_HOOK(sched_process_exit, struct task_struct *task)
 {
-	struct task_struct *task = (void *)ctx[0];
+	struct task_struct *task = args->task;
 	struct signal_struct *threads = KREAD(task, signal);
 	struct signal_struct___process *signal = (void *)threads;
 	struct task_struct___process *leader;
@@ -215,7 +215,7 @@ LENS_INLINE u32 read_arguments(void *to, u64 room)
 	return bpf_probe_read_user(to, size, (void *)start) ? 0 : size;
 }
 
-LENS_HOOK(sched_process_exec, 3)
+LENS_HOOK(sched_process_exec, struct task_struct *task, int old_pid, struct linux_binprm *binary)
 {
 	u32 zero = 0, *wanted = bpf_map_lookup_elem(MAP(send_arguments), &zero);
 	struct lens_series series = {.kind = EVENT_EXEC};
@@ -242,9 +242,9 @@ LENS_HOOK(sched_process_exec, 3)
 }
 
 /* A child belongs to the span in which it was started, or to its parent's. */
-LENS_HOOK(sched_process_fork, 2)
+LENS_HOOK(sched_process_fork, struct task_struct *parent, struct task_struct *child)
 {
-	struct task_struct *child = (void *)ctx[1];
+	struct task_struct *child = args->child;
 	struct lens_state *lens = lens_state();
 	struct lens_origin origin = {};
 	struct life *life;
@@ -252,7 +252,7 @@ LENS_HOOK(sched_process_fork, 2)
 
 	if (!lens || !lens->publishing || KREAD(child, group_leader) != child)
 		return 0;
-	key = life_of((void *)ctx[0]);
+	key = life_of(args->parent);
 	life = bpf_map_lookup_elem(MAP(lives), &key);
 	if (life)
 		origin.parent = life->born_in;
@@ -264,16 +264,16 @@ LENS_HOOK(sched_process_fork, 2)
 }
 
 /* The last moment at which a dying process can surely say who it is: at its exit its memory may be gone. */
-LENS_HOOK(signal_deliver, 3)
+LENS_HOOK(signal_deliver, int signal, struct kernel_siginfo *info, struct k_sigaction *action)
 {
-	struct k_sigaction *action = (void *)ctx[2];
+	struct k_sigaction *action = args->action;
 	struct lens_state *lens = lens_state();
 	struct lens_origin origin;
 	struct life *life;
 
 	if (!lens || KREAD(action, sa.sa_handler) || !lens_origin(lens, &origin))
 		return 0;
-	life = among(CRASHES, ctx[0]) && origin.parent.span_id ? find_or_add_life(lens, life_of(CURRENT)) : NULL;
+	life = among(CRASHES, args->signal) && origin.parent.span_id ? find_or_add_life(lens, life_of(CURRENT)) : NULL;
 	if (life)
 		life->crashed_in = origin.parent;
 	return 0;
@@ -311,31 +311,31 @@ LENS_FUNC int note_full_cgroup(u64 address, u64 key)
 }
 
 /* Runs in the sender's context. The OOM killer runs in that of the thread whose reclaim has just failed. */
-LENS_HOOK(signal_generate, 5)
+LENS_HOOK(signal_generate, int signal, struct kernel_siginfo *info, struct task_struct *target, int whole_process, int result)
 {
-	struct kernel_siginfo *info = (void *)ctx[1];
+	struct kernel_siginfo *info = args->info;
 	struct task_struct *task = CURRENT, *leader;
 	struct lens_state *lens = lens_state();
-	u32 signal = ctx[0], *for_cgroup;
+	u32 signal = args->signal, *for_cgroup;
 	struct life *life;
 	u64 key;
 
-	if (!lens || !among(ENDINGS, signal) || (int)ctx[4] == TRACE_SIGNAL_IGNORED)
+	if (!lens || !among(ENDINGS, signal) || args->result == TRACE_SIGNAL_IGNORED)
 		return 0;
-	if (ctx[1] > SEND_SIG_PRIV && KREAD(info, si_code) > 0) /* a fault, which some runtimes cause all the time */
+	if ((u64)args->info > SEND_SIG_PRIV && KREAD(info, si_code) > 0) /* a fault, which some runtimes cause all the time */
 		return 0;
-	key = life_of((void *)ctx[2]);
+	key = life_of(args->target);
 	life = find_or_add_life(lens, key);
 	if (!life || life->ending.signal == SIGKILL)
 		return 0;
 	leader = KREAD(task, group_leader);
 	life->ending.signal = signal;
-	life->ending.by_kernel = ctx[1] == SEND_SIG_PRIV;
+	life->ending.by_kernel = (u64)args->info == SEND_SIG_PRIV;
 	life->ending.sender = lens_pid(lens);
 	bpf_probe_read_kernel_str(life->ending.sender_name, sizeof(life->ending.sender_name), &leader->comm);
 	for_cgroup = bpf_map_lookup_elem(MAP(last_reclaims), &task);
 	if (signal == SIGKILL && life->ending.by_kernel && for_cgroup && *for_cgroup)
-		note_full_cgroup(ctx[2], key);
+		note_full_cgroup((u64)args->target, key);
 	return 0;
 }
 
@@ -351,5 +351,5 @@ LENS_INLINE int note_reclaim(u32 for_cgroup)
 	return 0;
 }
 
-LENS_HOOK(mm_vmscan_direct_reclaim_end, 1) { return note_reclaim(false); }
-LENS_HOOK(mm_vmscan_memcg_reclaim_end, 1) { return note_reclaim(true); }
+LENS_HOOK(mm_vmscan_direct_reclaim_end, u64 reclaimed_pages) { return note_reclaim(false); }
+LENS_HOOK(mm_vmscan_memcg_reclaim_end, u64 reclaimed_pages) { return note_reclaim(true); }

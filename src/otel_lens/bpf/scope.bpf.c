@@ -64,9 +64,9 @@ LENS_INLINE void forget_thread(void)
 		bpf_map_delete_elem(MAP(enclosures), &(u32){lens_tid(lens)});
 }
 
-LENS_HOOK(sched_process_free, 1)
+LENS_HOOK(sched_process_free, struct task_struct *task)
 {
-	u64 task = ctx[0];
+	u64 task = (u64)args->task;
 	u32 *pid = bpf_map_lookup_elem(MAP(leaving), &task);
 	struct known known = {lens_state()};
 
@@ -80,7 +80,7 @@ LENS_HOOK(sched_process_free, 1)
 	return 0;
 }
 
-LENS_HOOK(sched_process_exit, 1)
+LENS_HOOK(sched_process_exit, struct task_struct *task)
 {
 	struct known known;
 
@@ -90,9 +90,9 @@ LENS_HOOK(sched_process_exit, 1)
 	return 0;
 }
 
-LENS_HOOK(sched_process_fork, 2)
+LENS_HOOK(sched_process_fork, struct task_struct *parent, struct task_struct *child)
 {
-	struct task_struct *task = (void *)ctx[1];
+	struct task_struct *task = args->child;
 	struct lens_publisher *publisher;
 	struct lens_process entry = {};
 	struct known parent, child;
@@ -114,7 +114,7 @@ LENS_HOOK(sched_process_fork, 2)
 	return 0;
 }
 
-LENS_HOOK(sched_process_exec, 3)
+LENS_HOOK(sched_process_exec, struct task_struct *task, int old_pid, struct linux_binprm *binary)
 {
 	struct known known;
 
@@ -128,17 +128,17 @@ LENS_HOOK(sched_process_exec, 3)
 	return 0;
 }
 
-LENS_HOOK(cgroup_attach_task, 4)
+LENS_HOOK(cgroup_attach_task, struct cgroup *cgroup, const char *path, struct task_struct *task, bool whole_process)
 {
 	struct known known;
 
-	if (find((void *)ctx[2], &known))
+	if (find(args->task, &known))
 		retire(&known);
 	return 0;
 }
 
 /* Fires in every mmap() that leaves the address to the kernel, as a loader's first of a library does. */
-LENS_HOOK(vm_unmapped_area, 2)
+LENS_HOOK(vm_unmapped_area, u64 address, struct vm_unmapped_area_info *info)
 {
 	u64 *registers = lens_user_registers(), wanted = 0, name;
 	struct lens_state *lens = lens_state();

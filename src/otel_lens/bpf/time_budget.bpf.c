@@ -263,17 +263,17 @@ LENS_INLINE void end_wait(struct lens_state *lens, struct budget_thread *thread,
 	budget_charge(lens, &thread->key, &wait);
 }
 
-LENS_HOOK(sched_process_exit, 1)
+LENS_HOOK(sched_process_exit, struct task_struct *task)
 {
-	u64 task = ctx[0];
+	u64 task = (u64)args->task;
 
 	LENS_DISCARD(budget_threads, &task);
 	return 0;
 }
 
-LENS_HOOK(sched_wakeup, 1)
+LENS_HOOK(sched_wakeup, struct task_struct *task)
 {
-	u64 task = ctx[0];
+	u64 task = (u64)args->task;
 	struct budget_thread *thread = bpf_map_lookup_elem(MAP(budget_threads), &task);
 
 	if (thread && !thread->wait.woken)
@@ -281,9 +281,9 @@ LENS_HOOK(sched_wakeup, 1)
 	return 0;
 }
 
-LENS_HOOK(sched_switch, 3)
+LENS_HOOK(sched_switch, bool preempted, struct task_struct *previous, struct task_struct *next)
 {
-	u64 next = ctx[2], now = 0;
+	u64 next = (u64)args->next, now = 0;
 	struct budget_thread *thread = bpf_map_lookup_elem(MAP(budget_threads), &next);
 	struct lens_state *lens = lens_state();
 	struct switched_span *span;
@@ -300,6 +300,6 @@ LENS_HOOK(sched_switch, 3)
 	pid = lens_pid(lens);
 	span = switched_span(pid);
 	if (span && span->parent.span_id)
-		begin_wait(pid, now ?: bpf_ktime_get_boot_ns(), (u8)ctx[0]);
+		begin_wait(pid, now ?: bpf_ktime_get_boot_ns(), args->preempted);
 	return 0;
 }

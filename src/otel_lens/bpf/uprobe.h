@@ -1,6 +1,6 @@
 /* Hooks on functions of user-space libraries. The agent attaches them, file by file. */
 #pragma once
-#include "loader.h"
+#include "parent.h"
 
 /* From Linux 6.13 a program with much stack gets a private one for each CPU. Uprobes can be preempted, so two
  * threads would overwrite each other's. Disabling preemption is no way out: 6.13 and 6.14 then refuse calls
@@ -13,6 +13,20 @@ struct bpf_prog_aux { void *priv_stack_ptr; };
 KERNEL_TYPES_END
 #define KEEP_TASK_STACK(ctx) \
 	(KERNEL_HAS((struct bpf_prog_aux *)0, priv_stack_ptr) ? bpf_tail_call(ctx, MAP(no_programs), 0) : 0)
+#endif
+
+#define INSTRUCTION_POINTER ctx[SAVED_IP]
+#define STACK_POINTER ctx[SAVED_SP]
+
+/* At a function's entry: its caller's stack pointer, its return address, and how many arguments are in registers. */
+#ifdef LENS_ARCH_x86_64
+#define CALLER_STACK (STACK_POINTER + 8)
+#define RETURN_ADDRESS lens_user_word(STACK_POINTER)
+#define IN_REGISTERS 6
+#else
+#define CALLER_STACK STACK_POINTER
+#define RETURN_ADDRESS ctx[SAVED_LR]
+#define IN_REGISTERS 8
 #endif
 
 LENS_MAP(no_programs, MAP_PROGRAMS, u32, u32, 1);

@@ -140,21 +140,21 @@ LENS_INLINE int uring_complete_named(u64 ring, u64 request, u64 user_data, s32 r
 	return uring_complete(ring, request, user_data, result, request ? flags & ~URING_MORE : flags);
 }
 
-LENS_HOOK(io_uring_complete, 3) /* from 6.13 */
+LENS_HOOK(io_uring_complete, struct io_ring_ctx *ring, struct io_kiocb *request, struct io_uring_cqe *entry) /* from 6.13 */
 {
 	struct { u64 user_data; s32 result; u32 flags; } entry;
 
-	bpf_probe_read_kernel(&entry, sizeof(entry), (void *)ctx[2]);
-	return uring_complete_named(ctx[0], ctx[1], entry.user_data, entry.result, entry.flags);
+	bpf_probe_read_kernel(&entry, sizeof(entry), args->entry);
+	return uring_complete_named((u64)args->ring, (u64)args->request, entry.user_data, entry.result, entry.flags);
 }
-LENS_HOOK(io_uring_complete, 4) { return uring_complete(ctx[0], 0, ctx[1], ctx[2], ctx[3]); } /* until 5.18 */
-LENS_HOOK(io_uring_complete, 5) { return uring_complete_named(ctx[0], ctx[1], ctx[2], ctx[3], ctx[4]); }
-LENS_HOOK(io_uring_cqe_overflow, 4) { return uring_complete(ctx[0], 0, ctx[1], ctx[2], ctx[3]); }
+LENS_HOOK(io_uring_complete, struct io_ring_ctx *ring, u64 user_data, s32 result, u32 flags) { return uring_complete((u64)args->ring, 0, args->user_data, args->result, args->flags); } /* until 5.18 */
+LENS_HOOK(io_uring_complete, struct io_ring_ctx *ring, struct io_kiocb *request, u64 user_data, s32 result, u32 flags) { return uring_complete_named((u64)args->ring, (u64)args->request, args->user_data, args->result, args->flags); }
+LENS_HOOK(io_uring_cqe_overflow, struct io_ring_ctx *ring, u64 user_data, s32 result, u32 flags) { return uring_complete((u64)args->ring, 0, args->user_data, args->result, args->flags); }
 
 /* When a request with URING_SKIP_SUCCESS fails, those linked after it are cancelled without a completion. */
-LENS_HOOK(io_uring_fail_link, 2)
+LENS_HOOK(io_uring_fail_link, struct io_kiocb *request, struct io_kiocb *link)
 {
-	struct io_kiocb *link = (void *)ctx[1];
+	struct io_kiocb *link = args->link;
 
 	if (URING_SERVED && KREAD(link, flags) & URING_SKIP_SUCCESS)
 		uring_complete((u64)KREAD(link, ctx), (u64)link, uring_user_data(link), URING_CANCELLED, 0);
@@ -169,7 +169,7 @@ LENS_INLINE int uring_submit(struct io_kiocb *request)
 }
 
 /* A request that is refused as malformed. The kernel forgets an opcode that it does not know. */
-LENS_INLINE int uring_refuse(u8 *entry, struct io_kiocb *request)
+LENS_INLINE int uring_refuse(void *entry, struct io_kiocb *request)
 {
 	u8 opcode;
 
@@ -179,8 +179,8 @@ LENS_INLINE int uring_refuse(u8 *entry, struct io_kiocb *request)
 	return 0;
 }
 
-LENS_HOOK(io_uring_req_failed, 3) { return ((volatile u64 *)ctx)[2], uring_refuse((void *)ctx[0], (void *)ctx[1]); }
-LENS_HOOK(io_uring_req_failed, 4) { return ((volatile u64 *)ctx)[3], uring_refuse((void *)ctx[0], (void *)ctx[2]); }
-LENS_HOOK(io_uring_submit_req, 1) { return uring_submit((void *)ctx[0]); } /* from 6.4 */
-LENS_HOOK(io_uring_submit_sqe, 2) { return uring_submit((void *)ctx[0]); }
-LENS_HOOK(io_uring_submit_sqe, 7) { return ((volatile u64 *)ctx)[6], uring_submit((void *)ctx[1]); } /* until 6.0 */
+LENS_HOOK(io_uring_req_failed, struct io_uring_sqe *entry, struct io_kiocb *request, int error) { REQUIRE_ARGUMENT(error); return uring_refuse(args->entry, args->request); }
+LENS_HOOK(io_uring_req_failed, struct io_uring_sqe *entry, struct io_ring_ctx *ring, struct io_kiocb *request, int error) { REQUIRE_ARGUMENT(error); return uring_refuse(args->entry, args->request); }
+LENS_HOOK(io_uring_submit_req, struct io_kiocb *request) { return uring_submit(args->request); } /* from 6.4 */
+LENS_HOOK(io_uring_submit_sqe, struct io_kiocb *request, bool nonblocking) { return uring_submit(args->request); }
+LENS_HOOK(io_uring_submit_sqe, struct io_ring_ctx *ring, struct io_kiocb *request, u64 user_data, u8 opcode, u32 flags, bool nonblocking, bool sq_thread) { REQUIRE_ARGUMENT(sq_thread); return uring_submit(args->request); } /* until 6.0 */

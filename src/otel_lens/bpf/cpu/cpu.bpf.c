@@ -164,7 +164,7 @@ LENS_INLINE void account(struct lens_state *lens, struct thread *thread, u64 beg
 	}
 }
 
-LENS_HOOK(sched_switch, 3)
+LENS_HOOK(sched_switch, bool preempted, struct task_struct *previous, struct task_struct *next)
 {
 	struct history *history = ONLY(cpu_history);
 	struct lens_state *lens = lens_state();
@@ -178,17 +178,17 @@ LENS_HOOK(sched_switch, 3)
 	history->switched = now;
 	if (bpf_get_current_pid_tgid() && (thread = watched_thread(lens))) {
 		owner = thread->origin.owner;
-		account(lens, thread, began, ctx[0]);
+		account(lens, thread, began, args->preempted);
 	}
 	return PASSES(began, now, TURN_BITS) ? note_turn(owner) : 0;
 }
 
 /* A process that joins a watched cgroup may next leave its CPU as it dies, so its clocks are noted now. The entry
  * has no owner: at that switch `follow` gives it one, or takes it away. */
-LENS_HOOK(cgroup_attach_task, 4)
+LENS_HOOK(cgroup_attach_task, struct cgroup *cgroup, const char *path, struct task_struct *task, bool whole_process)
 {
-	struct task_struct___sched *moved = (void *)ctx[2];
-	struct task_struct *task = (void *)ctx[2];
+	struct task_struct___sched *moved = (void *)args->task;
+	struct task_struct *task = args->task;
 	struct lens_state *lens = lens_state();
 	struct thread thread = {};
 
@@ -204,7 +204,7 @@ LENS_HOOK(cgroup_attach_task, 4)
 }
 
 /* A short process may first leave its CPU as it dies, when its executable and environment are gone. */
-LENS_HOOK(sched_process_exec, 3)
+LENS_HOOK(sched_process_exec, struct task_struct *task, int old_pid, struct linux_binprm *binary)
 {
 	struct lens_state *lens = lens_state();
 	struct lens_origin origin;

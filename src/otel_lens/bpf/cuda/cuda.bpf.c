@@ -343,7 +343,7 @@ LENS_UPROBE(call_entered)
 	return finish(CALLER_STACK, 0, false, false);
 }
 
-LENS_HOOK(sched_process_exit, 1)
+LENS_HOOK(sched_process_exit, struct task_struct *task)
 {
 	u64 task = bpf_get_current_task();
 

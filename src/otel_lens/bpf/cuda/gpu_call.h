@@ -7,16 +7,6 @@
 #include "uprobe.h"
 
 /* Arguments count from 1, as in the libraries' manuals. */
-#ifdef LENS_ARCH_x86_64
-#define STACK_POINTER ctx[19]
-#define RETURN_ADDRESS_BYTES 8
-#define IN_REGISTERS 6
-#else
-#define STACK_POINTER ctx[31]
-#define RETURN_ADDRESS_BYTES 0
-#define IN_REGISTERS 8
-#endif
-#define CALLER_STACK (STACK_POINTER + RETURN_ADDRESS_BYTES)
 #define ARG(n) \
 	((n) <= IN_REGISTERS ? FUNCTION_ARG((n) - 1) : lens_user_word(CALLER_STACK + 8 * ((n) - 1 - IN_REGISTERS)))
 

@@ -4,7 +4,9 @@
 
 #define AIO_BATCH 1024
 /* The two bounds stay apart, as an older verifier needs the constant one. */
-#define FOR_BATCH(i, count) NO_UNROLL for (int i = 0; i < AIO_BATCH && ({ OPAQUE(count); i < count; }); i++)
+#define FOR_BATCH(i, count) \
+	NO_UNROLL \
+	for (int i = 0; i < AIO_BATCH && ({ OPAQUE(count); i < count; }); i++)
 
 /* The kernel's interface to applications. */
 struct aio_request { u64 data, unused; u16 opcode, priority; u32 fd; };

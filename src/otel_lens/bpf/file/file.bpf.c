@@ -120,9 +120,9 @@ LENS_INLINE void uring_completed(struct uring_completion *completion)
 	bpf_map_delete_elem(MAP(file_requests), &key);
 }
 
-LENS_CALLED(sees_io_uring) { return URING_SERVED; }
+LENS_CALLED(sees_io_uring, u64 unused) { return URING_SERVED; }
 
-LENS_HOOK(sched_process_exit, 1)
+LENS_HOOK(sched_process_exit, struct task_struct *task)
 {
 	struct file_thread *thread = current_thread();
 	struct lens_state *lens = lens_state();

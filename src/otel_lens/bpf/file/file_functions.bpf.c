@@ -7,8 +7,18 @@ KERNEL_TYPES_END
 
 #define FILE_HOOK(name) LENS_PROGRAM("kprobe/" #name, name)
 
-FILE_HOOK(file_reads) { return begin_on_file(FUNCTION_ARG(0), FILE_READ); }
-FILE_HOOK(file_writes) { return begin_on_file(FUNCTION_ARG(0), FILE_WRITE); }
+FILE_HOOK(file_reads)
+{
+	struct file *file = (void *)FUNCTION_ARG(0);
+
+	return begin_on_file((u64)file, FILE_READ);
+}
+FILE_HOOK(file_writes)
+{
+	struct file *file = (void *)FUNCTION_ARG(0);
+
+	return begin_on_file((u64)file, FILE_WRITE);
+}
 FILE_HOOK(file_returns) { return end_syscall(FUNCTION_RESULT); }
 
 /* These functions' arguments vary by release, and the system call's do not. */
@@ -26,8 +36,11 @@ FILE_HOOK(file_walked)
 {
 	struct file_thread *thread = current_thread();
 
-	if (thread && thread->state == IN_CALL && thread->call.operation >= FILE_OPEN)
-		thread->reached = (u64)KREAD((struct nameidata *)FUNCTION_ARG(0), path.mnt);
+	if (thread && thread->state == IN_CALL && thread->call.operation >= FILE_OPEN) {
+		struct nameidata *lookup = (void *)FUNCTION_ARG(0);
+
+		thread->reached = (u64)KREAD(lookup, path.mnt);
+	}
 	return 0;
 }
 
@@ -36,7 +49,10 @@ FILE_HOOK(file_changes)
 {
 	struct file_thread *thread = current_thread();
 
-	if (thread && thread->state == IN_CALL && !thread->reached)
-		thread->reached = FUNCTION_ARG(0);
+	if (thread && thread->state == IN_CALL && !thread->reached) {
+		struct vfsmount *mount = (void *)FUNCTION_ARG(0);
+
+		thread->reached = (u64)mount;
+	}
 	return 0;
 }

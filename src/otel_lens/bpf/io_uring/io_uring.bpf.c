@@ -198,19 +198,19 @@ LENS_INLINE int queue_bio(struct bio *bio)
 	return 0;
 }
 
-LENS_HOOK(block_bio_queue, 1) { return queue_bio((void *)ctx[0]); }
-LENS_HOOK(block_bio_queue, 2) { return queue_bio((void *)ctx[1]); }
+LENS_HOOK(block_bio_queue, struct bio *bio) { return queue_bio(args->bio); }
+LENS_HOOK(block_bio_queue, struct request_queue *queue, struct bio *bio) { return queue_bio(args->bio); }
 
 /* A new ring inherits nothing from one that was at its address. */
-LENS_HOOK(io_uring_create, 2)
+LENS_HOOK(io_uring_create, int fd, struct io_ring_ctx *ring)
 {
-	u64 ring = ctx[1];
+	u64 ring = (u64)args->ring;
 
 	bpf_map_delete_elem(MAP(uring_rings), &ring);
 	return 0;
 }
 
-LENS_CALLED(serves_kernel)
+LENS_CALLED(serves_kernel, u64 unused)
 {
 	return URING_SERVED;
 }

@@ -3,20 +3,6 @@
 #include "mpi/rank.h"
 #include "uprobe.h"
 
-#ifdef LENS_ARCH_x86_64
-#define INSTRUCTION_POINTER ctx[16]
-#define STACK_POINTER ctx[19]
-#define CALLER_STACK (STACK_POINTER + 8)
-#define RETURN_ADDRESS lens_user_word(STACK_POINTER)
-#define IN_REGISTERS 6
-#else
-#define INSTRUCTION_POINTER ctx[32]
-#define STACK_POINTER ctx[31]
-#define CALLER_STACK STACK_POINTER
-#define RETURN_ADDRESS ctx[30]
-#define IN_REGISTERS 8
-#endif
-
 KERNEL_TYPES_BEGIN
 struct task_struct___mpi {
 	struct { u64 sum_exec_runtime; } se;
@@ -266,7 +252,8 @@ LENS_UPROBE(call_entered)
 	if (!begin(INSTRUCTION_POINTER, CALLER_STACK, shared->untimed ? RETURN_ADDRESS : 0) || !(thread = this_thread()))
 		return 0;
 	bpf_probe_read_user(stacked, sizeof(stacked), (void *)CALLER_STACK);
-	_Pragma("unroll") for (int i = 0; i < MOST_ARGUMENTS; i++)
+	UNROLL
+	for (int i = 0; i < MOST_ARGUMENTS; i++)
 		thread->arguments[i + 1] = i < IN_REGISTERS ? FUNCTION_ARG(i) : stacked[i - IN_REGISTERS];
 	return shared->untimed ? finish(false, 0) : 0;
 }
@@ -282,14 +269,14 @@ LENS_URETPROBE(call_returned)
 LENS_UPROBE(handler_made)
 {
 	struct lens_state *lens = lens_state();
-	struct mpi_handler handler = {NOTICE_HANDLER, lens ? lens_pid(lens) : 0, FUNCTION_ARG(0)};
+	struct mpi_handler handler = {.notice = NOTICE_HANDLER, .pid = lens ? lens_pid(lens) : 0, .function = FUNCTION_ARG(0)};
 
 	if (lens && bpf_ringbuf_output(MAP(notices), &handler, sizeof(handler), RING_AND_WAKE))
 		lens_drop(lens, DROP_RING_FULL);
 	return 0;
 }
 
-LENS_HOOK(sched_process_exit, 1)
+LENS_HOOK(sched_process_exit, struct task_struct *task)
 {
 	bpf_map_delete_elem(MAP(mpi_threads), &(u64){bpf_get_current_task()});
 	return 0;

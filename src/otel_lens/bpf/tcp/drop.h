@@ -140,9 +140,9 @@ LENS_FUNC int note_crowding(u64 child)
 	return 0;
 }
 
-LENS_CALLED(take_overflows)
+LENS_CALLED(take_overflows, struct sock *listener)
 {
-	u64 socket = ctx[0];
+	u64 socket = (u64)args->listener;
 	struct crowded_listener *listener = bpf_map_lookup_elem(MAP(crowded), &socket);
 	u32 dropped;
 
@@ -166,10 +166,10 @@ LENS_FUNC int count_last_overflows(u64 socket)
 }
 
 /* Unlike kfree_skb, this names the socket on every kernel. */
-LENS_HOOK(udp_fail_queue_rcv_skb, 2)
+LENS_HOOK(udp_fail_queue_rcv_skb, int error, struct sock *socket)
 {
-	if ((int)ctx[0] == -ENOMEM)
-		count_drops(cgroup_owner(ctx[1]), drop_at((void *)ctx[1], REASON_SOCKET_RCVBUFF), 1);
+	if (args->error == -ENOMEM)
+		count_drops(cgroup_owner((u64)args->socket), drop_at((void *)args->socket, REASON_SOCKET_RCVBUFF), 1);
 	return 0;
 }
 
@@ -222,5 +222,5 @@ LENS_INLINE int count_freed(struct sk_buff *packet, u32 reason, u64 receiver)
 	return 0;
 }
 
-LENS_HOOK(kfree_skb, 3) { return count_freed((void *)ctx[0], ctx[2], 0); }
-LENS_HOOK(kfree_skb, 4) { return count_freed((void *)ctx[0], ctx[2], ctx[3]); }
+LENS_HOOK(kfree_skb, struct sk_buff *packet, void *location, u32 reason) { return count_freed(args->packet, args->reason, 0); }
+LENS_HOOK(kfree_skb, struct sk_buff *packet, void *location, u32 reason, struct sock *receiver) { return count_freed(args->packet, args->reason, (u64)args->receiver); }

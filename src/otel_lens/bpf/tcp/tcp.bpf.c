@@ -291,10 +291,10 @@ LENS_INLINE void close_socket(u64 socket, int listening)
 }
 
 /* Only TCP sockets enter the maps, so a connect's end and a close need not ask for the protocol. */
-LENS_HOOK(inet_sock_set_state, 3)
+LENS_HOOK(inet_sock_set_state, struct sock *socket, int old_state, int new_state)
 {
-	u64 socket = ctx[0];
-	int from = ctx[1], to = ctx[2];
+	u64 socket = (u64)args->socket;
+	int from = args->old_state, to = args->new_state;
 
 	if (from == to)
 		return 0;
@@ -311,16 +311,16 @@ LENS_HOOK(inet_sock_set_state, 3)
 	return 0;
 }
 
-LENS_HOOK(tcp_retransmit_skb, 2)
+LENS_HOOK(tcp_retransmit_skb, struct sock *socket, struct sk_buff *packet)
 {
-	u64 socket = ctx[0];
+	u64 socket = (u64)args->socket;
 	struct connection *connection = bpf_map_lookup_elem(MAP(connections), &socket);
 	struct lens_state *lens = lens_state();
 
 	if (!connection && lens) {
 		struct connection adopted = {.owner = inherited_owner(socket)};
 		struct tcp_sock *tcp = (void *)socket;
-		struct sk_buff *packet = (void *)ctx[1];
+		struct sk_buff *packet = args->packet;
 		u32 total = KREAD(tcp, total_retrans);
 		u16 segments;
 
@@ -337,11 +337,11 @@ LENS_HOOK(tcp_retransmit_skb, 2)
 	return 0;
 }
 
-LENS_HOOK(tcp_retransmit_synack, 2)
+LENS_HOOK(tcp_retransmit_synack, struct sock *listener, struct request_sock *request)
 {
-	u64 owner = inherited_owner(ctx[0]);
+	u64 owner = inherited_owner((u64)args->listener);
 
-	return owner ? count_retransmits(ctx[1], owner, 0, 1) : 0;
+	return owner ? count_retransmits((u64)args->request, owner, 0, 1) : 0;
 }
 
 /* A connect that finds no route changes no state, so only these function hooks see it. */
@@ -393,5 +393,15 @@ LENS_FUNC int end_routing(int result, int ipv6)
 
 LENS_RETURN(tcp_v4_connect) { return end_routing(FUNCTION_RESULT, false); }
 LENS_RETURN(tcp_v6_connect) { return end_routing(FUNCTION_RESULT, true); }
-LENS_ENTRY(tcp_v4_connect) { return begin_routing(FUNCTION_ARG(1)); }
-LENS_ENTRY(tcp_v6_connect) { return begin_routing(FUNCTION_ARG(1)); }
+LENS_ENTRY(tcp_v4_connect)
+{
+	struct sockaddr *peer = (void *)FUNCTION_ARG(1);
+
+	return begin_routing((u64)peer);
+}
+LENS_ENTRY(tcp_v6_connect)
+{
+	struct sockaddr *peer = (void *)FUNCTION_ARG(1);
+
+	return begin_routing((u64)peer);
+}
