@@ -14,6 +14,9 @@ LENS_EXPORT_CONSTANT(LENS_NUMBERING);
 /* Events that end in one slice and are short enough fold, so that no folded span lasts over a second. */
 #define SLICE_NS 600000000ULL
 #define FOLDABLE_NS 400000000ULL
+/* The histograms' bounds go 1-2-5 from the first to the last. */
+#define FIRST_BOUND_NS 1000
+#define LAST_BOUND_NS 100000000000ULL
 /* Past this many spans of a workload in one tick its failures fold, whatever the budget, to spare the table. */
 #define MOST_FAILURES 2048
 
@@ -45,10 +48,10 @@ LENS_INLINE void lens_begin(struct lens_event *event, u16 kind, const struct len
 /* The bounds are 1-2-5 from 1 µs to 100 s. No branches, so the verifier has one path to follow. */
 LENS_INLINE u64 lens_bucket(u64 ns)
 {
-	u64 bucket = (100000000000ULL - ns) >> 63;
+	u64 bucket = (LAST_BOUND_NS - ns) >> 63;
 
 	UNROLL
-	for (u64 decade = 1000; decade < 100000000000ULL; decade *= 10)
+	for (u64 decade = FIRST_BOUND_NS; decade < LAST_BOUND_NS; decade *= 10)
 		bucket += ((decade - ns) >> 63) + ((2 * decade - ns) >> 63) + ((5 * decade - ns) >> 63);
 	OPAQUE(bucket);
 	return bucket;

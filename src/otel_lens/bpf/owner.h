@@ -57,7 +57,7 @@ LENS_INLINE u64 lens_cgroup_id(struct cgroup *cgroup)
 	struct kernfs_node *node = KREAD(cgroup, kn);
 	u64 hierarchy = KREAD(root, hierarchy_id);
 
-	return LENS_CGROUP_BIT | hierarchy << 48 | (KREAD(node, id) << 16 >> 16);
+	return LENS_CGROUP_BIT | hierarchy << LENS_HIERARCHY_SHIFT | (KREAD(node, id) & ((1ULL << LENS_HIERARCHY_SHIFT) - 1));
 }
 
 /* Notes a cgroup's name for the agent. Returns whether it was named with --cgroup. */
@@ -161,7 +161,7 @@ LENS_INLINE void lens_read_environment(u32 pid, struct lens_process *process, st
 	}
 
 	/* The first variable is TRACEPARENT, whose last hex digit is odd if it is sampled. The agent parses it. */
-	flags = arrival->variables[0][sizeof("TRACEPARENT=") + 53];
+	flags = arrival->variables[VARIABLE_TRACEPARENT][sizeof("TRACEPARENT=") + 53];
 	process->traced = (flags ^ flags >> 6) & 1;
 }
 

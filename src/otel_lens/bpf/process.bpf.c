@@ -72,6 +72,7 @@ LENS_EXPORT(enum, process_notice);
 LENS_EXPORT(struct, process_status);
 LENS_EXPORT(struct, process_exit);
 LENS_EXPORT(struct, process_arguments);
+LENS_EXPORT_CONSTANT(CRASHES);
 
 /* Most processes need none. */
 struct life {

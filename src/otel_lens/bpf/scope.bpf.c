@@ -10,11 +10,19 @@ LENS_EXPORT(enum, lens_scope);
 LENS_EXPORT(enum, lens_role);
 LENS_EXPORT(enum, lens_drop);
 LENS_EXPORT(enum, lens_notice);
+LENS_EXPORT(enum, lens_variable_slot);
 LENS_EXPORT(struct, lens_arrival);
 LENS_EXPORT(struct, lens_departure);
 LENS_EXPORT(struct, lens_mapping);
 LENS_EXPORT(struct, lens_command_line);
 LENS_EXPORT_CONSTANT(LENS_PROBES);
+LENS_EXPORT_CONSTANT(LENS_CGROUP_BIT);
+LENS_EXPORT_CONSTANT(LENS_HIERARCHY_SHIFT);
+LENS_EXPORT_CONSTANT(PID_INVISIBLE);
+LENS_EXPORT_CONSTANT(DROPS_KEEPING_TOTALS);
+LENS_EXPORT_CONSTANT(FOLDABLE_NS);
+LENS_EXPORT_CONSTANT(FIRST_BOUND_NS);
+LENS_EXPORT_CONSTANT(LAST_BOUND_NS);
 
 struct known {
 	struct lens_state *lens;

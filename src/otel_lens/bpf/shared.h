@@ -6,7 +6,6 @@
 #define LENS_PROBES 32
 #define LENS_SHARES 256
 #define LENS_HIERARCHIES 16
-#define LENS_VARIABLES 2
 #define LENS_FILES 16
 #define LENS_COMMANDS 2
 #define LENS_BUCKETS 26
@@ -36,8 +35,16 @@ enum lens_drop {
 	DROP_SPAN_BUDGET,    /* the same, by the budget */
 	DROP_CONTEXT_UNMAPPED, /* an event has no parent, as its thread's context points at nothing */
 	DROP_NEVER_COMPLETED,  /* the kernel ran no hook as an event ended, so it is in no total */
-	DROP_REASONS = 8,
 };
+#define DROP_REASONS 8
+_Static_assert(DROP_NEVER_COMPLETED < DROP_REASONS, "raise DROP_REASONS");
+
+/* A bit for each reason that leaves the totals exact. */
+#define DROPS_KEEPING_TOTALS (1 << DROP_SPANS_FULL | 1 << DROP_SPAN_BUDGET | 1 << DROP_CONTEXT_UNMAPPED)
+
+/* The environment variables that are read from each process, by their slots. The agent supplies their text. */
+enum lens_variable_slot { VARIABLE_TRACEPARENT, VARIABLE_OTEL_SERVICE_NAME };
+#define LENS_VARIABLES (VARIABLE_OTEL_SERVICE_NAME + 1)
 
 /* An environment variable that we read: its name and `=`, and the bytes that those fill. */
 struct lens_variable {
@@ -84,6 +91,8 @@ struct lens_origin {
 
 /* An owner is a process between execs and moves to another cgroup or, with this bit, a cgroup. */
 #define LENS_CGROUP_BIT (1ULL << 63)
+/* A cgroup's id has its hierarchy's number from this bit up, and its directory's inode number beneath. */
+#define LENS_HIERARCHY_SHIFT 48
 
 struct lens_process {
 	u64 owner;     /* 0 until its first event */

@@ -33,7 +33,8 @@ class MapSpec:
 class Map:
     def __init__(self, spec: MapSpec, inner_fd: int = 0) -> None:
         self.Key, self.Value = spec.key, spec.value
-        entries = spec.entries
+        #: How many entries the C declares.
+        self.capacity = entries = spec.entries
         if spec.kind == _LRU_HASH:
             entries += _LRU_ENTRIES_A_CPU * library().libbpf_num_possible_cpus()
         # bpf_map_create_opts: its size, four BTF numbers, the inner map and the flags.

@@ -3,6 +3,7 @@
 It has a thread of its own, since looking into another process can be slow, or hang on its filesystem.
 """
 
+import ctypes
 import logging
 import threading
 import time
@@ -26,6 +27,8 @@ Look = Callable[[int], object]
 class Discovery:
     def __init__(self, kernel: Kernel, notices: Notices) -> None:
         self._files = kernel.state.files
+        #: The kernel compares only this many bytes of a file's name.
+        self._prefix_size = ctypes.sizeof(self._files) // len(self._files)
         self._lookers: dict[bytes, list[Look]] = {}
         self._due: dict[tuple[Look, int], float] = {}
         self._changed = threading.Condition()
@@ -39,8 +42,9 @@ class Discovery:
     def subscribe(self, name: bytes, look: Look) -> None:
         """`look(pid)` is called, in our thread, for each watched process that has or comes to have a file
         mapped whose name shares its first 8 bytes with `name`. A fork's copy is not reported."""
-        self._lookers.setdefault(name[:8], []).append(look)
-        self._files[list(self._lookers).index(name[:8])] = int.from_bytes(name[:8], "little")
+        prefix = name[: self._prefix_size]
+        self._lookers.setdefault(prefix, []).append(look)
+        self._files[list(self._lookers).index(prefix)] = int.from_bytes(prefix, "little")
 
     def later(self, delay_s: float, look: Look, pid: int) -> None:
         """Calls `look(pid)` in our thread: once, however often it is asked for meanwhile."""
@@ -65,7 +69,7 @@ class Discovery:
         return not self._thread.is_alive()
 
     def _read(self, notice: Any) -> None:
-        for look in self._lookers.get(notice.file.to_bytes(8, "little"), ()):
+        for look in self._lookers.get(notice.file.to_bytes(self._prefix_size, "little"), ()):
             self.later(_SETTLE_S, look, notice.pid)
 
     def _survey(self, pid: int) -> None:

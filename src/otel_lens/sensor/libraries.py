@@ -77,9 +77,16 @@ class Libraries:
     linger_s = 10.0
 
     def __init__(
-        self, probe: Probe, name: bytes, plan: Callable[[BinaryIO], Offsets], others: Sequence[bytes] = ()
+        self,
+        probe: Probe,
+        name: bytes,
+        plan: Callable[[BinaryIO], Offsets],
+        others: Sequence[bytes] = (),
+        *,
+        limit: int = MOST_LIBRARIES,
     ) -> None:
         self._probe, self._shared, self._names, self._plan = probe, probe.shared, (name, *others), plan
+        self._limit = limit
         self._lock, self._closed = threading.Lock(), False
         self._off: set[str] = set()
         self._said: set[str] = set()
@@ -158,7 +165,7 @@ class Libraries:
             alike = [library for library in self.known if library.version == version]
             if self._closed or (alike and _shares_inode(file, alike[0])):
                 return alike
-            if len(self.known) >= MOST_LIBRARIES:
+            if len(self.known) >= self._limit:
                 self._shared.losses.add(self._probe.name, "libraries_full", lossy=True)
                 return []
             library = Library(file, version)

@@ -10,8 +10,6 @@ from otel_lens.semconv.common import COUNT
 from otel_lens.semconv.nesting import INCOMPLETE
 from otel_lens.sensor.clock import boot_ns
 
-#: As in `bpf/lens.h`: an event that takes longer never folds.
-_FOLDABLE_NS = 400_000_000
 #: A span this recent can wait a tick for its parent, and still leave within 2 s of its end.
 _RECENT_NS = 900_000_000
 
@@ -41,6 +39,8 @@ class _Placeholder:
 class Nesting:
     def __init__(self, kernel: Kernel) -> None:
         self._open = kernel.maps["enclosures"]
+        #: An event that takes longer is never folded into a span with others.
+        self._foldable_ns = kernel.core.layouts.constant("FOLDABLE_NS")
         self._marked: list[_Marked] = []
         self._waiting: list[_Marked] = []
         #: By the operation's owner, thread and start.
@@ -97,7 +97,7 @@ class Nesting:
             return best.interval.ref
         layers = self._open.get(child.tid) if promising else None
         for running in layers.layers if layers else ():
-            certain_ns = min(running.slow_ns, _FOLDABLE_NS) if child.wanted else running.slow_ns
+            certain_ns = min(running.slow_ns, self._foldable_ns) if child.wanted else running.slow_ns
             if (
                 running.mark == child.inside
                 and running.start <= child.end_ns

@@ -15,11 +15,9 @@ from otel_lens.sensor.clock import boot_ns
 from otel_lens.sensor.jobs import Roster
 from otel_lens.sensor.losses import Losses
 from otel_lens.sensor.notices import Notices
-from otel_lens.sensor.scope import hierarchy_in
+from otel_lens.sensor.scope import CgroupIds
 from otel_lens.workload import identify, procfs, traceparent
 
-#: The kernel reads the sampled flag from the first.
-_VARIABLES = ("TRACEPARENT", "OTEL_SERVICE_NAME")
 #: A closed socket goes on retransmitting after its process has gone.
 _LINGER_S = 120
 _SWEEP_S = 60
@@ -36,6 +34,7 @@ class Owners:
     def __init__(self, kernel: Kernel, notices: Notices, losses: Losses) -> None:
         self._cgroup_names, self._losses = kernel.maps["cgroups"], losses
         self._maps = kernel.maps
+        self.cgroup_ids = CgroupIds(kernel)
         self.jobs = Roster(kernel, losses)
         #: Each gives owners that a probe's maps still name, such as a daemon's parent that made its socket.
         self.holders: list[Callable[[], Iterable[int]]] = []
@@ -52,16 +51,17 @@ class Owners:
         #: By pid, the name that a process gave itself, and when.
         self._services: OrderedDict[int, tuple[str, int]] = OrderedDict()
         self._nobody = Owner(identify({}, "unknown", None))
-        for slot, name in enumerate(_VARIABLES):
+        named = kernel.core.layouts.named
+        for slot in named("lens_variable_slot"):
+            name = slot.name.removeprefix("VARIABLE_")
             wanted, text = kernel.state.variables[slot], f"{name}=".encode()
             ctypes.memmove(wanted.text, text, len(text))
             ctypes.memset(wanted.mask, 0xFF, len(text))
-        named = kernel.core.layouts.named
         notices.subscribe(named("lens_notice").NOTICE_ARRIVAL, named("lens_arrival"), self._arrive)
         notices.subscribe(named("lens_notice").NOTICE_DEPARTURE, named("lens_departure"), self._depart)
 
     def __getitem__(self, identifier: int) -> Owner:
-        if hierarchy_in(identifier) is not None:
+        if self.cgroup_ids.hierarchy_of(identifier) is not None:
             return Owner(identify(self._paths((identifier,)), "kernel", None))
         process = self._processes.get(identifier)
         return process.owner if process else self._nobody
@@ -156,7 +156,8 @@ class Owners:
         return {
             self._hierarchies[hierarchy]: self.cgroup_path(identifier)
             for identifier in cgroups
-            if (hierarchy := hierarchy_in(identifier)) is not None and hierarchy in self._hierarchies
+            if (hierarchy := self.cgroup_ids.hierarchy_of(identifier)) is not None
+            and hierarchy in self._hierarchies
         }
 
     def cgroup_path(self, identifier: int) -> str:

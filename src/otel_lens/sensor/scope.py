@@ -11,7 +11,6 @@ from otel_lens.model import LensError
 from otel_lens.workload import procfs
 
 _INITIAL_PID_NAMESPACE = 0xEFFFFFFC
-_MOST_CGROUPS = 256
 
 
 @dataclass(frozen=True)
@@ -25,17 +24,21 @@ class Targets:
 
 class Scope:
     def __init__(self, kernel: Kernel, targets: Targets) -> None:
-        if len(targets.cgroups) > _MOST_CGROUPS:
-            raise LensError(f"More than {_MOST_CGROUPS} cgroups are named", "Name a parent of theirs instead")
+        watched = kernel.maps["watched_cgroups"]
+        if len(targets.cgroups) > watched.capacity:
+            raise LensError(
+                f"More than {watched.capacity} cgroups are named", "Name a parent of theirs instead"
+            )
+        self._pid_invisible = kernel.core.layouts.constant("PID_INVISIBLE")
         self._kernel, self._targets = kernel, targets
         self._roots = {procfs.process_of(pid) for pid in targets.pids}
         self._roles = kernel.core.layouts.named("lens_role")
         namespace = os.stat("/proc/self/ns/pid").st_ino
         kernel.state.pid_namespace = 0 if namespace == _INITIAL_PID_NAMESPACE else namespace
         self._assign(os.getpid(), self._roles.ROLE_AGENT)
-        watched = kernel.maps["watched_cgroups"]
+        cgroup_ids = CgroupIds(kernel)
         for folder in targets.cgroups:
-            watched.put(cgroup_id(procfs.hierarchy_of(folder), folder.stat().st_ino), watched.Value(1))
+            watched.put(cgroup_ids.make(procfs.hierarchy_of(folder), folder.stat().st_ino), watched.Value(1))
 
         kernel.start(kernel.core, {})
         # The kernel follows a process's forks once it is assigned. A second look finds those made before.
@@ -57,6 +60,10 @@ class Scope:
         pids = {pid for folder in self._targets.cgroups for pid in procfs.members(folder)}
         return pids.union(procfs.with_descendants(self._roots) if self._roots else ()) - {os.getpid()}
 
+    def visible_pid(self, pid: int) -> int | None:
+        """Returns a pid that a probe recorded, or None if that process is outside our pid namespace."""
+        return None if pid & self._pid_invisible else pid
+
     def follow(self, pid: int) -> None:
         """Makes the kernel notice a process's exec and exit even if it never has an event."""
         self._assign(pid, self._roles.ROLE_NONE, if_new=True)
@@ -75,11 +82,17 @@ class Scope:
         processes.put(pid, processes.Value(role=role), if_new=if_new)
 
 
-def cgroup_id(hierarchy: int, inode: int) -> int:
-    """As `lens_cgroup_id` makes it."""
-    return 1 << 63 | hierarchy << 48 | inode & (1 << 48) - 1
+class CgroupIds:
+    """Makes and reads the owner ids that the probes give to cgroups. See `lens_cgroup_id` in the C."""
 
+    def __init__(self, kernel: Kernel) -> None:
+        self._bit = kernel.core.layouts.constant("LENS_CGROUP_BIT")
+        self._shift = kernel.core.layouts.constant("LENS_HIERARCHY_SHIFT")
 
-def hierarchy_in(identifier: int) -> int | None:
-    """The hierarchy of a cgroup's id. A process's owner id has none."""
-    return identifier >> 48 & 0x7FFF if identifier >> 63 else None
+    def make(self, hierarchy: int, inode: int) -> int:
+        """Returns the id of the cgroup whose directory has this inode in this hierarchy."""
+        return self._bit | hierarchy << self._shift | inode & (1 << self._shift) - 1
+
+    def hierarchy_of(self, identifier: int) -> int | None:
+        """Returns the hierarchy's number, or None if the id is a process's."""
+        return (identifier ^ self._bit) >> self._shift if identifier & self._bit else None

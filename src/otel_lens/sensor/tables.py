@@ -12,9 +12,6 @@ from otel_lens.sensor.clock import boot_ns, boot_to_unix_ns
 from otel_lens.sensor.nesting import Nesting
 from otel_lens.sensor.probe import EventKind, Probe, Shared
 
-#: The kernel's reasons that change no total.
-_HARMLESS = ("spans_full", "span_budget", "context_unmapped")
-
 
 @dataclass(frozen=True)
 class _Known:
@@ -40,6 +37,7 @@ class Tables:
         ]
         self.begin()
         self._reasons = kernel.core.layouts.named("lens_drop")
+        self._keeping_totals = kernel.core.layouts.constant("DROPS_KEEPING_TOTALS")
         self._kinds: dict[int, _Known] = {}
         self._probe_names = {kernel.core.number: "agent"}
         self._drops = type(self._state.drops)()
@@ -154,9 +152,9 @@ class Tables:
         before, self._drops = self._drops, type(self._drops).from_buffer_copy(self._state.drops)
         for number, probe in self._probe_names.items():
             for reason in self._reasons:
-                name = reason.name.removeprefix("DROP_").lower()
-                if name != "reasons" and (count := self._drops[number][reason] - before[number][reason]):
-                    batch.drops.append(Drop(probe, name, count, lossy=name not in _HARMLESS))
+                if count := self._drops[number][reason] - before[number][reason]:
+                    name = reason.name.removeprefix("DROP_").lower()
+                    batch.drops.append(Drop(probe, name, count, lossy=not self._keeping_totals >> reason & 1))
 
     def _count_missed(self, batch: Batch) -> None:
         before, self._missed = self._missed, self._kernel.missed()

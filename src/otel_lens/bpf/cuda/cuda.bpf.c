@@ -57,6 +57,8 @@ LENS_EXPORT(struct, cuda_detail);
 LENS_EXPORT(struct, cuda_note);
 LENS_EXPORT(struct, cuda_name);
 LENS_EXPORT(struct, cuda_launching);
+LENS_EXPORT_CONSTANT(STREAM_NONE);
+LENS_EXPORT_CONSTANT(LAUNCH_FUNCTIONS);
 
 LENS_MAP(cuda_state, MAP_ARRAY, u32, struct cuda_state, 1);
 LENS_MAP(cuda_launchers, MAP_HASH, u64, struct cuda_launcher, 4096); /* by task */

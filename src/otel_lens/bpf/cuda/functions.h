@@ -14,7 +14,8 @@ enum cuda_end { FROM_HOST = 1, FROM_DEVICE = 2, TO_HOST = 4, TO_DEVICE = 8 };
 #define BY_ADDRESS .to = ARG(1), .from = ARG(2)
 #define SIZE(n) .size = ARG(n)
 #define STREAM(n) .stream = ARG(n)
-#define NO_STREAM .stream = -1
+#define STREAM_NONE (~0ULL)
+#define NO_STREAM .stream = STREAM_NONE
 #define AT(n, offset) lens_user_word(ARG(n) + (offset))
 
 /* A struct gives each end's memory type (1 host, 2 device, 3 array, 4 unified), and 16 bytes on its address. */
@@ -126,3 +127,7 @@ LENS_INLINE u64 batch_size(u64 entries, u64 count, u64 stride)
 
 #define NUMBER(name, ...) FUNCTION_##name,
 enum cuda_function { CUDA_LAUNCHES(NUMBER) CUDA_CALLS(NUMBER) };
+
+/* How many of the first members of cuda_function are launches. */
+#define PLUS_ONE(...) +1
+#define LAUNCH_FUNCTIONS (0 CUDA_LAUNCHES(PLUS_ONE))

@@ -29,6 +29,9 @@ LENS_EXPORT(struct, io_uring_detail);
 #define MOVE_BYTES (PLAIN | REGISTERED | SPLICES | SENDS | RECEIVES)
 #define WAITS (RECEIVES | TIMERS | OP(6) | OP(13) | OP(50) | OP(51) | OP(53) | OP(59))
 
+LENS_EXPORT_CONSTANT(PLAIN);
+LENS_EXPORT_CONSTANT(REGISTERED);
+
 enum { TIMER_EXPIRED = -62 };
 
 struct uring_ring {

@@ -8,6 +8,7 @@
 #define MOST_LIBRARIES 64
 #define MOST_FUNCTIONS 256
 #define MOST_ARGUMENTS 12
+#define MARK_WORDS 128
 #define UNKNOWN (~0ULL)
 
 enum mpi_abi { ABI_UNKNOWN, ABI_MPICH, ABI_OPEN_MPI };
@@ -23,7 +24,7 @@ struct mpi_function {
 
 /* Addresses count from the library's first byte. */
 struct mpi_library {
-	u64 mark; /* the sum of its first 128 words; 0 in a free slot */
+	u64 mark; /* the sum of its first MARK_WORDS words; 0 in a free slot */
 	u32 abi;
 	u32 types; /* MPICH: the `kind` in its pool of datatypes. Open MPI: the size's place in a datatype. */
 	u64 code_end;
@@ -43,6 +44,7 @@ struct mpi_place {
 LENS_EXPORT(enum, mpi_abi);
 LENS_EXPORT(enum, mpi_kind);
 LENS_EXPORT(enum, mpi_sizing);
+LENS_EXPORT_CONSTANT(MARK_WORDS);
 LENS_MAP(mpi_functions, MAP_ARRAY, u32, struct mpi_function, MOST_FUNCTIONS);
 LENS_MAP(mpi_libraries, MAP_ARRAY, u32, struct mpi_library, MOST_LIBRARIES);
 LENS_MAP(mpi_places, MAP_LRU_HASH, struct mpi_site, struct mpi_place, 8192);
@@ -60,7 +62,7 @@ LENS_FUNC u64 mark_at(u64 base)
 	u64 sum = 0;
 
 	NO_UNROLL
-	for (int i = 0; i < 128; i++)
+	for (int i = 0; i < MARK_WORDS; i++)
 		sum += lens_user_word(base + 8 * i);
 	return sum;
 }

@@ -38,6 +38,14 @@ struct mpi_thread {
 	struct clocks work; /* since its last collective */
 };
 
+/* An event's error holds the MPI error's class and the library's ABI, and a bit that keeps it from being 0. */
+#define ERROR_CLASS_MASK 0x7f
+#define ERROR_ABI_SHIFT 8
+#define ERROR_PRESENT (1 << 12)
+
+LENS_EXPORT_CONSTANT(ERROR_CLASS_MASK);
+LENS_EXPORT_CONSTANT(ERROR_ABI_SHIFT);
+LENS_EXPORT_CONSTANT(ERROR_PRESENT);
 LENS_EXPORT(enum, mpi_events);
 LENS_EXPORT(struct, mpi_detail);
 LENS_EXPORT(struct, mpi_handler);
@@ -184,7 +192,7 @@ LENS_FUNC int finish(int returned, u32 result)
 	end = returned ? bpf_ktime_get_boot_ns() : thread->start;
 	note_rank(end, library->abi);
 	/* MPICH keeps an error's class in the low bits of its code. The agent needs the ABI to name it. */
-	record_call(end, result ? SIZING_NONE : measure(returned), result ? 1 << 12 | library->abi << 8 | (result & 0x7f) : 0);
+	record_call(end, result ? SIZING_NONE : measure(returned), result ? ERROR_PRESENT | library->abi << ERROR_ABI_SHIFT | (result & ERROR_CLASS_MASK) : 0);
 	if (!returned) {
 		thread->left = thread->work = (struct clocks){};
 	} else if (function->kind != KIND_FILE) {

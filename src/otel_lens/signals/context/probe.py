@@ -14,7 +14,6 @@ from otel_lens.workload.failure import ReadError
 #: What a process that is still starting to publish can cause.
 _PASSING = ("context_torn", "tls_unresolved", "no_thread_context", "no_tls_symbol")
 _RETRIES_S = (0.05, 0.1, 0.25, *[0.5] * 9, *[5.0] * 12)
-_MOST_PUBLISHERS = 4096
 
 
 class Context(Probe):
@@ -74,7 +73,7 @@ class Context(Probe):
         publishers = kernel.maps["publishers"]
         if not (published := process_context.read(pid, mapped)):
             return publishers.discard(pid)
-        if len(self._known) >= _MOST_PUBLISHERS:
+        if len(self._known) >= publishers.capacity:
             return self.shared.losses.add(self.name, "publishers_full")
         self._known[pid] = published
         self._names.append((pid, str(published.resource.get("service.name", ""))))

@@ -20,7 +20,6 @@ _SCHEDSTAT = Path("/proc/self/schedstat")
 _QUIET_NS = 9_500_000_000
 #: A process that ran and waited for less is only added to its workload.
 _SLIGHT_NS = 20_000_000
-_PID_INVISIBLE = 1 << 31
 
 
 def _describe(wait: Any) -> tuple[str, Attributes]:
@@ -32,14 +31,14 @@ def _note(_owner: Owner, holder: Any) -> Attributes:
 
 
 @functools.lru_cache(maxsize=512)
-def _stranger(pid: int, name: str, kernel_thread: bool) -> Owner:
+def _unwatched_owner(pid: int, visible_pid: int | None, name: str, kernel_thread: bool) -> Owner:
     """A holder that is not watched. It may be gone, or outside our pid namespace."""
     try:
         cgroups = procfs.cgroups_of(pid)
     except OSError:
         cgroups = {}
     workload = identify(cgroups, "kernel" if kernel_thread else name, None)
-    return Owner(workload, None if pid & _PID_INVISIBLE else pid, name)
+    return Owner(workload, visible_pid, name)
 
 
 class Cpu(Probe):
@@ -104,7 +103,10 @@ class Cpu(Probe):
             own = key.reason == reasons.REASON_OWN_JOB or holder.workload == owner.workload
             batch.facts.append(CpuHeld(owner, holder, own, cause.ns))
         else:
-            holder = _stranger(key.number, decode(cause.name.text), key.reason == reasons.REASON_KERNEL)
+            pid = self.shared.scope.visible_pid(key.number)
+            holder = _unwatched_owner(
+                key.number, pid, decode(cause.name.text), key.reason == reasons.REASON_KERNEL
+            )
             batch.facts.append(CpuHeld(owner, holder, False, cause.ns))
 
 

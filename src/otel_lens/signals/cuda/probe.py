@@ -19,7 +19,6 @@ from otel_lens.signals.cuda.kernel_names import KernelNames
 from otel_lens.workload import identify, procfs
 
 _STREAMS = {0: "default", 1: "legacy", 2: "per_thread"}
-_NO_STREAM = 2**64 - 1
 
 
 class Cuda(GpuLibraryProbe):
@@ -35,6 +34,8 @@ class Cuda(GpuLibraryProbe):
         named = self.object.layouts.named
         self._functions = [function.name.removeprefix("FUNCTION_") for function in named("cuda_function")]
         self._operations = [kind.name.removeprefix("OPERATION_").lower() for kind in named("cuda_operation")]
+        self._launches = self._functions[: self.object.layouts.constant("LAUNCH_FUNCTIONS")]
+        self._no_stream = self.object.layouts.constant("STREAM_NONE")
         ends = named("cuda_end")
         self._directions = {
             ends.FROM_HOST | ends.TO_DEVICE: cuda.HOST_TO_DEVICE,
@@ -74,7 +75,7 @@ class Cuda(GpuLibraryProbe):
         return driver.entries(file, self._functions)
 
     def returns(self, entries: Offsets) -> Offsets:
-        launches = {name: places for name, places in entries.items() if "Launch" in name}
+        launches = {name: places for name, places in entries.items() if name in self._launches}
         others = {name: places for name, places in entries.items() if name not in launches}
         self.bursts.allow()
         return {"call_returned": everywhere(others), LAUNCH_RETURNED: everywhere(launches)}
@@ -128,7 +129,7 @@ class Cuda(GpuLibraryProbe):
 
     def _note(self, owner: Owner, note: Any) -> Attributes:
         attributes = {}
-        if note.stream != _NO_STREAM:
+        if note.stream != self._no_stream:
             attributes[cuda.STREAM] = _STREAMS.get(note.stream) or hex(note.stream)
         if name := self._kernels.get(owner, note.kernel):
             attributes[cuda.KERNEL_NAME] = name

@@ -13,7 +13,6 @@ from otel_lens.signals.io_uring.facts import Submitter
 
 #: How long an idle thread is remembered, and how often dead processes' rings are looked for.
 _IDLE_NS = 10 * 10**9
-_PLAIN = ("read", "write", "readv", "writev")
 
 
 class IoUring(Probe):
@@ -45,15 +44,17 @@ class IoUring(Probe):
         self._threads, self._rings, self._pending = (
             kernel.maps[f"uring_{name}"] for name in ("threads", "rings", "pending")
         )
+        #: For each kind of buffer, a bit for every opcode that reads or writes it.
+        self._buffers = {kind: self.object.layouts.constant(kind.upper()) for kind in ("plain", "registered")}
         self._sums: dict[int, dict[str, int]] = {}
         self._swept, self._orphans = boot_ns(), set[tuple[int, int]]()
         self.shared.owners.holders.append(lambda: (kept.origin.owner for _, kept in self._pending.items()))
 
     def event_kinds(self) -> tuple[EventKind, ...]:
         return (
-            EventKind(io_uring.SUBMISSION, "EVENT_SUBMISSION", "io_uring_detail", _describe),
+            EventKind(io_uring.SUBMISSION, "EVENT_SUBMISSION", "io_uring_detail", self._describe),
             EventKind(
-                io_uring.COMPLETION, "EVENT_COMPLETION", "io_uring_detail", _describe, size=common.SIZE
+                io_uring.COMPLETION, "EVENT_COMPLETION", "io_uring_detail", self._describe, size=common.SIZE
             ),
         )
 
@@ -109,14 +110,14 @@ class IoUring(Probe):
             readings.append(Reading(io_uring.QUEUE_DEPTH, workload, {}, depths[workload] / submitted))
         return readings
 
-
-def _describe(request: Any) -> tuple[str, Attributes]:
-    known = request.opcode < len(io_uring.OPERATIONS)
-    operation = io_uring.OPERATIONS[request.opcode] if known else "other"
-    attributes = {io_uring.OPERATION: operation}
-    if operation.removesuffix("_fixed") in _PLAIN:
-        attributes[io_uring.BUFFERS] = "plain" if operation in _PLAIN else "registered"
-    return f"io_uring {operation}", attributes
+    def _describe(self, request: Any) -> tuple[str, Attributes]:
+        known = request.opcode < len(io_uring.OPERATIONS)
+        operation = io_uring.OPERATIONS[request.opcode] if known else "other"
+        attributes = {io_uring.OPERATION: operation}
+        for buffers, opcodes in self._buffers.items():
+            if opcodes >> request.opcode & 1:
+                attributes[io_uring.BUFFERS] = buffers
+        return f"io_uring {operation}", attributes
 
 
 PROBE = IoUring

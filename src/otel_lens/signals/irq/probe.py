@@ -9,7 +9,6 @@ from otel_lens.model import Attributes, Batch, Tally, Totals
 from otel_lens.model.text import decode
 from otel_lens.semconv import irq
 from otel_lens.sensor.probe import Probe
-from otel_lens.sensor.scope import cgroup_id
 
 _SOFT = ("HI", "TIMER", "NET_TX", "NET_RX", "BLOCK", "IRQ_POLL", "TASKLET", "SCHED", "HRTIMER", "RCU")
 
@@ -31,7 +30,7 @@ class Irq(Probe):
 
     def start(self) -> None:
         super().start()
-        self._host = self.shared.owners[cgroup_id(0, 0)]
+        self._host = self.shared.owners[self.shared.owners.cgroup_ids.make(0, 0)]
         self._cpus = self._read()
 
     def collect(self, batch: Batch) -> None:

@@ -29,9 +29,10 @@ def error_name(abi: str, error_class: int) -> str:
     return f"MPI_ERR_{names[error_class - 1]}" if 0 < error_class <= len(names) else "_OTHER"
 
 
-def mark(file: BinaryIO) -> int:
+def mark(file: BinaryIO, words: int) -> int:
     """Tells builds apart: the header, the layout and the build id are there."""
-    return int(sum(struct.unpack("128Q", os.pread(file.fileno(), 1024, 0).ljust(1024, b"\0"))) % 2**64)
+    head = os.pread(file.fileno(), 8 * words, 0).ljust(8 * words, b"\0")
+    return int(sum(struct.unpack(f"{words}Q", head)) % 2**64)
 
 
 def describe(file: BinaryIO, library: Any) -> str:

@@ -57,7 +57,8 @@ class Mpi(Probe):
         self._slots: list[int] = []
         self._last = False
         super().start()
-        self.libraries = _Libraries(self, b"libmpi.so", self._plan, (b"libmpich.so", b"libmpi_abi.so"))
+        others, slots = (b"libmpich.so", b"libmpi_abi.so"), maps["mpi_libraries"].capacity
+        self.libraries = _Libraries(self, b"libmpi.so", self._plan, others, limit=slots)
         guard = Guard(self.shared, self.libraries, control)
         self.shared.notices.subscribe(named("mpi_events").NOTICE_HANDLER, named("mpi_handler"), guard.notice)
 
@@ -105,13 +106,14 @@ class Mpi(Probe):
 
     def _introduce(self, file: BinaryIO) -> None:
         known, parsed = self.shared.kernel.maps["mpi_libraries"], elf.Elf(file)
-        library = known.Value(mark=abi.mark(file))
+        words = self.object.layouts.constant("MARK_WORDS")
+        library = known.Value(mark=abi.mark(file, words))
         library.abi = self._abis[f"ABI_{abi.describe(file, library)}"]
         for number, function in enumerate(FUNCTIONS):
             if symbol := parsed.symbol(function.symbol, elf.STT_FUNC):
                 library.functions[number] = symbol.value
         if library.mark not in self._slots:
-            used = {abi.mark(other.file) for other in self.libraries.known}
+            used = {abi.mark(other.file, words) for other in self.libraries.known}
             free = next((at for at, mark in enumerate(self._slots) if mark not in used), len(self._slots))
             self._slots[free : free + 1] = [library.mark]
         known.put(self._slots.index(library.mark), library)
@@ -128,7 +130,9 @@ class Mpi(Probe):
         return f"mpi {function.name}", attributes
 
     def _error_name(self, error: int) -> str:
-        return abi.error_name(self._abis(error >> 8 & 3).name.removeprefix("ABI_"), error & 0x7F)
+        constant = self.object.layouts.constant
+        library_abi = self._abis((error & constant("ERROR_PRESENT") - 1) >> constant("ERROR_ABI_SHIFT"))
+        return abi.error_name(library_abi.name.removeprefix("ABI_"), error & constant("ERROR_CLASS_MASK"))
 
 
 PROBE = Mpi

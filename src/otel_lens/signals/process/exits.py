@@ -11,7 +11,6 @@ from otel_lens.semconv import process
 from otel_lens.semconv.resource import POD_UID
 from otel_lens.signals.process.facts import CRASH_SIGNALS, LOOP_S, Exit, OutOfMemory, Sender, signal_name
 
-_PID_INVISIBLE = 1 << 31
 _MOST_PROGRAMS = 256
 _MOST_CRASHES = 1000
 
@@ -20,6 +19,9 @@ class Ended(NamedTuple):
     notice: Any
     owner: Owner
     arguments: tuple[str, ...]
+    #: The pids of its parent and of the last signal's sender. None outside the agent's pid namespace.
+    parent_pid: int | None
+    sender_pid: int | None
 
     @property
     def parent(self) -> SpanRef | None:
@@ -29,10 +31,6 @@ class Ended(NamedTuple):
     def code(self) -> int:
         status: int = self.notice.status
         return status >> 8 or (status and 128 + status)
-
-
-def visible(pid: int) -> int | None:
-    return None if pid & _PID_INVISIBLE else pid
 
 
 def _span(parent: Any) -> SpanRef | None:
@@ -55,7 +53,7 @@ class Exits:
         notice, owner, ending = ended.notice, ended.owner, ended.notice.ending
         fatal = notice.status & 0x7F
         name = signal_name(fatal or ending.signal) if fatal or ending.signal else None
-        sender = Sender(decode(ending.sender_name), visible(ending.sender))
+        sender = Sender(decode(ending.sender_name), ended.sender_pid)
         was_sent = ending.signal and fatal in (0, ending.signal) and not ending.by_kernel
         oom = None
         if notice.out_of_memory:

@@ -66,10 +66,11 @@ class Process(Probe):
         if not self._ended:
             return
         level, offset, wanted = self.shared.settings["spans.level"], boot_to_unix_ns(), []
+        visible = self.shared.scope.visible_pid
         for notice in self._ended:
             owner = self.shared.owners[notice.origin.owner]
             arguments = self._arguments.pop((owner.pid, owner.started), ())
-            ended = Ended(notice, owner, arguments)
+            ended = Ended(notice, owner, arguments, visible(notice.parent_pid), visible(notice.ending.sender))
             if notice.status in _FATAL or is_qemu(owner):
                 self._report(batch, ended, offset)
             if level == "all" or (level == "traced" and ended.parent):

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from otel_lens.model import Interval, Owner
 from otel_lens.semconv import common, process
-from otel_lens.signals.process.exits import Ended, status_attributes, visible
+from otel_lens.signals.process.exits import Ended, status_attributes
 
 #: In each tick: those that failed, then the longest.
 _ALONE = 20
@@ -31,8 +31,8 @@ def _span(group: list[Ended], offset: int) -> Interval:
         attributes[common.ERROR_TYPE] = "oom_kill"
     elif attributes[process.OUTCOME] == "crash":
         attributes[common.ERROR_TYPE] = attributes[process.SIGNAL]
-    if len(group) == 1 and (parent_pid := visible(first.notice.parent_pid)):
-        attributes[process.PARENT_PID] = parent_pid
+    if len(group) == 1 and first.parent_pid:
+        attributes[process.PARENT_PID] = first.parent_pid
     if len(group) == 1 and first.arguments:
         attributes[process.ARGUMENTS] = first.arguments
     return Interval(

@@ -76,11 +76,10 @@ class Tcp(Probe):
         self._any_crowded = True
 
     def _where(self, dropped: Any) -> Attributes:
-        attributes: dict[str, Value] = {
-            tcp.REASON: self._reasons(dropped.reason).name.removeprefix("REASON_")
-        }
-        # A socket that is being disconnected has lost its port.
-        if dropped.port or attributes[tcp.REASON] in (tcp.LISTEN_OVERFLOW, "SOCKET_RCVBUFF"):
+        reasons = self._reasons
+        attributes: dict[str, Value] = {tcp.REASON: reasons(dropped.reason).name.removeprefix("REASON_")}
+        at_socket = dropped.reason in (reasons.REASON_TCP_LISTEN_OVERFLOW, reasons.REASON_SOCKET_RCVBUFF)
+        if dropped.port or at_socket:  # a socket that is being disconnected has lost its port
             attributes |= {tcp.LOCAL_ADDRESS: _address(dropped.address), tcp.LOCAL_PORT: dropped.port}
         return attributes
 
