@@ -6,11 +6,11 @@ import pwd
 import queue
 import re
 import threading
-from collections import OrderedDict
 from typing import NamedTuple
 
 from otel_lens.loader import Kernel
 from otel_lens.model import Workload
+from otel_lens.model.bounded import BoundedDict
 from otel_lens.model.jobs import Job
 from otel_lens.model.text import decode
 from otel_lens.semconv.resource import USER_ID, USER_NAME
@@ -39,7 +39,7 @@ class Roster:
         self._began_ns = boot_ns()
         #: By the path of its cgroup, each job and that cgroup's id.
         self._running: dict[str, tuple[Job, int]] = {}
-        self._ended: OrderedDict[str, tuple[Job, int]] = OrderedDict()
+        self._ended: BoundedDict[str, tuple[Job, int]] = BoundedDict(MOST_JOBS)
         self._place = functools.lru_cache(maxsize=1024)(self._find_place)
         #: By uid. A requeued job's series would otherwise lose their `user.name` until the next answer.
         self._user_names: dict[int, str] = {}
@@ -81,10 +81,7 @@ class Roster:
             if last or (end_ns and end_ns + _LINGER_NS <= now_ns):
                 job.end_ns = end_ns
                 ended.append(job)
-                self._ended.pop(path, None)
                 self._ended[path] = self._running.pop(path)
-                if len(self._ended) > MOST_JOBS:
-                    self._ended.popitem(last=False)
         return ended
 
     def job_of(self, workload: Workload) -> Job | None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from otel_lens.loader import Kernel
 from otel_lens.model import Owner, SpanRef
+from otel_lens.model.bounded import BoundedDict
 from otel_lens.model.text import decode
 from otel_lens.sensor.clock import boot_ns
 from otel_lens.sensor.jobs import Roster
@@ -49,7 +50,7 @@ class Owners:
         self._latest: dict[int, int] = {}
         self._departed: OrderedDict[int, float] = OrderedDict()
         #: By pid, the name that a process gave itself, and when.
-        self._services: OrderedDict[int, tuple[str, int]] = OrderedDict()
+        self._services: BoundedDict[int, tuple[str, int]] = BoundedDict(_MOST_KEPT)
         self._nobody = Owner(identify({}, "unknown", None))
         named = kernel.core.layouts.named
         for slot in named("lens_variable_slot"):
@@ -75,10 +76,7 @@ class Owners:
         """A running process's own name for its service, which outranks its environment's."""
         if not name or name.startswith("unknown_service"):  # what SDKs say when they were given none
             return
-        self._services.pop(pid, None)
         self._services[pid] = name[:_LONGEST_NAME], boot_ns()
-        if len(self._services) > _MOST_KEPT:
-            self._services.popitem(last=False)
         if process := self._processes.get(self._latest.get(pid, 0)):
             was = process.owner
             workload = identify(self._paths(process.cgroups), was.executable or "", self._services[pid][0])

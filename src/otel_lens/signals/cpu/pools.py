@@ -10,12 +10,13 @@ import os
 import platform
 import re
 import time
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_lens.model import Owner
+from otel_lens.model.bounded import BoundedDict
 from otel_lens.sensor.discovery import Discovery
 from otel_lens.signals.cpu.facts import ThreadPool
 from otel_lens.workload import mappings, memory
@@ -56,41 +57,60 @@ def _affinity(pid: int) -> frozenset[int]:
     return frozenset(cpus)
 
 
+class _Found(NamedTuple):
+    """A pool that the discovery thread found, and the owner that its process had then."""
+
+    owner: Owner
+    library: str
+    variable: str
+    cpus: frozenset[int]
+
+
 @dataclass(slots=True)
-class _Suspect:
+class _Candidate:
+    """A process that may have a thread pool. The loop fills it in, and the discovery thread sets `found`."""
+
     owner: Owner
     thread_pointers: tuple[int, ...] = ()
+    #: When it may next be inspected.
     due: float = 0
-    found: tuple[str, str, frozenset[int]] | None = None
+    found: _Found | None = None
 
 
 class Pools:
+    """Finds the thread pools of processes in which several threads wait for a CPU."""
+
     def __init__(self, discovery: Discovery) -> None:
         self._discovery = discovery
-        self._suspects: OrderedDict[int, _Suspect] = OrderedDict()
+        #: By pid. Only the loop changes the dictionary; the discovery thread only looks entries up.
+        self._candidates: BoundedDict[int, _Candidate] = BoundedDict(_MOST_KEPT)
 
     def of(self, owner: Owner, usage: Any, duration_ns: int) -> ThreadPool | None:
-        """The process's pool, if several of its threads wait, from the tick after they began to."""
+        """Returns the process's pool if several of its threads waited for a CPU during the tick.
+
+        The process is inspected in the discovery thread, so the first answer comes a tick later.
+        """
         if usage.threads < 2 or 10 * usage.sums.waited < duration_ns or not owner.pid:
             return None
-        suspect = self._suspects.get(owner.pid)
-        if not suspect or suspect.owner != owner:
-            suspect = self._suspects[owner.pid] = _Suspect(owner)
-            if len(self._suspects) > _MOST_KEPT:
-                self._suspects.popitem(last=False)
-        found = suspect.found
-        if time.monotonic() >= suspect.due:
-            suspect.due = time.monotonic() + _LOOK_AGAIN_S
-            suspect.thread_pointers = tuple(filter(None, usage.thread_pointers))
+        candidate = self._candidates.setdefault(owner.pid, _Candidate(owner))
+        if candidate.owner != owner:  # the pid has a new owner, but keeps its place in the order of eviction
+            candidate.owner, candidate.due, candidate.found = owner, 0, None
+        found = candidate.found
+        if time.monotonic() >= candidate.due:
+            candidate.due = time.monotonic() + _LOOK_AGAIN_S
+            candidate.thread_pointers = tuple(filter(None, usage.thread_pointers))
             self._discovery.later(0, self._look, owner.pid)
-        return found and ThreadPool(owner, found[0], found[1], usage.threads, found[2])
+        if not found or found.owner != owner:
+            return None
+        return ThreadPool(owner, found.library, found.variable, usage.threads, found.cpus)
 
     def _look(self, pid: int) -> None:
-        if not (suspect := self._suspects.get(pid)):
+        if not (candidate := self._candidates.get(pid)):
             return
+        owner = candidate.owner
         code = [mapping for mapping in mappings.read(pid, b"/lib") if mapping.executable]
         pools: Counter[tuple[str, str] | None] = Counter()
-        for pointer in suspect.thread_pointers:
+        for pointer in candidate.thread_pointers:
             with contextlib.suppress(ReadError):  # the thread has ended
                 words = list(filter(None, memory.words(pid, pointer + _DESCRIPTOR_AT, _DESCRIPTOR // 8)))
                 starters = [one.name for one in code if any(one.start <= word < one.end for word in words)]
@@ -98,4 +118,4 @@ class Pools:
         # A server's own threads may wait beside a pool of the right size.
         pool = max(filter(None, pools), key=pools.__getitem__) if 2 * pools[None] < pools.total() else None
         affinity = _affinity(pid)
-        suspect.found = (*pool, affinity) if pool and affinity else None
+        candidate.found = _Found(owner, *pool, affinity) if pool and affinity else None

@@ -2,10 +2,10 @@
 
 import subprocess
 import sys
-from collections import OrderedDict
 from typing import Any
 
 from otel_lens.model import Owner
+from otel_lens.model.bounded import BoundedDict
 from otel_lens.model.text import decode
 from otel_lens.sensor.owners import Owners
 
@@ -31,7 +31,7 @@ class KernelNames:
     def __init__(self, owners: Owners) -> None:
         self._owners = owners
         #: The least recently used is first. A name is bytes until it has been demangled.
-        self._names: OrderedDict[_Key, str | bytes] = OrderedDict()
+        self._names: BoundedDict[_Key, str | bytes] = BoundedDict(MOST_KERNELS)
         self._new = False
 
     def learn(self, notice: Any) -> None:
@@ -40,16 +40,16 @@ class KernelNames:
         self._names.pop(key, None)
         if name := notice.name or self._names.get((owner.pid, owner.started, notice.same_as)):
             self._names[key], self._new = name, True
-            if len(self._names) > MOST_KERNELS:
-                self._names.popitem(last=False)
 
     def demangle_new(self) -> None:
         if self._new:
             self._new = False
-            raw = {key: name for key, name in self._names.items() if isinstance(name, bytes)}
-            plain = _demangled([name for name in dict.fromkeys(raw.values()) if name.startswith(b"_Z")])
-            for key, name in raw.items():
-                self._names[key] = sys.intern(decode(plain.get(name, name)[:LONGEST_NAME]))
+            raw = dict.fromkeys(name for name in self._names.values() if isinstance(name, bytes))
+            plain = _demangled([name for name in raw if name.startswith(b"_Z")])
+            for key, name in list(self._names.items()):  # assigning every entry in turn keeps their order
+                if isinstance(name, bytes):
+                    name = sys.intern(decode(plain.get(name, name)[:LONGEST_NAME]))
+                self._names[key] = name
 
     def get(self, owner: Owner, handle: int) -> str | None:
         key = owner.pid, owner.started, handle

@@ -2,10 +2,11 @@
 
 import mmap
 import os
-from collections import OrderedDict, deque
+from collections import deque
 from typing import Any, NamedTuple
 
 from otel_lens.model import Attributes, Owner, SpanRef
+from otel_lens.model.bounded import BoundedDict
 from otel_lens.model.text import decode
 from otel_lens.semconv import process
 from otel_lens.semconv.resource import POD_UID
@@ -47,7 +48,7 @@ def status_attributes(status: int) -> Attributes:
 class Exits:
     def __init__(self) -> None:
         #: When each program crashed.
-        self._crashes: OrderedDict[tuple[str, str | None], deque[int]] = OrderedDict()
+        self._crashes: BoundedDict[tuple[str, str | None], deque[int]] = BoundedDict(_MOST_PROGRAMS)
 
     def explain(self, ended: Ended, offset: int) -> Exit:
         notice, owner, ending = ended.notice, ended.owner, ended.notice.ending
@@ -79,10 +80,8 @@ class Exits:
     def _count_crash(self, owner: Owner, now: int) -> int:
         # Kubernetes restarts a container under a new id, in the same pod.
         program = owner.workload.resource.get(POD_UID) or owner.workload.name, owner.executable
-        times = self._crashes[program] = self._crashes.pop(program, deque(maxlen=_MOST_CRASHES))
+        times = self._crashes[program] = self._crashes.get(program, deque(maxlen=_MOST_CRASHES))
         times.append(now)
         while now - times[0] > LOOP_S * 10**9:
             times.popleft()
-        if len(self._crashes) > _MOST_PROGRAMS:
-            self._crashes.popitem(last=False)
         return len(times)

@@ -1,10 +1,10 @@
 """Execs and exits, and what ended a process."""
 
 import signal
-from collections import OrderedDict
 from typing import Any, ClassVar
 
 from otel_lens.model import Attributes, Batch, Owner, Reading, Tally
+from otel_lens.model.bounded import BoundedDict
 from otel_lens.model.settings import Setting, boolean
 from otel_lens.model.text import decode
 from otel_lens.model.vm import is_qemu
@@ -50,7 +50,8 @@ class Process(Probe):
         super().start()
         self._exits = Exits()
         self._ended: list[Any] = []
-        self._arguments: OrderedDict[tuple[int | None, int], tuple[str, ...]] = OrderedDict()
+        #: By pid and start time, the arguments of each process's latest exec.
+        self._arguments: BoundedDict[tuple[int | None, int], list[str]] = BoundedDict(_MOST_ARGUMENT_LISTS)
         named, notices = self.object.layouts.named, self.shared.notices
         notices.subscribe(named("process_notice").NOTICE_EXIT, named("process_exit"), self._ended.append)
         notices.subscribe(named("process_notice").NOTICE_ARGUMENTS, named("process_arguments"), self._keep)
@@ -69,7 +70,7 @@ class Process(Probe):
         visible = self.shared.scope.visible_pid
         for notice in self._ended:
             owner = self.shared.owners[notice.origin.owner]
-            arguments = self._arguments.pop((owner.pid, owner.started), ())
+            arguments = tuple(self._arguments.pop((owner.pid, owner.started), ()))
             ended = Ended(notice, owner, arguments, visible(notice.parent_pid), visible(notice.ending.sender))
             if notice.status in _FATAL or is_qemu(owner):
                 self._report(batch, ended, offset)
@@ -87,9 +88,9 @@ class Process(Probe):
 
     def _keep(self, notice: Any) -> None:
         owner, text = self.shared.owners[notice.owner], bytes(notice.text)[: notice.size]
-        self._arguments[owner.pid, owner.started] = tuple(map(decode, text.removesuffix(b"\0").split(b"\0")))
-        if len(self._arguments) > _MOST_ARGUMENT_LISTS:
-            self._arguments.popitem(last=False)
+        # A second exec changes the list in place, so processes are evicted in the order of their first.
+        arguments = self._arguments.setdefault((owner.pid, owner.started), [])
+        arguments[:] = map(decode, text.removesuffix(b"\0").split(b"\0"))
 
 
 def _by_workload(tallies: list[Tally]) -> list[Tally]:
