@@ -22,6 +22,7 @@ from otel_lens.loader import Kernel
 from otel_lens.model import Owner
 from otel_lens.sensor.catalog import PROBES
 from otel_lens.sensor.discovery import Discovery
+from otel_lens.sensor.probe import BpfProbe
 from otel_lens.sensor.scope import Targets
 from otel_lens.sensor.sensor import Sensor
 from otel_lens.verdicts.judge import Judge
@@ -36,9 +37,8 @@ class Records:
 
     def __init__(self, sensor):
         self._sensor, self._kernel = sensor, sensor.shared.kernel
-        self._signals = {
-            signal.name: (probe, signal) for probe in sensor.probes for signal in probe.event_kinds()
-        }
+        probes = [probe for probe in sensor.probes if isinstance(probe, BpfProbe)]
+        self._kinds = {kind.name: (probe, kind) for probe in probes for kind in probe.event_kinds()}
         self._waiting = {"notices": [], "totals": [], "spans": []}
         self._kernel.barrier.wait = lambda: None
         self._kernel.notices.take = functools.partial(self._take, "notices")
@@ -55,18 +55,18 @@ class Records:
                 notice = bytes(_filled(draw, readers[number][0]))
                 self._waiting[table].append(number.to_bytes(4, "little") + notice[4:])
             else:
-                self.add(table, draw.one_of(self._signals), draw)
+                self.add(table, draw.one_of(self._kinds), draw)
         self.tick()
 
-    def add(self, table, signal_name, draw, **fields):
+    def add(self, table, event, draw, **fields):
         """Returns the entry's series and sums. `fields` are set in its detail."""
-        (probe, signal), layouts = self._signals[signal_name], self._kernel.maps[table]
+        (probe, kind), layouts = self._kinds[event], self._kernel.maps[table]
         named = probe.object.layouts.named
-        key, sums, detail = (_filled(draw, one) for one in (layouts.Key, layouts.Value, named(signal.detail)))
+        key, sums, detail = (_filled(draw, one) for one in (layouts.Key, layouts.Value, named(kind.detail)))
         for name, value in fields.items():
             setattr(detail, name, value)
         series = getattr(key, "series", key)
-        series.kind, sums.count = named(f"{probe.name}_events")[signal.number], sums.count or 1
+        series.kind, sums.count = named(f"{probe.name}_events")[kind.number], sums.count or 1
         ctypes.memmove(series.detail, bytes(detail), ctypes.sizeof(detail))
         self._waiting[table].append((key, sums))
         return series, sums

@@ -126,9 +126,9 @@ def _probes(settings: Settings) -> Iterator[CheckResult]:
     with contextlib.closing(sensor):
         sensor.environment({})  # some probes attach only when there is something to watch
         for probe in sensor.probes:
-            for spot in probe.blind_spots:
+            for spot in (spots := probe.all_blind_spots()):
                 yield CheckResult(f"probe {probe.name}", "limited", f"Loaded. {spot.cause}", spot.remedy)
-            if not probe.blind_spots:
+            if not spots:
                 yield CheckResult(f"probe {probe.name}", "ok", "Loaded")
         for name, failure in sensor.failures.items():
             unserved = sensor.shared.kernel.loader == "bcc" and not PROBES[name].bcc

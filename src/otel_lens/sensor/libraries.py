@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 from otel_lens.model import LensError
 from otel_lens.model.text import decode, printable
-from otel_lens.sensor.probe import Probe
+from otel_lens.sensor.probe import BpfProbe
 from otel_lens.workload import elf, mappings, memfd
 from otel_lens.workload.failure import ReadError
 
@@ -78,7 +78,7 @@ class Libraries:
 
     def __init__(
         self,
-        probe: Probe,
+        probe: BpfProbe,
         name: bytes,
         plan: Callable[[BinaryIO], Offsets],
         others: Sequence[bytes] = (),
@@ -183,7 +183,9 @@ class Libraries:
     def _skip(self, what: str, error: LensError, *, quietly: bool = False) -> None:
         level = logging.DEBUG if quietly else logging.WARNING
         log.log(level, "%s is not watched by the %s probe. %s", what, self._probe.name, error)
-        self._shared.losses.add(self._probe.name, getattr(error, "reason", "uprobe_refused"))
+        self._shared.losses.add(
+            self._probe.name, error.reason if isinstance(error, ReadError) else "uprobe_refused"
+        )
 
     def _sweep(self, _: int) -> None:
         if self.known:

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -60,53 +60,96 @@ class Shared:
 
 
 class Probe:
-    """Loads `bpf/<name>.bpf.c`, whose `enum <name>_events` numbers its kinds of event."""
+    """Collects one signal's data. Each `signals/<name>/probe.py` names its subclass `PROBE`.
 
+    Derive from `BpfProbe` if the signal has C, and from this class if it has none. Leave `__init__` alone,
+    and set up your state in `start`.
+
+    The sensor calls the methods below one at a time, all on the loop thread (the one that creates the
+    agent and runs `Agent.watch`), so they need no lock between them. They must not block for long.
+
+    1. `start`, once, while the agent starts. Nothing is watched until every probe has started.
+    2. `event_kinds`, once, straight after `start`, for a `BpfProbe`.
+    3. `environment`, once, under `run` and `check`, before the command is launched.
+    4. On each tick, about once a second: `prepare`, then `collect`, then `withdraw` if the span budget
+       dropped any span. Every probe's `prepare` comes before any probe's `collect`.
+    5. `finish`, once, before the last tick.
+
+    There is no `close`: put what must be released on `shared.held`.
+
+    A callback given to `shared.notices` also runs on the loop thread, during a tick or between two. One
+    given to `shared.discovery` runs on the discovery thread, which is the place for anything that reads
+    another process. It must hand its results over in a thread-safe way.
+    """
+
+    #: The signal's name, which is its folder's.
     name: ClassVar[str]
+    #: Whether it is tried when the user names no probes.
     default: ClassVar[bool] = True
-    #: It serves the other probes, so it is tried whichever of them are named.
+    #: Whether it is tried whichever probes are named, because it serves the others.
     always: ClassVar[bool] = False
-    #: The probes whose observations it reads. They are tried with it, and collect before it.
+    #: The probes whose part of the batch it reads. They are tried with it, and collect before it.
     reads_probes: ClassVar[tuple[str, ...]] = ()
-    #: It attaches as soon as it starts, so its C can be loaded beforehand, beside the others'.
-    eager: ClassVar[bool] = False
-    #: Its C also compiles under BCC.
+    #: Whether it works under the BCC loader.
     bcc: ClassVar[bool] = False
     settings: ClassVar[tuple[Setting, ...]] = ()
-    #: Groups of hooks that it can do without, by what goes unseen then.
-    optional_hooks: ClassVar[dict[str, tuple[str, ...]]] = {}
 
     def __init__(self, shared: Shared) -> None:
         self.shared = shared
-        #: What it cannot see on this host, for `check`.
+        #: What it has found that it cannot see on this host, each with a remedy.
         self.blind_spots: list[LensError] = []
-        self.object = shared.kernel.open(self.name)
         self.start()
 
     def start(self) -> None:
-        """Attaches, or raises LensError. A probe that extends it prepares its own state here."""
-        for unseen, error in self.shared.kernel.start(self.object, self.optional_hooks).items():
-            self.blind_spots.append(LensError(f"{error.cause}, so {unseen}", error.remedy))
+        """Sets the probe up. Raises LensError if it cannot work on this host."""
 
     def known_blind_spots(self) -> list[LensError]:
-        """Those that it can name now, without waiting: the loop asks."""
+        """Returns the blind spots that are known now, without waiting. The agent's health reports them."""
         return self.blind_spots
 
-    def event_kinds(self) -> tuple[EventKind, ...]:
-        return ()
+    def all_blind_spots(self) -> list[LensError]:
+        """Returns all blind spots, for `otel-lens check`. It may take seconds to find them."""
+        return self.blind_spots
 
     def environment(self, variables: dict[str, str]) -> dict[str, str]:
-        """The environment for the command that `run` is about to start."""
+        """Gets ready for the command that `run` is about to launch, and returns its environment."""
         return variables
 
-    def finish(self) -> None:
-        """Called once, before the last tick."""
-
     def prepare(self) -> None:
-        """Called each tick before events are given their owners."""
+        """Runs on each tick after the notices are read, and before events are given owners and attributes."""
 
     def collect(self, batch: Batch) -> None:
-        """Adds what the shared tables do not hold. The batch has their tallies and intervals already."""
+        """Adds the probe's own data to the batch, which already has the shared tables' totals and spans."""
 
     def withdraw(self, batch: Batch, dropped: list[Interval]) -> None:
-        """Takes out of the batch what depends on the spans that the budget dropped."""
+        """Removes from the batch whatever refers to the spans that the span budget has dropped."""
+
+    def finish(self) -> None:
+        """Says that the next tick is the last, so `collect` must hand over all that it has held back."""
+
+
+class BpfProbe(Probe):
+    """A probe with C, in `bpf/<name>.bpf.c` or `bpf/<name>/<name>.bpf.c`. `Probe` explains the life cycle."""
+
+    #: Whether `start` always attaches. Its C is then loaded beforehand, in parallel with other probes'.
+    eager: ClassVar[bool] = False
+    #: Groups of hooks that it can do without. Each key says what is not seen when its group is missing.
+    optional_hooks: ClassVar[dict[str, tuple[str, ...]]] = {}
+
+    def __init__(self, shared: Shared) -> None:
+        #: The compiled C. Its maps exist from now on, in `shared.kernel.maps`.
+        self.object = shared.kernel.open(self.name)
+        super().__init__(shared)
+
+    def start(self) -> None:
+        """Loads the C and attaches its hooks. A subclass calls this once it is ready for them to fire."""
+        self.note_missing(self.shared.kernel.start(self.object, self.optional_hooks))
+
+    def note_missing(self, missing: Mapping[str, LensError]) -> None:
+        """Adds a blind spot for each group of optional hooks that `Kernel.start` could not attach."""
+        for unseen, error in missing.items():
+            self.blind_spots.append(LensError(f"{error.cause}, so {unseen}", error.remedy))
+
+    def event_kinds(self) -> tuple[EventKind, ...]:
+        """Returns the kinds of event that its C adds to the shared tables."""
+        return ()

@@ -13,7 +13,7 @@ from otel_lens.sensor.discovery import Discovery
 from otel_lens.sensor.losses import Losses
 from otel_lens.sensor.notices import Notices
 from otel_lens.sensor.owners import Owners
-from otel_lens.sensor.probe import Probe, Shared
+from otel_lens.sensor.probe import BpfProbe, Probe, Shared
 from otel_lens.sensor.scope import Scope, Targets
 from otel_lens.sensor.span_budget import SpanBudget
 from otel_lens.sensor.tables import Tables
@@ -28,7 +28,8 @@ class Sensor:
         self._budget = SpanBudget(settings["spans.per_second"])
         with contextlib.ExitStack() as stack:
             kernel = stack.enter_context(contextlib.closing(Kernel(settings["loader"])))
-            eager = (PROBES[name] for name in settings["probes"] if PROBES[name].eager)
+            kinds = [PROBES[name] for name in settings["probes"]]
+            eager = [kind for kind in kinds if issubclass(kind, BpfProbe) and kind.eager]
             kernel.load_ahead({kind.name: kind.optional_hooks for kind in eager})
             held = stack.enter_context(contextlib.ExitStack())
             self.scope = Scope(kernel, targets)

@@ -10,7 +10,7 @@ from otel_lens.model import Attributes, Batch, Drop, Interval, SpanRef, Tally, T
 from otel_lens.semconv import common
 from otel_lens.sensor.clock import boot_ns, boot_to_unix_ns
 from otel_lens.sensor.nesting import Nesting
-from otel_lens.sensor.probe import EventKind, Probe, Shared
+from otel_lens.sensor.probe import BpfProbe, EventKind, Probe, Shared
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Tables:
 
     def register(self, probe: Probe) -> None:
         self._probes.append(probe)
-        if not hasattr(probe, "object"):  # it has no C
+        if not isinstance(probe, BpfProbe):
             return
         named = probe.object.layouts.named
         number = probe.object.number

@@ -104,7 +104,7 @@ def test_function_hooks_follow_a_link_to_another_mount(watch, folder, tmp_path):
 
 def test_system_calls_are_hooked_only_if_the_probe_is_named(monkeypatch):
     monkeypatch.setattr(attach, "has_kprobes", lambda: False)
-    monkeypatch.setattr("otel_lens.signals.file.probe.File.default", True)
+    monkeypatch.setattr("otel_lens.signals.file.probe.FileProbe.default", True)
     with contextlib.closing(Watcher({"probes": "default"})) as watcher:
         assert "name `file` in --probes" in watcher.sensor.failures["file"].remedy
 

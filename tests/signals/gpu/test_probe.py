@@ -119,7 +119,7 @@ def test_what_is_unsupported_or_lost_is_absent_and_never_zero(tmp_path, watching
     assert present(gpu.ERRORS) == [0, 1]
     assert present(gpu.MEMORY_USAGE) == present(gpu.WORKLOAD_MEMORY) == [0, 1, 2]
     assert [values(seen, gpu.STATUS, index, state="failed")[0] for index in range(4)] == [0, 0, 0, 1]
-    causes = [spot.cause for spot in watching(gpus).probe("gpu").blind_spots]
+    causes = [spot.cause for spot in watching(gpus).probe("gpu").all_blind_spots()]
     assert causes == ["NVML does not say how busy GPU 1 is, as with MIG", "The driver has lost GPU 3"]
 
 

@@ -9,7 +9,7 @@ from otel_lens.model import Attributes, Batch, Value
 from otel_lens.model.text import decode
 from otel_lens.semconv import block, common
 from otel_lens.semconv.common import IO_DIRECTION
-from otel_lens.sensor.probe import EventKind, Probe, errno_name, slow
+from otel_lens.sensor.probe import BpfProbe, EventKind, errno_name, slow
 from otel_lens.signals.block.facts import DiskLoad
 
 _DISKSTATS = Path("/proc/diskstats")
@@ -27,7 +27,7 @@ def _error_name(status: int) -> str:
     return errno_name(number)
 
 
-class Block(Probe):
+class BlockProbe(BpfProbe):
     name = "block"
     eager = True
     bcc = True
@@ -84,4 +84,4 @@ def _counters(diskstats: bytes) -> dict[str, list[int]]:
     return {decode(row[2]): [int(field) for field in row[3:13]] for row in rows}
 
 
-PROBE = Block
+PROBE = BlockProbe

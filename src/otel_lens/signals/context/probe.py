@@ -5,7 +5,7 @@ import contextlib
 
 from otel_lens import context
 from otel_lens.model import LensError
-from otel_lens.sensor.probe import Probe
+from otel_lens.sensor.probe import BpfProbe
 from otel_lens.timeline import process_context, thread_context
 from otel_lens.timeline.process_context import ProcessContext
 from otel_lens.workload import elf, mappings
@@ -16,7 +16,7 @@ _PASSING = ("context_torn", "tls_unresolved", "no_thread_context", "no_tls_symbo
 _RETRIES_S = (0.05, 0.1, 0.25, *[0.5] * 9, *[5.0] * 12)
 
 
-class Context(Probe):
+class ContextProbe(BpfProbe):
     name = "context"
     always = True
     bcc = True
@@ -97,4 +97,4 @@ class Context(Probe):
             )
 
 
-PROBE = Context
+PROBE = ContextProbe

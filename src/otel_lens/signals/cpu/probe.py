@@ -9,7 +9,7 @@ from otel_lens.model.text import decode
 from otel_lens.semconv import cpu
 from otel_lens.semconv.common import CPU_MODE
 from otel_lens.sensor.clock import boot_ns
-from otel_lens.sensor.probe import EventKind, Probe, slow
+from otel_lens.sensor.probe import BpfProbe, EventKind, slow
 from otel_lens.signals.cpu.facts import CpuHeld, CpuThrottled, CpuUse, SystemCall
 from otel_lens.signals.cpu.pools import Pools
 from otel_lens.signals.cpu.syscalls import syscall_name
@@ -41,7 +41,7 @@ def _unwatched_owner(pid: int, visible_pid: int | None, name: str, kernel_thread
     return Owner(workload, visible_pid, name)
 
 
-class Cpu(Probe):
+class CpuProbe(BpfProbe):
     name = "cpu"
     eager = True
     settings = (slow("cpu", "100ms", "A wait"),)
@@ -134,4 +134,4 @@ class _Sums:
                 batch.readings.append(Reading(cpu.TIME, owner.workload, {CPU_MODE: mode}, ns / 1e9))
 
 
-PROBE = Cpu
+PROBE = CpuProbe

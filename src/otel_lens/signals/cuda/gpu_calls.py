@@ -8,11 +8,11 @@ from otel_lens.model import Batch, Owner
 from otel_lens.sensor import uprobe_support
 from otel_lens.sensor.clock import boot_ns
 from otel_lens.sensor.libraries import Libraries, Offsets
-from otel_lens.sensor.probe import Probe
+from otel_lens.sensor.probe import BpfProbe
 from otel_lens.signals.cuda.facts import OpenCall
 
 
-class GpuLibraryProbe(Probe):
+class GpuLibraryProbe(BpfProbe):
     soname: ClassVar[str]
 
     def start(self) -> None:

@@ -21,7 +21,7 @@ from otel_lens.workload import identify, procfs
 _STREAMS = {0: "default", 1: "legacy", 2: "per_thread"}
 
 
-class Cuda(GpuLibraryProbe):
+class CudaProbe(GpuLibraryProbe):
     name = "cuda"
     soname = "libcuda.so.1"
     bcc = True
@@ -136,4 +136,4 @@ class Cuda(GpuLibraryProbe):
         return attributes
 
 
-PROBE = Cuda
+PROBE = CudaProbe

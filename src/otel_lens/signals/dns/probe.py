@@ -10,7 +10,7 @@ from otel_lens.model import Attributes, LensError
 from otel_lens.model.text import decode
 from otel_lens.semconv import dns
 from otel_lens.sensor import libraries, uprobe_support
-from otel_lens.sensor.probe import EventKind, Probe, slow
+from otel_lens.sensor.probe import BpfProbe, EventKind, slow
 from otel_lens.workload import mappings
 
 #: glibc, glibc before 2.34, and musl on Alpine and on Debian.
@@ -36,7 +36,7 @@ class _CLibraries(libraries.Libraries):
         }
 
 
-class Dns(Probe):
+class DnsProbe(BpfProbe):
     name = "dns"
     default = False
     settings = (slow("dns", "100ms", "A lookup"),)
@@ -72,4 +72,4 @@ class Dns(Probe):
         return dns.LOOKUP_SPAN, {dns.NAME: decode(bytes(name)) if name else dns.OTHER_NAMES}
 
 
-PROBE = Dns
+PROBE = DnsProbe

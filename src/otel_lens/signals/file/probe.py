@@ -7,11 +7,11 @@ from otel_lens.model.settings import Setting, choice
 from otel_lens.model.text import decode
 from otel_lens.semconv import common, file
 from otel_lens.semconv.common import IO_DIRECTION
-from otel_lens.sensor.probe import EventKind, Probe, slow
+from otel_lens.sensor.probe import BpfProbe, EventKind, slow
 from otel_lens.signals.file import functions
 
 
-class File(Probe):
+class FileProbe(BpfProbe):
     name = "file"
     default = False
     settings = (
@@ -89,4 +89,4 @@ def _text(path: Any) -> str:
     return f"{'' if path.whole else file.CUT}{text}{file.CUT if path.last_cut else ''}"
 
 
-PROBE = File
+PROBE = FileProbe

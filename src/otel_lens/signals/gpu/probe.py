@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from otel_lens.model import Batch, LensError
 from otel_lens.model.settings import Setting, duration
-from otel_lens.sensor.probe import Probe, Shared
+from otel_lens.sensor.probe import Probe
 from otel_lens.signals.gpu.health import Health
 from otel_lens.signals.gpu.nvml import Nvml, Sample
 from otel_lens.signals.gpu.readings import Readings, name_of
@@ -31,7 +31,7 @@ def _deadline(value: object) -> int:
     return nanoseconds
 
 
-class Gpu(Probe):
+class GpuProbe(Probe):
     name = "gpu"
     reads_probes = ("cuda",)
     bcc = True
@@ -45,8 +45,8 @@ class Gpu(Probe):
         ),
     )
 
-    def __init__(self, shared: Shared) -> None:
-        self.shared, settings = shared, shared.settings
+    def start(self) -> None:
+        shared, settings = self.shared, self.shared.settings
         lose = functools.partial(shared.losses.add, self.name)
         self._nvml = Nvml(settings["gpu.deadline"] / 1e9, settings["gpu.release_file"], lose)
         shared.held.callback(self._nvml.close)
@@ -61,8 +61,7 @@ class Gpu(Probe):
             if self._nvml.problem and not self._nvml.released:
                 raise self._nvml.problem
 
-    @functools.cached_property
-    def blind_spots(self) -> list[LensError]:  # type: ignore[override]
+    def all_blind_spots(self) -> list[LensError]:
         """It waits for NVML, which can take seconds to start, so only `check` asks."""
         samples = self._nvml.wait()
         if self._nvml.problem:
@@ -98,4 +97,4 @@ class Gpu(Probe):
                 batch.facts.append(self._health[sample["index"]].of(sample, owners))
 
 
-PROBE = Gpu
+PROBE = GpuProbe

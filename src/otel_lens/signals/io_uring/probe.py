@@ -8,14 +8,14 @@ from otel_lens.model import Attributes, Batch, LensError, Reading, Workload
 from otel_lens.semconv import common, io_uring
 from otel_lens.semconv.common import CPU_MODE
 from otel_lens.sensor.clock import boot_ns
-from otel_lens.sensor.probe import EventKind, Probe, slow
+from otel_lens.sensor.probe import BpfProbe, EventKind, slow
 from otel_lens.signals.io_uring.facts import Submitter
 
 #: How long an idle thread is remembered, and how often dead processes' rings are looked for.
 _IDLE_NS = 10 * 10**9
 
 
-class IoUring(Probe):
+class IoUringProbe(BpfProbe):
     name = "io_uring"
     default = False
     settings = (slow("io_uring", "100ms", "Unless it waits for a peer or a timer, a request"),)
@@ -120,4 +120,4 @@ class IoUring(Probe):
         return f"io_uring {operation}", attributes
 
 
-PROBE = IoUring
+PROBE = IoUringProbe

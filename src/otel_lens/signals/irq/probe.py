@@ -8,7 +8,7 @@ from otel_lens.loader.libbpf import library
 from otel_lens.model import Attributes, Batch, Tally, Totals
 from otel_lens.model.text import decode
 from otel_lens.semconv import irq
-from otel_lens.sensor.probe import Probe
+from otel_lens.sensor.probe import BpfProbe
 
 _SOFT = ("HI", "TIMER", "NET_TX", "NET_RX", "BLOCK", "IRQ_POLL", "TASKLET", "SCHED", "HRTIMER", "RCU")
 
@@ -24,7 +24,7 @@ def _risen(now: Any, then: Any) -> Iterator[tuple[str, str, Any, Any]]:
             yield "hard", name, new.sums, old.sums
 
 
-class Irq(Probe):
+class IrqProbe(BpfProbe):
     name = "irq"
     default = False
 
@@ -46,4 +46,4 @@ class Irq(Probe):
         return list(itertools.takewhile(bool, entries))
 
 
-PROBE = Irq
+PROBE = IrqProbe

@@ -4,10 +4,10 @@ from typing import Any, ClassVar
 
 from otel_lens.model import Attributes, LensError
 from otel_lens.semconv import lock
-from otel_lens.sensor.probe import EventKind, Probe, slow
+from otel_lens.sensor.probe import BpfProbe, EventKind, slow
 
 
-class Lock(Probe):
+class LockProbe(BpfProbe):
     name = "lock"
     default = False
     settings = (slow("lock", "100ms", "A wait"),)
@@ -27,4 +27,4 @@ class Lock(Probe):
         return lock.WAIT_SPAN, {lock.KIND: self._kinds(wait.kind).name.removeprefix("KIND_").lower()}
 
 
-PROBE = Lock
+PROBE = LockProbe

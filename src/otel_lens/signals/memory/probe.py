@@ -5,14 +5,14 @@ from typing import Any, ClassVar
 from otel_lens.model import Attributes
 from otel_lens.semconv import memory
 from otel_lens.sensor.clock import boot_ns
-from otel_lens.sensor.probe import EventKind, Probe, slow
+from otel_lens.sensor.probe import BpfProbe, EventKind, slow
 
 
 def _reclaim(kind: str) -> tuple[str, ...]:
     return f"mm_vmscan_{kind}_reclaim_begin", f"mm_vmscan_{kind}_reclaim_end"
 
 
-class Memory(Probe):
+class MemoryProbe(BpfProbe):
     name = "memory"
     eager = True
     settings = (slow("memory", "100ms", "A stall"),)
@@ -41,4 +41,4 @@ class Memory(Probe):
         return memory.STALL_SPAN, {memory.CAUSE: self._reclaims[stall.cause]}
 
 
-PROBE = Memory
+PROBE = MemoryProbe

@@ -8,7 +8,7 @@ from otel_lens.model import Attributes, Batch, Interval
 from otel_lens.model.settings import Setting, boolean
 from otel_lens.semconv import common, mpi
 from otel_lens.sensor import libraries, uprobe_support
-from otel_lens.sensor.probe import EventKind, Probe, slow
+from otel_lens.sensor.probe import BpfProbe, EventKind, slow
 from otel_lens.signals.mpi import abi
 from otel_lens.signals.mpi.exceptions import Guard
 from otel_lens.signals.mpi.functions import FUNCTIONS, HANDLER_MAKERS
@@ -33,7 +33,7 @@ class _Libraries(libraries.Libraries):
         return super()._look(pid)
 
 
-class Mpi(Probe):
+class MpiProbe(BpfProbe):
     name = "mpi"
     default = False
     settings = (
@@ -135,4 +135,4 @@ class Mpi(Probe):
         return abi.error_name(library_abi.name.removeprefix("ABI_"), error & constant("ERROR_CLASS_MASK"))
 
 
-PROBE = Mpi
+PROBE = MpiProbe

@@ -31,7 +31,7 @@ def _error_name(code: int) -> str:
     return f"nccl{_ERRORS[code - 1]}" if 0 < code <= len(_ERRORS) else "_OTHER"
 
 
-class Nccl(GpuLibraryProbe):
+class NcclProbe(GpuLibraryProbe):
     name = "nccl"
     default = False
     soname = "libnccl.so.2"
@@ -98,4 +98,4 @@ class Nccl(GpuLibraryProbe):
         return f"nccl {operation}", attributes
 
 
-PROBE = Nccl
+PROBE = NcclProbe

@@ -10,7 +10,7 @@ from otel_lens.model.text import decode
 from otel_lens.model.vm import is_qemu
 from otel_lens.semconv import process
 from otel_lens.sensor.clock import boot_to_unix_ns
-from otel_lens.sensor.probe import EventKind, Probe
+from otel_lens.sensor.probe import BpfProbe, EventKind
 from otel_lens.signals.process.exits import Ended, Exits, status_attributes
 from otel_lens.signals.process.facts import CRASH_SIGNALS, signal_name
 from otel_lens.signals.process.spans import spans
@@ -24,7 +24,7 @@ def _describe(detail: Any) -> tuple[str, Attributes]:
     return process.LIFE_SPAN, status_attributes(detail.status)
 
 
-class Process(Probe):
+class ProcessProbe(BpfProbe):
     name = "process"
     eager = True
     settings = (
@@ -107,4 +107,4 @@ def _by_workload(tallies: list[Tally]) -> list[Tally]:
     return [*others, *merged.values()]
 
 
-PROBE = Process
+PROBE = ProcessProbe

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from otel_lens.model import Attributes, Batch, LensError, Tally, Totals, Value
 from otel_lens.semconv import tcp
-from otel_lens.sensor.probe import EventKind, Probe, slow
+from otel_lens.sensor.probe import BpfProbe, EventKind, slow
 
 _REASONS_UNSEEN = "of dropped packets, only those at a full listener or UDP socket are seen"
 
@@ -24,7 +24,7 @@ def _describe(peer: Any) -> tuple[str, Attributes]:
     return tcp.CONNECT_SPAN, attributes
 
 
-class Tcp(Probe):
+class TcpProbe(BpfProbe):
     name = "tcp"
     eager = True
     bcc = True
@@ -39,11 +39,14 @@ class Tcp(Probe):
     }
 
     def start(self) -> None:
-        super().start()
-        others = [spot for spot in self.blind_spots if _REASONS_UNSEEN not in spot.cause]
-        if others != self.blind_spots or self.shared.kernel.loader == "bcc":
+        missing = self.shared.kernel.start(self.object, self.optional_hooks)
+        lacks_hook = missing.pop(_REASONS_UNSEEN, None)
+        self.note_missing(missing)
+        if (
+            lacks_hook or self.shared.kernel.loader == "bcc"
+        ):  # the reasons' numbers come from the kernel's BTF
             cause = f"The kernel's drop reasons cannot be read, so {_REASONS_UNSEEN}"
-            self.blind_spots = [*others, LensError(cause, "Use Linux 5.18 or later, and the libbpf loader")]
+            self.blind_spots.append(LensError(cause, "Use Linux 5.18 or later, and the libbpf loader"))
         named = self.object.layouts.named
         self._reasons = named("tcp_drop_reason")
         self._any_crowded = False
@@ -84,4 +87,4 @@ class Tcp(Probe):
         return attributes
 
 
-PROBE = Tcp
+PROBE = TcpProbe

@@ -9,7 +9,7 @@ from otel_lens import context
 from otel_lens.model import Attributes, Batch, Interval, LensError, Owner, Reading, SpanRef, Workload
 from otel_lens.model.settings import Setting, boolean, duration
 from otel_lens.semconv import timeline
-from otel_lens.sensor.probe import Probe
+from otel_lens.sensor.probe import BpfProbe
 from otel_lens.signals.time_budget.facts import SlowSpan
 from otel_lens.signals.time_budget.shared_work import SharedWork
 from otel_lens.timeline import span_log
@@ -27,7 +27,7 @@ _PARTS = {key: part for part, key in timeline.TIME.items()}
 _NO_TIME = dict.fromkeys(timeline.TIME.values(), 0.0)
 
 
-class TimeBudget(Probe):
+class TimeBudgetProbe(BpfProbe):
     name = "time_budget"
     always = True
     settings = (
@@ -188,4 +188,4 @@ def _summary(seconds: dict[str, float], whole: float) -> str:
     return ", ".join([f"{_PARTS[key]} {round(seconds[key] / whole * 100)}%" for key in large])
 
 
-PROBE = TimeBudget
+PROBE = TimeBudgetProbe

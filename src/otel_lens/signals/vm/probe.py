@@ -12,7 +12,7 @@ from otel_lens.model.text import decode, printable
 from otel_lens.model.vm import QEMU
 from otel_lens.semconv import block, cpu, memory, vm
 from otel_lens.semconv.resource import VM_NAME
-from otel_lens.sensor.probe import Probe, Shared
+from otel_lens.sensor.probe import Probe
 from otel_lens.signals.process.facts import Exit
 from otel_lens.signals.vm.facts import VmEnd
 
@@ -58,12 +58,12 @@ class _Machine:
     stalls: deque[tuple[int, Counter[str]]] = field(default_factory=deque)
 
 
-class Vm(Probe):
+class VmProbe(Probe):
     name = "vm"
     reads_probes = ("cpu", "process")
 
-    def __init__(self, shared: Shared) -> None:
-        self.shared, self.blind_spots = shared, []
+    def start(self) -> None:
+        shared = self.shared
         self._machines: dict[tuple[int | None, int], _Machine] = {}
         #: When each name was last in use.
         self._names: dict[str, float] = {}
@@ -141,4 +141,4 @@ def _key(owner: Owner) -> tuple[int | None, int]:
     return owner.pid, owner.started
 
 
-PROBE = Vm
+PROBE = VmProbe
