@@ -13,6 +13,8 @@ from otel_lens.semconv import block, common, cuda, file, io_uring, tcp, timeline
 from otel_lens.signals.mpi.functions import FUNCTIONS
 from otel_lens.signals.process.facts import CRASH_SIGNALS
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture
 def compiled():

@@ -13,6 +13,8 @@ from otel_lens.loader import Kernel, objects
 from otel_lens.loader.objects import CORE, FOLDER, ProbeObject
 from otel_lens.model import LensError
 
+pytestmark = pytest.mark.system
+
 BUILD = Path(__file__).parents[2] / "hatch_build.py"
 
 

@@ -44,7 +44,7 @@ class TcpProbe(BpfProbe):
         self.note_missing(missing)
         if (
             lacks_hook or self.shared.kernel.loader == "bcc"
-        ):  # the reasons' numbers come from the kernel's BTF
+        ):  # the reasons' numbers come from BTF
             cause = f"The kernel's drop reasons cannot be read, so {_REASONS_UNSEEN}"
             self.blind_spots.append(LensError(cause, "Use Linux 5.18 or later, and the libbpf loader"))
         named = self.object.layouts.named
