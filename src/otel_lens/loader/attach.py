@@ -25,7 +25,7 @@ UPROBE_MULTI = 48
 
 
 class PerfDenied(PermissionError):
-    """The kernel would not let us open a perf event on a `kprobe` or `uprobe`."""
+    """The kernel denied a perf event. `source` is the kind that was asked for: `kprobe` or `uprobe`."""
 
     def __init__(self, number: int, source: str) -> None:
         super().__init__(number, os.strerror(number))
@@ -49,7 +49,10 @@ def uprobe(program_fd: int, path: str, offset: int, *, at_return: bool) -> int:
 
 
 def uprobe_multi(program_fd: int, path: str, offsets: Sequence[int], *, at_return: bool) -> int:
-    """libbpf has a call for this only from 1.3."""
+    """Attaches a program at many offsets in a file with one link, and returns the link's descriptor.
+
+    It calls bpf() itself, because libbpf has a function for this only from version 1.3.
+    """
     name, places = ctypes.create_string_buffer(os.fsencode(path)), (ctypes.c_uint64 * len(offsets))(*offsets)
     # bpf_attr: the program, the attach type, then path, offsets, their count, flags and a pid of 0 for all.
     addresses = ctypes.addressof(name), ctypes.addressof(places)
@@ -63,13 +66,17 @@ def uprobe_multi(program_fd: int, path: str, offsets: Sequence[int], *, at_retur
 
 
 def load_program(kind: int, name: str, code: bytes | int, instructions: int, attach_type: int = 0) -> int:
+    """Loads raw instructions, given as bytes or by their address, and returns the program's descriptor."""
     options = struct.pack("Q4xI", 16, attach_type)  # bpf_prog_load_opts: its size, attempts, the attach type
     return checked(library().bpf_prog_load(kind, name.encode(), b"GPL", code, instructions, options))
 
 
 @functools.cache
 def has_uprobe_multi() -> bool:
-    """A kernel that has such links gets as far as finding that `/` is no regular file."""
+    """Returns whether the kernel has `uprobe_multi` links, by trying to attach one to `/`.
+
+    Only a kernel that has them gets as far as finding that `/` is no regular file, which it reports as EBADF.
+    """
     return_zero = struct.pack("B7xB7x", 0xB7, 0x95)
     program = load_program(KPROBE_PROGRAM, "feature", return_zero, 2, UPROBE_MULTI)
     try:
@@ -90,7 +97,7 @@ def _perf_probe(program_fd: int, source: str, target: str, offset: int, at_retur
 
 
 def defined_kprobe(program_fd: int, number: int) -> int:
-    """`number` is the `id` of a probe that was defined in tracefs."""
+    """Attaches a program to a kprobe that was defined in tracefs. `number` is the content of its `id` file."""
     return _perf_event(program_fd, struct.pack("IIQ48x", _PERF_TRACEPOINT, 64, number), "kprobe")
 
 

@@ -20,6 +20,7 @@ from otel_lens.model import LensError
 
 @functools.cache
 def compiler() -> ctypes.CDLL:
+    """Returns BCC's C library. Raises LensError if it is not installed."""
     try:
         bcc = ctypes.CDLL("libbcc.so.0")
     except OSError as error:
@@ -35,7 +36,12 @@ def compiler() -> ctypes.CDLL:
 
 
 def load(probe: ProbeObject, programs: Collection[Program], maps: Mapping[str, Map]) -> dict[Program, int]:
-    # BCC takes programs from the main file alone, and rewrites the C there, so that holds only their names.
+    """Compiles a probe's source and loads these programs. Returns their descriptors, for the caller to close.
+
+    The prebuilt object still supplies the probe's number, its maps and the names of its programs.
+    """
+    # BCC finds programs only in the main file, and rewrites the C there. So that file holds only a one-line
+    # wrapper for each.
     source = next(FOLDER.rglob(f"{probe.name}.bpf.c"), FOLDER / f"{probe.name}.bpf.c").relative_to(FOLDER)
     text = f'#include "{source}"\n' + "".join(
         f"int {program.name}(void *ctx) {{ return lens_program_{program.name}(ctx); }}\n"
@@ -67,7 +73,9 @@ def load(probe: ProbeObject, programs: Collection[Program], maps: Mapping[str, M
 
 @contextlib.contextmanager
 def _stdout_on_stderr() -> Iterator[None]:
-    """BCC complains on stdout, which belongs to the command of `run`, or to JSON."""
+    """Sends stdout to stderr meanwhile. BCC prints errors on stdout, which is for `run`'s command or for
+    JSON.
+    """
     with contextlib.ExitStack() as undo:
         with contextlib.suppress(OSError):  # either may be closed
             undo.callback(os.close, stdout := os.dup(1))

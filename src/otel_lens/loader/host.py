@@ -1,4 +1,4 @@
-"""What the host must offer, and why it refused when it did."""
+"""Checks that the host can run the probes, and explains the kernel's refusals."""
 
 import contextlib
 import errno
@@ -27,7 +27,7 @@ _LAST_WITH_MEMLOCK = (5, 10)
 
 
 def capabilities() -> set[str]:
-    """Which of those that matter to the agent it holds."""
+    """Returns the names in CAPABILITIES that this process holds."""
     held = int(re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text(errors="replace"))[0], 16)
     return {name for name, bit in CAPABILITIES.items() if held >> bit & 1}
 
@@ -41,7 +41,10 @@ def require_privileges() -> None:
 
 
 def too_old() -> LensError | None:
-    """It explains failures and forbids nothing, as vendors bring new features to old kernels."""
+    """Returns an error if the kernel is older than the oldest supported one.
+
+    Use it only to explain a failure, never to refuse: vendors backport new features to old kernels.
+    """
     if _version() >= OLDEST:
         return None
     return LensError(
@@ -50,7 +53,7 @@ def too_old() -> LensError | None:
 
 
 def choose_loader(wanted: str) -> str:
-    """`libbpf` or `bcc`, if it can work here."""
+    """Returns `libbpf` or `bcc` for the `loader` setting. Raises LensError if the choice cannot work here."""
     if wanted != "bcc" and BTF.exists():
         return "libbpf"
     if wanted == "bcc":
@@ -68,7 +71,10 @@ def choose_loader(wanted: str) -> str:
 
 
 def lockdown() -> str | None:
-    """`none`, `integrity` or `confidentiality`, if it can be read: a container seldom has the file."""
+    """Returns the lockdown mode: `none`, `integrity` or `confidentiality`.
+
+    Returns None if it cannot be read, as in most containers.
+    """
     with contextlib.suppress(OSError):
         return _LOCKDOWN.read_text().partition("[")[2].partition("]")[0]
     return None
@@ -83,13 +89,20 @@ def require_kernel_reads() -> None:
 
 
 def raise_memlock() -> None:
-    """As far as is allowed. libbpf tries for no limit at all, which takes CAP_SYS_RESOURCE."""
+    """Raises the soft memlock limit to the hard one, on kernels that charge maps to it.
+
+    libbpf tries to remove the limit altogether, which takes CAP_SYS_RESOURCE.
+    """
     if _version() <= _LAST_WITH_MEMLOCK:
         resource.setrlimit(resource.RLIMIT_MEMLOCK, resource.getrlimit(resource.RLIMIT_MEMLOCK)[1:] * 2)
 
 
 def refusal(what: str, error: OSError) -> LensError:
-    """The kernel's errors say little, so this looks for the real obstacle."""
+    """Returns an error that says why the kernel refused `what`, and how to fix that.
+
+    An errno says little, so this looks at the kernel's age, our capabilities and our limits for the real
+    cause.
+    """
     cause = f"The kernel refused {what} ({error.strerror})"
     if old := too_old():
         return LensError(f"{cause}: {old.cause}", old.remedy)

@@ -16,15 +16,16 @@ from otel_lens.loader.maps import Barrier, Map, Ring
 from otel_lens.loader.objects import CORE, ProbeObject, Program
 from otel_lens.model import LensError
 
-#: Places among the 64-bit words of bpf_prog_info.
+#: Indexes of fields in `bpf_prog_info`, read as an array of 64-bit words.
 _RUN_TIME_NS, _RUN_COUNT, _RECURSION_MISSES = 24, 25, 26
 
-#: Groups of hooks that a probe can do without.
+#: By the name of a group, the hooks in it. A probe still works if a whole group cannot be attached.
 OptionalHooks = Mapping[str, Collection[str]]
 
 
 @contextlib.contextmanager
 def explained(what: str) -> Iterator[None]:
+    """Turns an OSError into a LensError that says why the kernel refused `what`."""
     try:
         yield
     except OSError as error:
@@ -32,6 +33,12 @@ def explained(what: str) -> Iterator[None]:
 
 
 class Kernel:
+    """Creates maps, loads programs and attaches them. `close` releases them all.
+
+    The loop thread owns it. The discovery thread also calls `start` and `attach_uprobes`, for probes that
+    attach late, so methods that visit every probe iterate over copies.
+    """
+
     def __init__(self, loader: str) -> None:
         library()
         host.require_privileges()
@@ -56,7 +63,7 @@ class Kernel:
         self._held.close()
 
     def open(self, name: str) -> ProbeObject:
-        """Reads a compiled probe, and creates those of its maps that no other probe has."""
+        """Reads a compiled object, creates those of its maps that do not exist yet, and returns it."""
         if name not in self._opened:
             self._opened[name] = self._held.enter_context(contextlib.closing(ProbeObject(name)))
         probe = self._opened[name]
@@ -73,7 +80,7 @@ class Kernel:
         return probe
 
     def load_ahead(self, probes: Mapping[str, OptionalHooks]) -> None:
-        """Begins to load these probes side by side, for `start`, which also reports their errors."""
+        """Starts loading these probes in parallel threads. `start` waits for each, and raises its error."""
         if self.loader == "bcc":
             return
         pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 4))
@@ -84,9 +91,12 @@ class Kernel:
         self._held.callback(pool.shutdown)
 
     def start(self, probe: ProbeObject, optional: OptionalHooks) -> dict[str, LensError]:
-        """Attaches a probe's hooks in the order of its source: all of them or, with an error, none. Each
-        `optional` group is attached whole or not at all; those that were not are returned, with the reason.
-        Uprobes are only loaded."""
+        """Loads a probe and attaches its hooks, in the order of its source.
+
+        Either all required hooks are attached, or none is and LensError is raised. Each `optional` group is
+        attached whole or not at all. Returns the groups that were not, each with the reason. Uprobes and
+        LENS_CALLED programs are only loaded.
+        """
         group_of = {target: group for group, targets in optional.items() for target in targets}
         no_kprobes = LensError("This kernel has no kprobes", "Use one with CONFIG_KPROBE_EVENTS")
         missing = dict.fromkeys(_without_kprobes(probe, optional), no_kprobes)
@@ -134,12 +144,15 @@ class Kernel:
         return int(struct.unpack_from("I", options, 56)[0])
 
     def missed(self) -> dict[str, int]:
-        """By probe, how often the kernel skipped a program because it was already running on that CPU."""
+        """Returns, by probe, how often the kernel skipped a program that was already running on that CPU."""
         attached = list(self._attached.items())
         return {name: sum(_info(fd)[_RECURSION_MISSES] for fd in fds) for name, fds in attached}
 
     def run_times(self) -> dict[str, tuple[int, int]]:
-        """By probe, its programs' nanoseconds and runs. They grow only while the kernel keeps statistics."""
+        """Returns, by probe, the nanoseconds that its programs have run and the number of runs.
+
+        They grow only while the kernel's BPF statistics are enabled.
+        """
         programs = [(name, fd) for name, fds in list(self._attached.items()) for fd in fds]
         programs += [(name, fd) for (name, _), (_, fd) in list(self._unattached.items())]
         totals: dict[str, tuple[int, int]] = {}
@@ -179,7 +192,10 @@ def _info(fd: int) -> "ctypes.Array[ctypes.c_uint64]":
 def _load_with_libbpf(
     probe: ProbeObject, programs: Collection[Program], maps: Mapping[str, Map]
 ) -> dict[Program, int]:
-    """Loads a second copy: loading rewrites an object's BTF, which another thread may be reading."""
+    """Loads programs from a second copy of the object, and returns their descriptors.
+
+    Loading rewrites an object's BTF, and another thread may be reading that of the first copy.
+    """
     # libbpf looks among the modules for a type that the kernel lacks. That takes CAP_SYS_ADMIN, and 1.1
     # fails the whole load without it.
     btf = None if "CAP_SYS_ADMIN" in host.capabilities() else host.BTF
@@ -188,7 +204,7 @@ def _load_with_libbpf(
 
 
 def _without_kprobes(probe: ProbeObject, optional: OptionalHooks) -> list[str]:
-    """The optional groups that need kprobes, if this kernel has none."""
+    """Returns the optional groups that must be left out because this kernel has no kprobes."""
     hooked = {program.target for program in probe.programs if program.kind == "kprobe"}
     return [
         group for group, targets in optional.items() if hooked & set(targets) and not attach.has_kprobes()
@@ -196,7 +212,10 @@ def _without_kprobes(probe: ProbeObject, optional: OptionalHooks) -> list[str]:
 
 
 def _attach_longest(kind: str, target: str, variants: list[int]) -> int:
-    """The kernel refuses a program that reads more arguments than its tracepoint has."""
+    """Attaches the variant of a hook with the most arguments that the kernel accepts, and returns the link.
+
+    The kernel refuses a program that reads more arguments than its tracepoint has.
+    """
     if kind != "raw_tp":
         return attach.kprobe(variants[0], target, at_return=kind == "kretprobe")
     try:

@@ -12,13 +12,17 @@ _UNSIGNED = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctype
 
 
 class Layouts:
-    """A BTF type is three words (name, kind and count, size or type), then what its kind adds."""
+    """Reads the structs, enums and constants that one object's C exports.
+
+    In BTF a type is three words (its name, its kind and member count, and its size or underlying type),
+    followed by whatever its kind adds.
+    """
 
     def __init__(self, btf: int) -> None:
         self._btf = btf
 
     def named(self, name: str) -> Any:
-        """A struct as a `ctypes.Structure`, or an enum as an `IntEnum`."""
+        """Returns a struct as a `ctypes.Structure` class, or an enum as an `IntEnum` class."""
         type_id = checked(library().btf__find_by_name(self._btf, name.encode()))
         words = library().btf__type_by_id(self._btf, type_id)
         if words[1] >> 24 & 0x1F != _ENUM:
@@ -32,6 +36,7 @@ class Layouts:
         return int(halves[f"{name}__high"] << 32 | halves[f"{name}__low"])
 
     def numbered(self, type_id: int) -> Any:
+        """Returns the ctypes class for the type with this BTF id."""
         words = library().btf__type_by_id(self._btf, type_id)
         name, kind, size = self._text(words[0]), words[1] >> 24 & 0x1F, words[2]
         if kind == _INT:

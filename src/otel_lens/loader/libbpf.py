@@ -56,7 +56,7 @@ _SIGNATURES = {
 
 
 def _print(level: int, template: bytes, arguments: int) -> int:
-    """libbpf's warnings, the verifier's log among them, are shown with --verbose."""
+    """Logs libbpf's warnings, the verifier's log among them, at the level that --verbose shows."""
     if level == 0 and log.isEnabledFor(logging.DEBUG):
         text = ctypes.create_string_buffer(1 << 22)
         libc.vsnprintf(text, c_size_t(len(text)), template, c_void_p(arguments))
@@ -70,6 +70,7 @@ _PRINTER = Printer(_print)
 
 @functools.cache
 def library() -> ctypes.CDLL:
+    """Returns libbpf with its functions' signatures set. Raises LensError if it is not installed."""
     try:
         loaded = ctypes.CDLL("libbpf.so.1", use_errno=True)
     except OSError as error:
@@ -85,13 +86,16 @@ def library() -> ctypes.CDLL:
 
 
 def trim_heap() -> None:
-    """Loading leaves megabytes of the kernel's BTF on the heap. Only glibc can give them back."""
+    """Returns free heap memory to the system, which only glibc can do.
+
+    Loading a probe leaves megabytes behind, from parsing the kernel's BTF.
+    """
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
 
 
 def checked(result: int) -> int:
-    """libbpf returns an error as its negative number."""
+    """Returns a libbpf call's result, or raises OSError if that is a negative errno."""
     if result < 0:
         raise OSError(-result, os.strerror(-result))
     return result

@@ -23,6 +23,8 @@ _LRU_ENTRIES_A_CPU = 128
 
 @dataclass(frozen=True)
 class MapSpec:
+    """A map as the C declares it. `key` and `value` are ctypes classes, or None for a ring buffer."""
+
     name: str
     kind: int
     entries: int
@@ -31,6 +33,8 @@ class MapSpec:
 
 
 class Map:
+    """Creates a map. `Key` and `Value` are the ctypes classes of its keys and values."""
+
     def __init__(self, spec: MapSpec, inner_fd: int = 0) -> None:
         self.Key, self.Value = spec.key, spec.value
         #: How many entries the C declares.
@@ -46,10 +50,13 @@ class Map:
         os.close(self.fd)
 
     def mapped(self) -> Any:
-        """An array's first value, shared with the kernel."""
+        """Returns an array's first value, memory-mapped so that Python and the probes see each other's
+        writes.
+        """
         return self.Value.from_buffer(mmap.mmap(self.fd, sizeof(self.Value)))
 
     def get(self, key: int) -> Any:
+        """Returns a copy of the key's value, or None if there is none."""
         value = self.Value()
         return None if library().bpf_map_lookup_elem(self.fd, byref(self.Key(key)), byref(value)) else value
 
@@ -63,10 +70,11 @@ class Map:
 
     @functools.cached_property
     def _batch_types(self) -> tuple[Any, Any]:
-        """An array type is slow to make, and ctypes does not keep it."""
+        """The array types for a batch of keys and values. They are slow to make, and ctypes drops its own."""
         return self.Key * _BATCH, self.Value * _BATCH
 
     def items(self) -> Iterator[tuple[Any, Any]]:
+        """Yields a copy of every key and value."""
         position, start = c_uint64(), None
         some_keys, some_values = self._batch_types
         while True:
@@ -104,6 +112,7 @@ class Ring:
         library().ring_buffer__free(self._handle)
 
     def take(self) -> list[bytes]:
+        """Returns the records that have arrived since the last call, up to a limit."""
         library().ring_buffer__consume(self._handle)
         records, self._records = self._records, []
         return records
@@ -114,8 +123,10 @@ class Ring:
 
 
 class Barrier:
-    """Waits until every BPF program that is running has returned, which the kernel promises to do whenever a
-    map of maps is updated."""
+    """Lets the agent wait until every BPF program that is running now has returned.
+
+    The kernel waits for that whenever a map of maps is updated, so `wait` updates one.
+    """
 
     def __init__(self) -> None:
         self._inner = Map(MapSpec("barrier_inner", _ARRAY, 1, c_uint32, c_uint32))

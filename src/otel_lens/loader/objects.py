@@ -20,9 +20,12 @@ CORE = "scope"
 
 @dataclass(frozen=True)
 class Program:
+    """One BPF program, as its section's name describes it."""
+
     name: str
     #: `raw_tp`, `kprobe`, `kretprobe`, `uprobe` or `uretprobe`.
     kind: str
+    #: The tracepoint or function that it attaches to.
     target: str
 
     @property
@@ -35,8 +38,10 @@ class Program:
 
 
 class ProbeObject:
+    """An open `bpf/<name>.bpf.o`. Opening it needs no privileges, and puts nothing into the kernel."""
+
     def __init__(self, name: str, btf: Path | None = None) -> None:
-        """With `btf`, kernel types are looked for in that file alone."""
+        """If `btf` is given, libbpf looks for kernel types in that file only."""
         self.name = name
         path = ctypes.create_string_buffer(bytes(btf) if btf else b"")
         # bpf_object_open_opts: its size, five fields that we leave empty, and btf_custom_path.
@@ -81,7 +86,7 @@ class ProbeObject:
         return MapSpec(name, bpf.bpf_map__type(handle), bpf.bpf_map__max_entries(handle), *layouts)
 
     def load(self, programs: Collection[Program], maps: Mapping[str, Map]) -> dict[Program, int]:
-        """Returns each program's descriptor, which is the caller's to close."""
+        """Loads these programs, using existing maps. Returns their descriptors, for the caller to close."""
         bpf = library()
         for name, handle in self._maps.items():
             checked(bpf.bpf_map__reuse_fd(handle, maps[name].fd))

@@ -8,7 +8,10 @@ def boot_ns() -> int:
 
 
 def boot_to_unix_ns() -> int:
-    """The offset moves whenever the clock is set. The tightest of a few readings was not interrupted."""
+    """Returns what to add to a boot time to get Unix time. It changes whenever the clock is set.
+
+    Of a few readings it uses the quickest, which is the least likely to have been interrupted.
+    """
     readings = [(boot_ns(), time.time_ns(), boot_ns()) for _ in range(3)]
     before, unix, after = min(readings, key=lambda reading: reading[2] - reading[0])
     return unix - (before + after) // 2

@@ -1,4 +1,7 @@
-"""Which Slurm jobs there are, whose each is, and when it ends. Nothing here comes from what a job can set."""
+"""Tracks Slurm jobs: which exist, which user owns each, and when each ends.
+
+It relies on nothing that a job can set for itself.
+"""
 
 import contextlib
 import functools
@@ -19,20 +22,24 @@ from otel_lens.sensor.losses import Losses
 from otel_lens.workload.identity import identify, names_of
 
 MOST_JOBS = 1024
-#: Last events come after the cgroup has gone, and Slurm may remove it between one step and the next.
+#: How long a job is kept after its cgroup is removed. Its last events arrive later, and Slurm may remove the
+#: cgroup between one step and the next.
 _LINGER_NS = 2 * 10**9
-#: Where slurmstepd, prologs and adopted ssh sessions run, and with them programs of other users.
+#: The cgroups of slurmstepd, prologs and adopted ssh sessions. Their processes may belong to other users, so
+#: they do not show who owns the job.
 _NOT_THE_OWNERS = re.compile(r"/step_(?:extern|[^/]*/slurm[^/]*)(?:/|$)")
 
 
 class _Place(NamedTuple):
-    """Where in a job a process is."""
+    """The id of a job's cgroup, and whether a process in some cgroup beneath it runs as the job's owner."""
 
     job_cgroup: int
     runs_as_owner: bool
 
 
 class Roster:
+    """The running and recently ended jobs. The loop thread owns it; a helper thread fills in user names."""
+
     def __init__(self, kernel: Kernel, losses: Losses) -> None:
         self._cgroups, self._lives = kernel.maps["cgroups"], kernel.maps["cgroup_lives"]
         self._losses = losses
@@ -47,7 +54,7 @@ class Roster:
         self._namer = threading.Thread(target=self._name_users, name="user names", daemon=True)
 
     def note(self, workload: Workload, cgroups: tuple[int, ...], uid: int) -> None:
-        """A process has arrived. `uid` is its real one."""
+        """Notes a new process, and its job if that is new. `uid` is the process's real user id."""
         names = names_of(workload)
         if not (path := names.slurm_path) or not (place := self._place(cgroups, path)):
             return
@@ -73,7 +80,7 @@ class Roster:
         return [job for job, _ in self._running.values()]
 
     def take_ended(self, now_ns: int, last: bool = False) -> list[Job]:
-        """The jobs that have ended by this Unix time. With `last`, also those that go on unwatched."""
+        """Returns the jobs that ended by this Unix time, each once. With `last`, the running ones too."""
         ended = []
         for path, (job, cgroup) in list(self._running.items()):
             life = self._lives.get(cgroup)
@@ -85,19 +92,22 @@ class Roster:
         return ended
 
     def job_of(self, workload: Workload) -> Job | None:
-        """It may have ended."""
+        """Returns the running or recently ended job that a workload belongs to, if any."""
         path = names_of(workload).slurm_path or ""
         known = self._running.get(path) or self._ended.get(path)
         return known[0] if known else None
 
     def user_of(self, workload: Workload) -> dict[str, str]:
-        """What a workload's resource gains once its job's owner is known."""
+        """Returns the resource attributes that name the owner of a workload's job, as far as they are known."""
         if not (job := self.job_of(workload)) or job.uid is None:
             return {}
         return {USER_ID: str(job.uid)} | ({USER_NAME: job.user_name} if job.user_name else {})
 
     def _find_place(self, cgroups: tuple[int, ...], job_path: str) -> _Place | None:
-        """None unless root made the job's cgroup: a user may name those of their own as Slurm would."""
+        """Finds a job's cgroup above one of a process's cgroups.
+
+        Returns None unless root made it, since users can name their own cgroups the way Slurm does.
+        """
         for identifier in cgroups:
             chain = []
             while (cgroup := self._cgroups.get(identifier)) and cgroup.parent:
@@ -117,7 +127,7 @@ class Roster:
             self._nameless.put_nowait(job)
 
     def _name_users(self) -> None:
-        """In a thread of its own, since a directory server may take minutes to answer."""
+        """Looks up user names, in its own thread, since a directory server may take minutes to answer."""
         while job := self._nameless.get():
             with contextlib.suppress(KeyError, OSError):
                 uid = job.uid or 0

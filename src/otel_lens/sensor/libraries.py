@@ -1,5 +1,7 @@
-"""Keeps a probe's uprobes on every copy of a library that watched processes use: once an inode, however many
-containers share it, and no longer than it has a user."""
+"""Keeps a probe's uprobes attached to every copy of a library that watched processes use.
+
+Each inode is attached once, however many containers share it, and is detached when no process uses it.
+"""
 
 import contextlib
 import logging
@@ -22,7 +24,7 @@ from otel_lens.workload.failure import ReadError
 
 log = logging.getLogger(__name__)
 
-#: For each program, where in a file it goes. They are attached in this order.
+#: By program, the file offsets to attach it at. Programs are attached in this order.
 Offsets = Mapping[str, Sequence[int]]
 
 MOST_LIBRARIES = 64
@@ -33,8 +35,10 @@ _MACHINES = {"x86_64": 62, "aarch64": 183}
 
 
 def functions(file: BinaryIO, names: Iterable[str]) -> dict[str, int]:
-    """The offsets of those that a library exports. Raises ReadError unless it is whole, is for this machine
-    and has one of them."""
+    """Returns the file offsets of those functions in `names` that a library exports.
+
+    Raises ReadError if the file is truncated, is for another architecture or exports none of them.
+    """
     parsed, size = elf.Elf(file), os.fstat(file.fileno()).st_size
     found = elf.function_offsets(file, names)
     if parsed.machine != _MACHINES[platform.machine()]:
@@ -54,26 +58,34 @@ def functions(file: BinaryIO, names: Iterable[str]) -> dict[str, int]:
 
 @dataclass(eq=False)
 class Library:
+    """One copy of a library, held open, and the uprobes on it."""
+
     file: BinaryIO
+    #: Its inode number, size and modification time.
     version: tuple[int, int, int]
     offsets: Offsets = field(default_factory=dict)
-    #: By program.
+    #: The attached uprobes, by program.
     links: dict[str, contextlib.ExitStack] = field(default_factory=dict)
     #: The devices and inodes that lists of mappings show for it: on overlayfs, one for each container.
     aliases: set[tuple[int, int]] = field(default_factory=set)
+    #: By pid, the processes that mapped it.
     users: dict[int, mappings.Mapping] = field(default_factory=dict)
     #: Forks that outlived those users. A process that inherits a mapping is not announced.
     inheritors: dict[int, mappings.Mapping] = field(default_factory=dict)
     used_at: float = field(default_factory=time.monotonic)
+    #: Whether it stays attached without users.
     pinned: bool = False
 
 
 class Libraries:
-    """Watches files whose names begin with `name` or one of `others`, of 8 bytes or more. `plan` says where
-    in one the probe's programs go, or raises LensError to have it skipped. It is called outside the agent's
-    loop."""
+    """Attaches a probe to the files whose names begin with `name` or one of `others`, each 8 bytes or longer.
 
-    #: The next process of a batch job is counted from its first call, if it comes this soon.
+    `plan` returns the offsets in a file at which to attach each program, or raises LensError to have the file
+    skipped. It is called on the discovery thread, except from `pin`. At most `limit` files are held at once.
+    """
+
+    #: How long a library stays attached with no user. A batch job's next process is counted from its first
+    #: call if it starts within this time.
     linger_s = 10.0
 
     def __init__(
@@ -89,7 +101,7 @@ class Libraries:
         self._limit = limit
         self._lock, self._closed = threading.Lock(), False
         self._off: set[str] = set()
-        self._said: set[str] = set()
+        self._logged_reasons: set[str] = set()
         #: Replaced, never changed, so that any thread may read it. Skipped files are here, without links.
         self.known: tuple[Library, ...] = ()
         for one in self._names:
@@ -97,15 +109,15 @@ class Libraries:
         self._shared.held.callback(self._close)
 
     def users(self) -> set[int]:
-        """The processes that loaded an attached copy. One that has exited may stay for a second."""
+        """Returns the pids that loaded an attached copy. One that has exited may remain for a second."""
         return {pid for library in self.known if library.links for pid in list(library.users)}
 
-    def notice(self, pid: int) -> None:
-        """Counts a process among the users, although it only inherited its mapping."""
+    def add_user(self, pid: int) -> None:
+        """Has a process checked for the library. Use it for one that inherited its mapping by forking."""
         self._shared.discovery.later(0, self._look, pid)
 
     def pin(self, soname: str, variables: Mapping[str, str]) -> None:
-        """Attaches, until the agent ends, to the copy that the loader would find in that environment."""
+        """Attaches to the copy that the dynamic linker would find in that environment, until the agent ends."""
         for path in filter(os.path.isfile, _search(soname, variables)):
             with contextlib.suppress(OSError):
                 for library in self._adopt(open(path, "rb", buffering=0), path):  # noqa: SIM115
@@ -114,7 +126,7 @@ class Libraries:
                         return
 
     def switch(self, program: str, on: bool) -> None:
-        """Attaches or detaches one program, in the libraries to come as well. Any thread may call it."""
+        """Attaches or detaches one program in all libraries, future ones included. Any thread may call it."""
         with self._lock:
             (self._off.discard if on else self._off.add)(program)
             for library in self.known:
@@ -135,6 +147,7 @@ class Libraries:
             self._shared.discovery.later(_SECOND_LOOK_S, self._look, pid)
 
     def _look(self, pid: int) -> bool:
+        """Attaches to the copies that a process maps. Returns False if it maps none yet."""
         self._drop_rewritten()
         try:
             mapped = self._mapped(pid)
@@ -144,12 +157,15 @@ class Libraries:
                     library.users[pid] = mapping
         except ReadError as error:
             if error.reason != "process_gone":
-                self._skip(f"The library of process {pid}", error, quietly=error.reason in self._said)
-                self._said.add(error.reason)
+                self._skip(
+                    f"The library of process {pid}", error, quietly=error.reason in self._logged_reasons
+                )
+                self._logged_reasons.add(error.reason)
             return True
         return bool(mapped)
 
     def _mapped(self, pid: int) -> dict[tuple[int, int], mappings.Mapping]:
+        """Returns a process's mappings of the library, by device and inode."""
         return {
             (mapping.device, mapping.inode): mapping
             for name in self._names
@@ -158,7 +174,10 @@ class Libraries:
         }
 
     def _adopt(self, file: BinaryIO, path: str) -> list[Library]:
-        """The library that the file is. Snapshots of one file cannot be told apart, so there may be more."""
+        """Takes over an open file, attaches to it if it is new, and returns the library that it is.
+
+        Snapshots of one file cannot be told apart, so several may be returned.
+        """
         with self._lock, contextlib.ExitStack() as unused:
             unused.enter_context(file)
             version = _version(file)
@@ -188,23 +207,25 @@ class Libraries:
         )
 
     def _sweep(self, _: int) -> None:
+        """Forgets the users that have gone, and detaches from libraries that have had none for `linger_s`."""
         if self.known:
             self._shared.discovery.later(_SWEEP_S, self._sweep, 0)
         self._drop_rewritten()
         for library in self.known:
-            for holders in (library.users, library.inheritors):
-                for pid, was in list(holders.items()):
+            for mappers in (library.users, library.inheritors):
+                for pid, was in list(mappers.items()):
                     if not os.path.lexists(was.link(pid)):
-                        del holders[pid]
-                        holders.update(self._holders(library, [pid]))
+                        del mappers[pid]
+                        mappers.update(self._mappers(library, [pid]))
             if library.users or library.inheritors or library.pinned:
                 library.used_at = time.monotonic()
             elif time.monotonic() - library.used_at >= self.linger_s:
-                library.inheritors = self._holders(library, self._watched())
+                library.inheritors = self._mappers(library, self._watched())
                 if not library.inheritors:
                     self._release(library)
 
-    def _holders(self, library: Library, pids: Iterable[int]) -> dict[int, mappings.Mapping]:
+    def _mappers(self, library: Library, pids: Iterable[int]) -> dict[int, mappings.Mapping]:
+        """Returns those of the processes that map this library, each with its mapping."""
         found: dict[int, mappings.Mapping] = {}
         for pid in pids:
             with contextlib.suppress(ReadError):
@@ -220,7 +241,7 @@ class Libraries:
         return inherited | self._shared.scope.running()
 
     def _drop_rewritten(self) -> None:
-        """In a file that was overwritten in place, our offsets may lie inside instructions."""
+        """Detaches from files that were overwritten in place: an old offset may now be inside an instruction."""
         for library in self.known:
             if _version(library.file) != library.version:
                 self._release(library)
@@ -242,6 +263,7 @@ class Libraries:
 
 
 def _search(soname: str, variables: Mapping[str, str]) -> list[str]:
+    """Returns the paths at which the dynamic linker would look for a library, in order."""
     folders = filter(None, variables.get("LD_LIBRARY_PATH", "").split(":"))
     paths = [os.path.join(folder, soname) for folder in folders]
     with contextlib.suppress(OSError):
@@ -251,7 +273,7 @@ def _search(soname: str, variables: Mapping[str, str]) -> list[str]:
 
 
 def _detach(library: Library) -> None:
-    """Closing a link waits for the kernel's grace periods, which links closed at once share."""
+    """Closes a library's links in parallel, since each waits for an RCU grace period and they can share it."""
     closers = [threading.Thread(target=link.close) for link in library.links.values()]
     library.links = {}
     for closer in closers:
@@ -261,7 +283,11 @@ def _detach(library: Library) -> None:
 
 
 def _version(file: BinaryIO) -> tuple[int, int, int]:
-    """What overlayfs passes through from the file beneath. It puts a layer's number above the inode's."""
+    """Returns a file's inode number, size and modification time, or zeros if it cannot be read.
+
+    Overlayfs passes these through from the underlying file, but puts a layer's number in the inode number's
+    high bits, so those are left out.
+    """
     try:
         found = os.fstat(file.fileno())
     except OSError:  # such as a file server that has lost it
@@ -270,8 +296,12 @@ def _version(file: BinaryIO) -> tuple[int, int, int]:
 
 
 def _shares_inode(file: BinaryIO, library: Library) -> bool:
-    """The kernel does not say which inode lies beneath a file, but it writes breakpoints into every private
-    mapping of that inode. A snapshot or a copied-up file looks the same to `stat`, and gets none."""
+    """Returns whether a file has the same underlying inode as a library that is attached.
+
+    The kernel does not say which inode lies beneath a file, but it writes breakpoints into every private
+    mapping of that inode. So this maps the file and looks for one. A snapshot or a copied-up file looks the
+    same to `stat`, but gets no breakpoint.
+    """
     at = next((places[0] for name, places in library.offsets.items() if name in library.links and places), 0)
     if not at:
         return True

@@ -7,18 +7,19 @@ from otel_lens.model import Drop
 
 
 class Losses:
-    """Any thread may add to it."""
+    """Counts of lost data, by probe and reason. Any thread may add to them."""
 
     def __init__(self) -> None:
         self._counts: Counter[tuple[str, str, bool]] = Counter()
         self._lock = threading.Lock()
 
     def add(self, probe: str, reason: str, count: int = 1, *, lossy: bool = False) -> None:
-        """`lossy` says that totals miss events because of it."""
+        """Counts a loss. Pass `lossy` if it leaves events out of the totals."""
         with self._lock:
             self._counts[probe, reason, lossy] += count
 
     def take(self) -> list[Drop]:
+        """Returns the losses since the last call."""
         with self._lock:
             drops = [Drop(probe, reason, n, lossy) for (probe, reason, lossy), n in self._counts.items() if n]
             self._counts.clear()

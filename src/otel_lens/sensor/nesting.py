@@ -1,4 +1,8 @@
-"""Puts each span under the one of ours that encloses it. `bpf/enclose.h` explains the marks."""
+"""Makes a span the child of the agent's own span that encloses it, as a file write encloses disk requests.
+
+The kernel gives each enclosing operation a number, its mark, and notes that mark on the events inside it (see
+`bpf/enclose.h`). This module pairs the two up.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -15,28 +19,34 @@ _RECENT_NS = 900_000_000
 
 
 class _Marked(NamedTuple):
+    """A span that may enclose others (`mark`), or that lies inside one (`inside`), or both."""
+
     interval: Interval
     tid: int
     mark: int
     inside: int
-    #: Since boot.
+    #: These two are in boot time.
     start_ns: int
     end_ns: int
-    #: Whether its thread's events are spans however quick they are.
-    wanted: bool
+    #: Whether every event of its thread becomes a span, and not only the slow ones. That is so in a sampled
+    #: trace, and at level `all`.
+    always_span: bool
 
 
 @dataclass
 class _Placeholder:
-    """What the children of an operation that is still running have been told of its span."""
+    """The ids reserved for the span of an operation that is still running, so that its children can be sent."""
 
-    #: Gives that span its ids and its parent, or is sent itself if that span never comes.
+    #: The real span takes its ids and its parent from this one, which is sent instead if the real one never
+    #: comes.
     stand_in: Interval
     #: Whether the operation had stopped running at the last tick, so that its span is due in this one.
     due: bool = False
 
 
 class Nesting:
+    """Gives enclosed spans their parents, tick by tick. A child may be held back for one tick."""
+
     def __init__(self, kernel: Kernel) -> None:
         self._open = kernel.maps["enclosures"]
         #: An event that takes longer is never folded into a span with others.
@@ -46,14 +56,15 @@ class Nesting:
         #: By the operation's owner, thread and start.
         self._placeholders: dict[tuple[Owner, int, int], _Placeholder] = {}
 
-    def note(self, interval: Interval, key: Any, span: Any, *, wanted: bool) -> None:
+    def note(self, interval: Interval, key: Any, span: Any, *, always_span: bool) -> None:
+        """Remembers a span of this tick, given its key and value in the kernel's `spans` table."""
         origin = key.origin
         self._marked.append(
-            _Marked(interval, origin.tid, key.mark, origin.inside, span.start, span.end, wanted)
+            _Marked(interval, origin.tid, key.mark, origin.inside, span.start, span.end, always_span)
         )
 
     def nest(self, batch: Batch, *, last: bool) -> None:
-        """Call it once the batch's spans have their other parents."""
+        """Sets the parents of the batch's enclosed spans. Call it after all other parents have been set."""
         if not (self._marked or self._waiting or self._placeholders):
             return
         kept = set(map(id, batch.intervals))
@@ -62,21 +73,21 @@ class Nesting:
         batch.intervals += (one.interval for one in waited)
 
         enclosing: dict[tuple[Owner, int, int], list[_Marked]] = defaultdict(list)
-        #: Those whose trace is settled, as their children have left in it.
+        #: The spans that must stay in their present trace, because their children have been sent in it.
         settled = {id(one.interval) for one in waited if one.mark}
         for one in fresh:
             if one.mark:
                 enclosing[one.interval.owner, one.tid, one.mark].append(one)
-                if promise := self._placeholders.pop((one.interval.owner, one.tid, one.start_ns), None):
-                    one.interval.own_trace_id, one.interval.span_id = promise.stand_in.ref
-                    one.interval.parent = promise.stand_in.parent
+                if placeholder := self._placeholders.pop((one.interval.owner, one.tid, one.start_ns), None):
+                    one.interval.own_trace_id, one.interval.span_id = placeholder.stand_in.ref
+                    one.interval.parent = placeholder.stand_in.parent
                     settled.add(id(one.interval))
         now = boot_ns()
         children = [(one, False) for one in waited] + [(one, not last) for one in fresh if one.inside]
         # A span that has children of its own must know its trace before they do.
         for child, may_wait in sorted(children, key=lambda pair: not pair[0].mark):
             candidates = enclosing.get((child.interval.owner, child.tid, child.inside), [])
-            if parent := self._parent(child, candidates, now, promising=not last):
+            if parent := self._parent(child, candidates, now, may_reserve=not last):
                 if id(child.interval) not in settled or parent.trace_id == child.interval.ref.trace_id:
                     child.interval.parent = parent
             elif may_wait and now - child.end_ns < _RECENT_NS and self._open.get(child.tid):
@@ -86,7 +97,15 @@ class Nesting:
             batch.intervals = [interval for interval in batch.intervals if id(interval) not in held]
         self._keep_placeholders(batch, last)
 
-    def _parent(self, child: _Marked, candidates: list[_Marked], now: int, promising: bool) -> SpanRef | None:
+    def _parent(
+        self, child: _Marked, candidates: list[_Marked], now: int, may_reserve: bool
+    ) -> SpanRef | None:
+        """Returns the candidate that overlaps the child most.
+
+        Failing that, if the enclosing operation is still running and has lasted long enough to be sure of a
+        span of its own, returns a placeholder for that span.
+        """
+
         def overlap(one: _Marked) -> int:
             return min(one.end_ns, child.end_ns) - max(one.start_ns, child.start_ns)
 
@@ -95,18 +114,18 @@ class Nesting:
         )
         if best and overlap(best) >= 0:
             return best.interval.ref
-        layers = self._open.get(child.tid) if promising else None
+        layers = self._open.get(child.tid) if may_reserve else None
         for running in layers.layers if layers else ():
-            certain_ns = min(running.slow_ns, self._foldable_ns) if child.wanted else running.slow_ns
+            certain_ns = min(running.slow_ns, self._foldable_ns) if child.always_span else running.slow_ns
             if (
                 running.mark == child.inside
                 and running.start <= child.end_ns
                 and now - running.start > certain_ns
             ):
-                return self._promise(child, running.start)
+                return self._placeholder_for(child, running.start)
         return None
 
-    def _promise(self, child: _Marked, start_ns: int) -> SpanRef:
+    def _placeholder_for(self, child: _Marked, start_ns: int) -> SpanRef:
         inner = child.interval
         key = inner.owner, child.tid, start_ns
         if key not in self._placeholders:
@@ -119,12 +138,13 @@ class Nesting:
         return stand_in.ref
 
     def _keep_placeholders(self, batch: Batch, last: bool) -> None:
-        for key, promise in list(self._placeholders.items()):
+        """Sends each placeholder whose operation has ended without producing a span."""
+        for key, placeholder in list(self._placeholders.items()):
             _, tid, start_ns = key
-            if last or promise.due:
+            if last or placeholder.due:
                 batch.intervals.append(self._placeholders.pop(key).stand_in)
             else:
                 layers = self._open.get(tid)
-                promise.due = not (
+                placeholder.due = not (
                     layers and any(one.mark and one.start == start_ns for one in layers.layers)
                 )

@@ -1,4 +1,4 @@
-"""The rare records that the kernel sends one by one, each to whoever asked for its kind."""
+"""Dispatches notices: the rare records that probes send one by one, through the ring buffer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +12,11 @@ class Notices:
         self._readers: dict[int, tuple[Any, Callable[[Any], object]]] = {}
 
     def subscribe(self, number: int, layout: Any, reader: Callable[[Any], object]) -> None:
+        """Has `reader` called, on the loop thread, with each notice of this number, parsed as `layout`."""
         self._readers[number] = layout, reader
 
     def read(self) -> None:
+        """Passes each waiting notice to its reader. Those that have no reader are discarded."""
         for record in self._ring.take():
             if subscription := self._readers.get(int.from_bytes(record[:4], "little")):
                 layout, reader = subscription

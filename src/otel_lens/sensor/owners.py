@@ -1,4 +1,8 @@
-"""Turns the kernel's owner ids into owners, from what it noted at each process's first event."""
+"""Turns the owner ids in the kernel's tables into `Owner`s.
+
+An id stands for a cgroup, or for a process until it execs, changes cgroup or exits. The kernel sends an
+arrival notice with the process's identity at its first event, and a departure notice when the id ends.
+"""
 
 import ctypes
 import functools
@@ -19,26 +23,30 @@ from otel_lens.sensor.notices import Notices
 from otel_lens.sensor.scope import CgroupIds
 from otel_lens.workload import identify, procfs, traceparent
 
-#: A closed socket goes on retransmitting after its process has gone.
+#: How long an owner is kept after its departure. A closed socket still retransmits after its process has
+#: gone.
 _LINGER_S = 120
 _SWEEP_S = 60
 _MOST_KEPT = 2048
 _LONGEST_NAME = 128
 
 
-class _Process(NamedTuple):
+class _KnownProcess(NamedTuple):
     owner: Owner
     cgroups: tuple[int, ...]
 
 
 class Owners:
+    """The owners that events may still refer to. Only the loop thread may use it."""
+
     def __init__(self, kernel: Kernel, notices: Notices, losses: Losses) -> None:
         self._cgroup_names, self._losses = kernel.maps["cgroups"], losses
         self._maps = kernel.maps
         self.cgroup_ids = CgroupIds(kernel)
         self.jobs = Roster(kernel, losses)
-        #: Each gives owners that a probe's maps still name, such as a daemon's parent that made its socket.
-        self.holders: list[Callable[[], Iterable[int]]] = []
+        #: Probes add functions that return the owner ids still held in their maps. Those owners are kept,
+        #: such as a daemon's parent, which made its socket and exited.
+        self.id_sources: list[Callable[[], Iterable[int]]] = []
         #: The probe under whose name a malformed TRACEPARENT is counted.
         self.traceparent_probe = "agent"
         self._swept = time.monotonic()
@@ -46,8 +54,10 @@ class Owners:
         self._exited: set[tuple[int, int]] = set()
         self._hierarchies = procfs.hierarchies()
         self._paths = functools.lru_cache(maxsize=512)(self._find_paths)
-        self._processes: dict[int, _Process] = {}
+        self._processes: dict[int, _KnownProcess] = {}
+        #: By pid, its newest owner id.
         self._latest: dict[int, int] = {}
+        #: When each owner id ended, oldest first.
         self._departed: OrderedDict[int, float] = OrderedDict()
         #: By pid, the name that a process gave itself, and when.
         self._services: BoundedDict[int, tuple[str, int]] = BoundedDict(_MOST_KEPT)
@@ -62,18 +72,19 @@ class Owners:
         notices.subscribe(named("lens_notice").NOTICE_DEPARTURE, named("lens_departure"), self._depart)
 
     def __getitem__(self, identifier: int) -> Owner:
+        """Returns the owner with this id, or an `unknown` one if its arrival was lost or it is forgotten."""
         if self.cgroup_ids.hierarchy_of(identifier) is not None:
             return Owner(identify(self._paths((identifier,)), "kernel", None))
         process = self._processes.get(identifier)
         return process.owner if process else self._nobody
 
     def of_pid(self, pid: int) -> Owner | None:
-        """The last process of that pid to have had an event. It may have exited."""
+        """Returns the newest owner with this pid that has had an event. Its process may have exited."""
         process = self._processes.get(self._latest.get(pid, 0))
         return process.owner if process else None
 
     def name_service(self, pid: int, name: str) -> None:
-        """A running process's own name for its service, which outranks its environment's."""
+        """Sets the service name that a running process publishes. It overrides OTEL_SERVICE_NAME."""
         if not name or name.startswith("unknown_service"):  # what SDKs say when they were given none
             return
         self._services[pid] = name[:_LONGEST_NAME], boot_ns()
@@ -81,16 +92,16 @@ class Owners:
             was = process.owner
             workload = identify(self._paths(process.cgroups), was.executable or "", self._services[pid][0])
             owner = Owner(workload, pid, was.executable, was.started, was.traceparent)
-            self._processes[self._latest[pid]] = _Process(owner, process.cgroups)
+            self._processes[self._latest[pid]] = _KnownProcess(owner, process.cgroups)
 
     def name_vm(self, identifier: int, name: str) -> None:
-        """The name on a hypervisor's command line. It outranks a service name that the process inherited."""
+        """Names an owner's workload after its virtual machine. That overrides an inherited service name."""
         if process := self._processes.get(identifier):
             workload = identify(self._paths(process.cgroups), process.owner.executable or "", None, name)
             self._processes[identifier] = process._replace(owner=replace(process.owner, workload=workload))
 
     def forget_departed(self) -> None:
-        """Call it after a tick's events have been given their owners."""
+        """Forgets owners that ended a while ago. Call it after a tick's events have been given their owners."""
         now = time.monotonic()
         if now - self._swept >= _SWEEP_S:
             self._sweep(now)
@@ -105,8 +116,11 @@ class Owners:
                 del self._latest[process.owner.pid or 0]
 
     def _sweep(self, now: float) -> None:
-        """Ends the owners whose departure was lost, whose last task was freed unseen, or that lost a race
-        between two threads' first events."""
+        """Ends the owners for which no departure will come.
+
+        Their notice was lost, or their last task was freed without a hook running, or they were replaced when
+        two threads had their process's first event at once.
+        """
         before, self._exited, self._swept, present = self._exited, set(), now, set()
         for pid, process in list(self._maps["processes"].items()):
             if (pid, process.last_task) in before:
@@ -118,7 +132,7 @@ class Owners:
             if process.last_task:
                 self._exited.add((pid, process.last_task))
         absent = self._processes.keys() - present
-        held = {identifier for holder in self.holders for identifier in holder()} if absent else set()
+        held = {identifier for source in self.id_sources for identifier in source()} if absent else set()
         for identifier in absent:
             if identifier in held:
                 self._departed.pop(identifier, None)
@@ -136,7 +150,7 @@ class Owners:
         )
         parent = self._parent(variables.get("TRACEPARENT"))
         owner = Owner(workload, arrival.pid or None, executable, arrival.started, parent)
-        self._processes[arrival.owner] = _Process(owner, cgroups)
+        self._processes[arrival.owner] = _KnownProcess(owner, cgroups)
         self._latest[arrival.pid] = arrival.owner
         self.jobs.note(workload, cgroups, arrival.uid)
 
@@ -151,6 +165,7 @@ class Owners:
             return None
 
     def _find_paths(self, cgroups: tuple[int, ...]) -> dict[str, str]:
+        """Returns the paths of these cgroups, by the name of each one's hierarchy."""
         return {
             self._hierarchies[hierarchy]: self.cgroup_path(identifier)
             for identifier in cgroups
@@ -159,6 +174,9 @@ class Owners:
         }
 
     def cgroup_path(self, identifier: int) -> str:
+        """Returns a cgroup's path from the names that the kernel noted, so the cgroup need not exist any
+        more.
+        """
         names = []
         while (cgroup := self._cgroup_names.get(identifier)) and (identifier := cgroup.parent):
             names.append(decode(cgroup.name))

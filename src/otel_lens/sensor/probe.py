@@ -1,4 +1,4 @@
-"""What a probe declares, and what it is given."""
+"""The base classes of probes, and the services that the sensor gives them."""
 
 import contextlib
 import errno
@@ -27,25 +27,30 @@ class EventKind:
 
     #: Its name in `semconv`, which begins with the probe's.
     name: str
-    #: The C enumerator that numbers it, and the C struct in its detail.
+    #: The name of its number in the C's `enum <probe>_events`.
     number: str
+    #: The name of the C struct whose fields tell its totals apart (LENS_DETAIL).
     detail: str
-    #: From that struct to the span's name and the attributes of span and tally alike. It is cached.
+    #: Turns that struct into the span's name, and the attributes of both span and tally. Results are cached.
     describe: Callable[[Any], tuple[str, Attributes]]
+    #: Turns the event's error number into its `error.type`.
     error_name: Callable[[int], str] = errno_name
     #: The span attributes that take the events' bytes and queue time, if they have any.
     size: str | None = None
     queue_time: str | None = None
-    #: The C struct in its note, and the attributes that a span gets from it.
+    #: The name of the C struct that only spans carry (LENS_NOTE), and a function from it to attributes.
     note: tuple[str, Callable[[Owner, Any], Attributes]] | None = None
 
 
 def slow(probe: str, default: str, event: str) -> Setting:
+    """Returns a probe's `slow` setting. `event` is the subject of its description, such as "A request"."""
     return Setting(f"{probe}.slow", duration, default, f"{event} slower than this is a span of its own.")
 
 
 @dataclass(frozen=True)
 class Shared:
+    """The services that all probes share."""
+
     settings: Settings
     kernel: Kernel
     scope: Scope

@@ -15,7 +15,7 @@ _INITIAL_PID_NAMESPACE = 0xEFFFFFFC
 
 @dataclass(frozen=True)
 class Targets:
-    """These processes and cgroups with their descendants, or the whole host."""
+    """What to watch: these processes and cgroups with their descendants, or the whole host."""
 
     pids: tuple[int, ...] = ()
     cgroups: tuple[Path, ...] = ()
@@ -23,6 +23,8 @@ class Targets:
 
 
 class Scope:
+    """Attaches the core's hooks, which follow forks, execs and exits, and marks the targets as watched."""
+
     def __init__(self, kernel: Kernel, targets: Targets) -> None:
         watched = kernel.maps["watched_cgroups"]
         if len(targets.cgroups) > watched.capacity:
@@ -47,14 +49,14 @@ class Scope:
                 self._assign(pid, self._roles.ROLE_WATCHED, if_new=True)
 
     def begin(self) -> None:
-        """Call it once every probe is attached, so that no event is seen to start and not to end."""
+        """Starts watching. Call it once all probes are attached, so no event is seen to start but not end."""
         scope = (
             "SCOPE_HOST" if self._targets.host else "SCOPE_CGROUPS" if self._targets.cgroups else "SCOPE_PIDS"
         )
         self._kernel.state.scope = self._kernel.core.layouts.named("lens_scope")[scope]
 
     def running(self) -> set[int]:
-        """The targets' processes, as `/proc` has them now."""
+        """Returns the pids that `/proc` shows in the targets now, without the agent's own."""
         if self._targets.host:
             return set(procfs.pids()) - {os.getpid()}
         pids = {pid for folder in self._targets.cgroups for pid in procfs.members(folder)}
@@ -70,7 +72,7 @@ class Scope:
 
     @contextlib.contextmanager
     def launching(self) -> Iterator[None]:
-        """A child that is started in here is watched from its exec."""
+        """A child process that is started inside this block is watched from its exec."""
         self._assign(os.getpid(), self._roles.ROLE_LAUNCHER)
         try:
             yield

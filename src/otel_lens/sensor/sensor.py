@@ -1,4 +1,4 @@
-"""The probes together: attached, scoped, and read a batch at a time."""
+"""Starts the chosen probes, and reads their data into one batch on each tick."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -20,7 +20,11 @@ from otel_lens.sensor.tables import Tables
 
 
 class Sensor:
-    """A probe that was named must load. The errors of the others are in `failures`."""
+    """All running probes. Only the loop thread may call it.
+
+    If a probe that the user named cannot start, its LensError is raised. The errors of other probes are kept
+    in `failures`.
+    """
 
     def __init__(self, settings: Settings, targets: Targets) -> None:
         self.probes: list[Probe] = []
@@ -52,15 +56,16 @@ class Sensor:
             self._held.close()
 
     def tune(self) -> None:
-        """Takes up changes to the settings that it was given."""
+        """Applies changes that were made to the settings that it was created with."""
         self._budget.rate = self.shared.settings["spans.per_second"]
         self._tables.tune()
 
     def fileno(self) -> int:
-        """Signals, by edge, when `serve` cannot wait for the next `read`."""
+        """Returns a descriptor to poll, edge-triggered. When it is ready, call `serve` without delay."""
         return self.shared.kernel.maps["notices"].fd
 
     def serve(self) -> None:
+        """Handles the notices that cannot wait for the next tick."""
         self.shared.notices.read()
 
     def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
@@ -72,7 +77,10 @@ class Sensor:
         return result
 
     def read(self, *, last: bool = False, adopt: Callable[[Batch], None] | None = None) -> Batch:
-        """`adopt` may give a parent to the spans that have none."""
+        """Runs one tick, and returns what happened since the last.
+
+        `adopt` may give a parent to the spans that have none. Pass `last` on the final tick.
+        """
         for probe in self.probes if last else ():
             probe.finish()
         batch = self._tables.drain()

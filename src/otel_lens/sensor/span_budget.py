@@ -9,18 +9,23 @@ _BURST_S = 10
 
 
 class SpanBudget:
+    """A token bucket that limits the spans sent each second, and allows a burst of ten seconds' worth."""
+
     def __init__(self, per_second: float) -> None:
         self.rate = per_second
         self._tokens = per_second * _BURST_S
 
     def allowance(self, at_allowance: int) -> int:
-        """What the kernel may give each workload in the next second, when so many want more than they get.
-        It only bounds our work: `choose` has the last word."""
+        """Returns how many spans the kernel may keep for each workload in the next second.
+
+        `at_allowance` is the number of workloads that used all of theirs in the last. This only bounds the
+        agent's work: `choose` decides what is sent.
+        """
         tokens = min(self._tokens + self.rate, self.rate * _BURST_S)
         return min(int(-(-tokens // max(at_allowance, 1))), 2**31)
 
     def choose(self, intervals: list[Interval], elapsed_s: float) -> tuple[list[Interval], list[Interval]]:
-        """Those to send and those to drop. A workload that wants less than its equal share gets it all."""
+        """Returns the spans to send and those to drop. A workload under its equal share loses none."""
         self._tokens = min(self._tokens + self.rate * elapsed_s, self.rate * _BURST_S)
         if len(intervals) <= self._tokens:
             self._tokens -= len(intervals)
@@ -39,5 +44,8 @@ class SpanBudget:
 
 
 def _worth(interval: Interval) -> tuple[bool, bool, bool, int]:
-    """A span that is no single signal's sums up others, as a time budget does, and goes last."""
+    """Returns a sort key by which the spans most worth keeping are largest.
+
+    A span with no kind of event summarises others, so only roots are kept before it.
+    """
     return interval.root, interval.event is None, ERROR_TYPE in interval.attributes, interval.longest_ns

@@ -14,7 +14,9 @@ from otel_lens.sensor.probe import BpfProbe, EventKind, Probe, Shared
 
 
 @dataclass(frozen=True)
-class _Known:
+class _RegisteredKind:
+    """A kind of event, with the ctypes classes of its detail and its note, and its probe's number."""
+
     kind: EventKind
     detail: Any
     note: Any
@@ -22,6 +24,12 @@ class _Known:
 
 
 class Tables:
+    """Reads the tables that all probes write to.
+
+    Every key holds an epoch, 0 or 1. `drain` switches the probes to the other epoch, waits for running
+    programs to return, and then takes the old epoch's entries, so no write races with a read.
+    """
+
     def __init__(self, shared: Shared) -> None:
         kernel, settings = shared.kernel, shared.settings
         self._kernel, self._owners, self._notices, self._settings = (
@@ -38,7 +46,7 @@ class Tables:
         self.begin()
         self._reasons = kernel.core.layouts.named("lens_drop")
         self._keeping_totals = kernel.core.layouts.constant("DROPS_KEEPING_TOTALS")
-        self._kinds: dict[int, _Known] = {}
+        self._kinds: dict[int, _RegisteredKind] = {}
         self._probe_names = {kernel.core.number: "agent"}
         self._drops = type(self._state.drops)()
         self._missed: dict[str, int] = {}
@@ -48,6 +56,7 @@ class Tables:
         self.at_allowance = 0
 
     def register(self, probe: Probe) -> None:
+        """Adds a probe that has started, and its kinds of event."""
         self._probes.append(probe)
         if not isinstance(probe, BpfProbe):
             return
@@ -56,18 +65,20 @@ class Tables:
         self._probe_names[number] = probe.name
         self.tune()
         for kind in probe.event_kinds():
-            known = _Known(kind, named(kind.detail), kind.note and named(kind.note[0]), number)
+            known = _RegisteredKind(kind, named(kind.detail), kind.note and named(kind.note[0]), number)
             self._kinds[named(f"{probe.name}_events")[kind.number]] = known
 
     def tune(self) -> None:
+        """Copies each probe's `slow` setting to the kernel."""
         for number, name in self._probe_names.items():
             self._state.slow_ns[number] = self._settings.get(f"{name}.slow", 2**63)
 
     def begin(self) -> None:
-        """The first batch lasts from now: the time that probes took to load would lower its rates."""
+        """Starts the first batch now. Counting the time that probes took to load would lower its rates."""
         self._state.epoch_began = boot_ns()
 
     def drain(self) -> Batch:
+        """Returns a batch with the totals, spans and drops since the last call."""
         state, now, offset = self._state, boot_ns(), boot_to_unix_ns()
         batch = Batch(now + offset, now - state.epoch_began)
         epoch, written = state.epoch, state.written[state.epoch]
@@ -88,7 +99,7 @@ class Tables:
         return batch
 
     def _description(self, number: int, error: int, detail: bytes) -> tuple[str, Attributes] | None:
-        """None if the record has a number that its probe has no name for."""
+        """Returns an event's span name and attributes, or None if it holds a number that has no name."""
         known = self._kinds[number]
         try:
             name, attributes = known.kind.describe(known.detail.from_buffer_copy(detail))
@@ -144,7 +155,7 @@ class Tables:
             interval = Interval(name, owner, start, end, attributes, parent, known.kind.name, span.longest_ns)
             batch.intervals.append(interval)
             if key.mark or origin.inside:
-                self.nesting.note(interval, key, span, wanted=bool(parent) or every_event)
+                self.nesting.note(interval, key, span, always_span=bool(parent) or every_event)
 
     def _count_drops(self, batch: Batch) -> None:
         if bytes(self._state.drops) == bytes(self._drops):

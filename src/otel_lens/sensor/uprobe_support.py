@@ -1,4 +1,4 @@
-"""What this kernel's uprobes can be trusted with. Each answer comes from trying it on a file of our own."""
+"""Finds out whether this kernel's uprobes work and are safe, by trying them on a file of our own."""
 
 import contextlib
 import functools
@@ -33,6 +33,7 @@ function()
 
 
 def require_uprobes() -> None:
+    """Raises LensError if uprobes cannot be attached."""
     try:
         if not attach.has_uprobe_multi():
             with _probed(at_return=False):
@@ -47,8 +48,11 @@ def require_uprobes() -> None:
 
 @functools.cache
 def returns_are_safe() -> bool:
-    """On x86-64, Linux 6.11 to 6.13 return from a probed function through a system call, for which a
-    container's seccomp filter may kill the application."""
+    """Returns whether return probes can be used without killing a process that has a seccomp filter.
+
+    On x86-64, Linux 6.11 to 6.13 return from a probed function through a system call, which a container's
+    filter may forbid. This tries it in a child process.
+    """
     if platform.machine() != "x86_64":
         return True
     with contextlib.suppress(OSError, subprocess.SubprocessError), _probed(at_return=True) as code:
@@ -64,7 +68,7 @@ def returns_are_safe() -> bool:
 
 @contextlib.contextmanager
 def _probed(*, at_return: bool) -> Iterator[int]:
-    """A file that holds an empty function, with a probe on it."""
+    """Yields the descriptor of a file that holds an empty function, with a uprobe attached to it."""
     with contextlib.ExitStack() as held:
         code = held.enter_context(open(memfd.create("function"), "wb", buffering=0))
         code.write(_RETURN[platform.machine()])

@@ -51,7 +51,10 @@ class BlockProbe(BpfProbe):
         return (request,)
 
     def collect(self, batch: Batch) -> None:
-        """The neighbour that fills a disk's queue may not be watched, so its load comes from `/proc`."""
+        """Adds the whole load on each disk that watched processes used.
+
+        It comes from `/proc/diskstats`, because the neighbour that fills a disk's queue may not be watched.
+        """
         before, self._diskstats = self._diskstats, _DISKSTATS.read_bytes()
         devices = {
             tally.attributes.get(block.DEVICE) for tally in batch.tallies if tally.event == block.REQUEST
@@ -80,6 +83,7 @@ class BlockProbe(BpfProbe):
 
 
 def _counters(diskstats: bytes) -> dict[str, list[int]]:
+    """Returns the first ten counters of each device in `/proc/diskstats`."""
     rows = (line.split() for line in diskstats.splitlines())
     return {decode(row[2]): [int(field) for field in row[3:13]] for row in rows}
 

@@ -11,8 +11,8 @@ from otel_lens.timeline.process_context import ProcessContext
 from otel_lens.workload import elf, mappings
 from otel_lens.workload.failure import ReadError
 
-#: What a process that is still starting to publish can cause.
-_PASSING = ("context_torn", "tls_unresolved", "no_thread_context", "no_tls_symbol")
+#: Failures that are retried, since a process that is still starting to publish can cause them.
+_TRANSIENT = ("context_torn", "tls_unresolved", "no_thread_context", "no_tls_symbol")
 _RETRIES_S = (0.05, 0.1, 0.25, *[0.5] * 9, *[5.0] * 12)
 
 
@@ -22,9 +22,10 @@ class ContextProbe(BpfProbe):
     bcc = True
 
     def start(self) -> None:
-        """Its one program serves `run` alone, and is loaded by `environment`."""
+        """Subscribes to new publishers. The one BPF program serves only `run`, so `environment` loads it."""
         self._known: dict[int, ProcessContext] = {}
         self._attempts: collections.Counter[int] = collections.Counter()
+        #: Service names by pid, on their way from the discovery thread to the loop.
         self._names: collections.deque[tuple[int, str]] = collections.deque()
         self.shared.owners.traceparent_probe = self.name
         self.shared.discovery.subscribe(b"memfd:OTEL_CTX", self._look)
@@ -59,16 +60,17 @@ class ContextProbe(BpfProbe):
         except ReadError as error:
             self.shared.kernel.maps["publishers"].discard(pid)
             attempts = self._attempts.pop(pid, 0)
-            if error.reason in _PASSING and attempts < len(_RETRIES_S):
+            if error.reason in _TRANSIENT and attempts < len(_RETRIES_S):
                 self._attempts[pid] = attempts + 1
                 self.shared.discovery.later(_RETRIES_S[attempts], self._look, pid)
-            # What passes in a moment is no loss, and neither is the exit of a process.
-            if attempts == (3 if error.reason in _PASSING else 0) and error.reason != "process_gone":
+            # A transient failure counts as a loss only if it persists, and a process's exit never does.
+            if attempts == (3 if error.reason in _TRANSIENT else 0) and error.reason != "process_gone":
                 self.shared.losses.add(self.name, error.reason)
         else:
             self._attempts.pop(pid, None)
 
     def _correlate(self, pid: int) -> None:
+        """Reads what a process publishes, and tells the kernel where its threads keep their current spans."""
         kernel, mapped = self.shared.kernel, mappings.read(pid)
         publishers = kernel.maps["publishers"]
         if not (published := process_context.read(pid, mapped)):

@@ -41,6 +41,7 @@ _POOLS = (
 
 
 def _name_pool(starters: Collection[str], loaded: Collection[str]) -> tuple[str, str] | None:
+    """Returns a pool's name and the variable that sizes it, given the libraries that started its threads."""
     for starter, user, library, variable in _POOLS:
         if any(re.match(starter, name) for name in starters) and any(re.match(user, n) for n in loaded):
             return library, variable
@@ -48,7 +49,7 @@ def _name_pool(starters: Collection[str], loaded: Collection[str]) -> tuple[str,
 
 
 def _affinity(pid: int) -> frozenset[int]:
-    """An OpenMP runtime may bind each thread to a CPU of its own."""
+    """Returns the CPUs that any thread of a process may use. OpenMP may bind each thread to its own."""
     cpus: set[int] = set()
     with contextlib.suppress(OSError):
         for tid in os.listdir(f"/proc/{pid}/task"):

@@ -32,7 +32,7 @@ def _note(_owner: Owner, holder: Any) -> Attributes:
 
 @functools.lru_cache(maxsize=512)
 def _unwatched_owner(pid: int, visible_pid: int | None, name: str, kernel_thread: bool) -> Owner:
-    """A holder that is not watched. It may be gone, or outside our pid namespace."""
+    """Returns an owner for an unwatched process that held a CPU. It may be gone, or outside our namespace."""
     try:
         cgroups = procfs.cgroups_of(pid)
     except OSError:
@@ -66,6 +66,7 @@ class CpuProbe(BpfProbe):
         self._control.urgent = True
 
     def collect(self, batch: Batch) -> None:
+        """Takes the kernel's sums if it has marked them urgent, or if they have waited for `_QUIET_NS`."""
         kernel, control, now = self.shared.kernel, self._control, boot_ns()
         if not control.urgent and now - self._taken_ns < _QUIET_NS:
             return
@@ -111,6 +112,8 @@ class CpuProbe(BpfProbe):
 
 
 class _Sums:
+    """One owner's CPU time and run-queue waits in a tick."""
+
     def __init__(self) -> None:
         self._waits = Totals()
         self._ran_ns = self._user_ns = self._system_ns = 0

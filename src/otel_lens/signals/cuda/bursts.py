@@ -1,7 +1,9 @@
-"""Times launches for a moment every few seconds. Even an idle return probe would slow each one by half.
+"""Times CUDA launches in short bursts, every few seconds.
 
-While the kernel's `burst` is set, a launch is counted at its return. So the return probe is attached before
-that is set, and stays until it is clear and the last such launch is back: one that hangs stays in sight.
+A return probe makes each launch half as slow again, even if it does nothing, so it is attached only for a
+burst. While `burst` is set in the kernel, a launch is counted at its return. So the return probe is attached
+before `burst` is set, and stays until `burst` is clear and every such launch has returned. A launch that
+hangs therefore stays visible.
 """
 
 import itertools
@@ -19,6 +21,8 @@ LAUNCH_RETURNED = "launch_returned"
 
 
 class Bursts:
+    """Runs the thread that starts and ends bursts. With `always` there is one endless burst, and no thread."""
+
     #: A burst lasts from its first launch, so the first launches after a quiet time are timed.
     length_s = 0.1
     pause_s = 4.9
@@ -31,7 +35,7 @@ class Bursts:
         probe.shared.held.callback(self._close)
 
     def allow(self) -> None:
-        """Call it once return probes are known to be safe."""
+        """Starts the first burst. Call it once return probes are known to be safe."""
         if not self._allowed:
             self._allowed = True
             self._state.reported, self._state.burst = self._always, 1
@@ -39,6 +43,7 @@ class Bursts:
                 self._thread.start()
 
     def begin(self, _notice: object) -> None:
+        """Handles the kernel's notice that the burst has had its first launch."""
         self._launching.set()
 
     def _close(self) -> None:
@@ -66,6 +71,7 @@ class Bursts:
             self._state.reported, self._state.burst = False, number
 
     def _end(self) -> None:
+        """Ends a burst, waits for the timed launches to return, and detaches the return probe."""
         probe = self._probe
         self._state.burst = 0
         probe.shared.kernel.barrier.wait()

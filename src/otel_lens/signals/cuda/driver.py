@@ -8,7 +8,8 @@ from typing import BinaryIO
 
 from otel_lens.sensor import libraries
 
-_TWINS = ("", "_ptsz", "_ptds")
+#: Most functions also have a variant that uses the per-thread default stream.
+_STREAM_SUFFIXES = ("", "_ptsz", "_ptds")
 #: `cmpl $0x321cba00, flag(%rip)`, a short or near `je` that is taken once the driver has shut down, and then
 #: `push %rbp`. The kernel must single-step the first, at thrice the cost of the push, which it emulates.
 _GUARD = re.compile(rb"\x81\x3d.{4}\x00\xba\x1c\x32(?:\x74.|\x0f\x84.{4})(?=\x55)", re.DOTALL)
@@ -50,8 +51,8 @@ def error_name(code: int) -> str:
 
 
 def entries(file: BinaryIO, functions: Collection[str]) -> dict[str, list[int]]:
-    """Where to probe each function that this driver has, and its twins. No address is there twice."""
-    symbols = {function + twin: function for function in functions for twin in _TWINS}
+    """Returns, by function, the offsets at which to probe it and its variants. No offset appears twice."""
+    symbols = {function + suffix: function for function in functions for suffix in _STREAM_SUFFIXES}
     at = {offset: symbols[symbol] for symbol, offset in libraries.functions(file, symbols).items()}
     places: dict[str, list[int]] = {}
     for offset, function in at.items():
@@ -60,5 +61,6 @@ def entries(file: BinaryIO, functions: Collection[str]) -> dict[str, list[int]]:
 
 
 def _guard_length(file: BinaryIO, offset: int) -> int:
+    """Returns how many bytes to skip at a function's start to get past `_GUARD`, or 0 if it has none."""
     guard = platform.machine() == "x86_64" and _GUARD.match(os.pread(file.fileno(), 17, offset))
     return guard.end() if guard else 0

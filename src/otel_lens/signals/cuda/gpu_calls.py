@@ -13,11 +13,16 @@ from otel_lens.signals.cuda.facts import OpenCall
 
 
 class GpuLibraryProbe(BpfProbe):
+    """A probe with uprobes on the library called `soname`. It also reports the calls that are in progress."""
+
     soname: ClassVar[str]
 
     def start(self) -> None:
-        """Most hosts never map the library, so the programs wait for it, unless they must load or BCC has
-        to compile them."""
+        """Starts to watch for the library.
+
+        Most hosts never map it, so the programs are loaded only when one does. They are loaded at once if the
+        user named this probe, or if BCC has to compile them.
+        """
         uprobe_support.require_uprobes()
         self._loaded = False
         self._probe_numbers = self.shared.kernel.core.layouts.constant("LENS_PROBES")
@@ -26,14 +31,15 @@ class GpuLibraryProbe(BpfProbe):
         self.libraries = Libraries(self, self.soname.encode().partition(b".so")[0] + b".so", self._plan)
 
     def entries(self, file: BinaryIO) -> Offsets:
-        """Where each entry's program goes. Raises ReadError for a file that must not be probed."""
+        """Returns the offsets for each entry program. Raises ReadError if the file must not be probed."""
         raise NotImplementedError
 
     def returns(self, entries: Offsets) -> Offsets:
+        """Returns the offsets for each return program."""
         return {"call_returned": everywhere(entries)}
 
     def names_of(self, call: Any) -> tuple[str, str]:
-        """An open call's function and operation."""
+        """Returns the names of a call's function and operation."""
         raise NotImplementedError
 
     def environment(self, variables: dict[str, str]) -> dict[str, str]:
@@ -51,6 +57,7 @@ class GpuLibraryProbe(BpfProbe):
         return self.shared.owners.of_pid(pid)
 
     def open_calls(self) -> Iterator[Any]:
+        """Yields this probe's calls that have not returned. The low bits of a key are its probe's number."""
         calls = self.shared.kernel.maps["gpu_calls"].items()
         return (call for key, call in calls if key % self._probe_numbers == self.object.number)
 
@@ -61,7 +68,11 @@ class GpuLibraryProbe(BpfProbe):
             trim_heap()
 
     def _plan(self, file: BinaryIO) -> Offsets:
-        """What ends a call is attached first, so no call is left open. At one place the last runs first."""
+        """Returns the offsets for all programs, with the one that ends a call first.
+
+        It is attached first, so that no call is left open. Of two programs at one offset, the one attached
+        last runs first.
+        """
         entries = self.entries(file)
         self._load()
         if uprobe_support.returns_are_safe():
@@ -70,4 +81,5 @@ class GpuLibraryProbe(BpfProbe):
 
 
 def everywhere(entries: Offsets) -> list[int]:
+    """Returns all programs' offsets in one list."""
     return [place for places in entries.values() for place in places]

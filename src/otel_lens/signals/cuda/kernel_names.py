@@ -1,4 +1,4 @@
-"""The names of the kernels that processes have looked up."""
+"""The names of the GPU kernels that processes have looked up, by handle."""
 
 import subprocess
 import sys
@@ -24,6 +24,7 @@ for name in sys.stdin.buffer.read().split(b"\\0"):
     sys.stdout.flush()
 """
 
+#: A process's pid and start time, and a kernel's handle.
 _Key = tuple[int | None, int, int]
 
 
@@ -35,6 +36,7 @@ class KernelNames:
         self._new = False
 
     def learn(self, notice: Any) -> None:
+        """Notes the name in a notice or, if it has none, the name of the handle that it is an alias of."""
         owner = self._owners[notice.owner]
         key = owner.pid, owner.started, notice.handle
         self._names.pop(key, None)
@@ -42,6 +44,7 @@ class KernelNames:
             self._names[key], self._new = name, True
 
     def demangle_new(self) -> None:
+        """Demangles the names learnt since the last call, in one child process."""
         if self._new:
             self._new = False
             raw = dict.fromkeys(name for name in self._names.values() if isinstance(name, bytes))
@@ -52,6 +55,7 @@ class KernelNames:
                 self._names[key] = name
 
     def get(self, owner: Owner, handle: int) -> str | None:
+        """Returns the demangled name of a process's kernel, if it is known."""
         key = owner.pid, owner.started, handle
         if not isinstance(name := self._names.get(key), str):
             return None
@@ -60,7 +64,7 @@ class KernelNames:
 
 
 def _demangled(names: list[bytes]) -> dict[bytes, bytes]:
-    """Those that the child got to: none without libstdc++."""
+    """Returns the demangled form of each name that the child finished in time, and none without libstdc++."""
     if not names:
         return {}
     command = [sys.executable, "-I", "-S", "-c", _DEMANGLER]

@@ -45,8 +45,9 @@ class CudaProbe(GpuLibraryProbe):
         }
         self._state = self.shared.kernel.maps["cuda_state"].mapped()
         self._names_lost = 0
-        #: The users that were running before the agent, and have had no event to introduce them.
-        self._silent: dict[int, Owner] = {}
+        #: By pid, processes that mapped the driver before the agent started and have had no event since, so
+        #: that the kernel has sent no identity for them.
+        self._idle_users: dict[int, Owner] = {}
         super().start()
         self._kernels = KernelNames(self.shared.owners)
         self.bursts = Bursts(self, self._state, always=self.shared.settings["cuda.time_launches"])
@@ -84,7 +85,7 @@ class CudaProbe(GpuLibraryProbe):
         return re.sub(r"_v\d$", "", self._functions[call.function]), self._operations[call.operation]
 
     def owner_of(self, pid: int) -> Owner | None:
-        return super().owner_of(pid) or self._silent.get(pid)
+        return super().owner_of(pid) or self._idle_users.get(pid)
 
     def prepare(self) -> None:
         self._kernels.demangle_new()
@@ -99,11 +100,11 @@ class CudaProbe(GpuLibraryProbe):
                 batch.facts.append(DriverUser(owner))
             else:
                 self.shared.discovery.later(0, self._identify, pid)
-        for pid in set(self._silent) - users:
-            del self._silent[pid]
+        for pid in set(self._idle_users) - users:
+            del self._idle_users[pid]
         for tally in [tally for tally in batch.tallies if tally.event == cuda.CALL]:
             if tally.owner.pid and tally.owner.pid not in users:
-                self.libraries.notice(tally.owner.pid)
+                self.libraries.add_user(tally.owner.pid)
             if tally.attributes.get(cuda.ESTIMATED):  # a launch never sleeps
                 spun = Totals(busy_ns=tally.totals.busy_ns)
                 batch.tallies.append(Tally(cuda.CPU_IN_CALLS, tally.owner, {}, spun))
@@ -111,12 +112,13 @@ class CudaProbe(GpuLibraryProbe):
         self.shared.losses.add(self.name, "kernel_names", self._names_lost - before)
 
     def _identify(self, pid: int) -> None:
+        """Reads an idle user's identity from `/proc`, on the discovery thread."""
         with contextlib.suppress(OSError):
             path = os.readlink(b"/proc/%d/exe" % pid).removesuffix(b" (deleted)")
             executable = decode(os.path.basename(path))
             service = decode(os.fsencode(procfs.environment(pid).get("OTEL_SERVICE_NAME", "")))
             workload = identify(procfs.cgroups_of(pid), executable, service or None)
-            self._silent[pid] = Owner(workload, pid, executable)
+            self._idle_users[pid] = Owner(workload, pid, executable)
 
     def _describe(self, detail: Any) -> tuple[str, Attributes]:
         function, operation = self.names_of(detail)

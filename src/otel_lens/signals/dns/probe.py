@@ -26,7 +26,7 @@ def _plan(file: BinaryIO) -> libraries.Offsets:
 
 
 class _CLibraries(libraries.Libraries):
-    """A C library goes by several names."""
+    """Recognises C libraries by a pattern, since they go by several names."""
 
     def _mapped(self, pid: int) -> dict[tuple[int, int], mappings.Mapping]:
         return {
@@ -62,7 +62,7 @@ class DnsProbe(BpfProbe):
         return (lookup,)
 
     def environment(self, variables: dict[str, str]) -> dict[str, str]:
-        """A command's first lookup can come before its library is noticed, so the host's are attached now."""
+        """Attaches to the host's C libraries now, as a command's first lookup can precede their discovery."""
         self.libraries.pin("libc.so.6", variables)
         self.libraries.pin(f"ld-musl-{platform.machine()}.so.1", {"LD_LIBRARY_PATH": "/lib"})
         return variables

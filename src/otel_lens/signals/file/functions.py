@@ -40,7 +40,7 @@ _UNTIMED = {"terminate_walk": "file_walked", "mnt_want_write": "file_changes"}
 
 
 def attached(kernel: Kernel) -> contextlib.ExitStack:
-    """Attaches every hook or, with an error, none. Closing the result detaches them."""
+    """Attaches every function hook, or none and raises LensError. Closing the result detaches them."""
     if not attach.has_kprobes():
         raise LensError("This kernel has no kprobes", "Use one with CONFIG_KPROBE_EVENTS")
     tracefs = next((folder for folder in _TRACEFS if os.access(folder / "kprobe_events", os.W_OK)), None)
@@ -66,7 +66,11 @@ def attached(kernel: Kernel) -> contextlib.ExitStack:
 
 @contextlib.contextmanager
 def _definitions(tracefs: Path) -> Iterator[int]:
-    """Agents share the definitions, and the kernel keeps those in use. The lock covers the time between."""
+    """Yields a locked descriptor of tracefs's `kprobe_events`.
+
+    All agents on a host share the definitions, and the kernel refuses to remove one that is in use. The lock
+    keeps another agent from removing one between our defining it and attaching to it.
+    """
     fd = os.open(tracefs / "kprobe_events", os.O_WRONLY | os.O_APPEND)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
@@ -76,6 +80,7 @@ def _definitions(tracefs: Path) -> Iterator[int]:
 
 
 def _define(definitions: int, names: tuple[str, ...]) -> str:
+    """Defines a return probe on the first of these functions that the kernel has, and returns its name."""
     for name in names:
         with contextlib.suppress(FileNotFoundError):
             with contextlib.suppress(FileExistsError):

@@ -49,6 +49,7 @@ class FileProbe(BpfProbe):
         )
 
     def _hook_calls(self) -> str:
+        """Hooks kernel functions or else system calls, and returns which: `functions` or `syscalls`."""
         kernel, settings = self.shared.kernel, self.shared.settings
         if settings["file.hooks"] != "syscalls":
             try:
@@ -81,7 +82,7 @@ class FileProbe(BpfProbe):
 
 
 def _text(path: Any) -> str:
-    """The last name may be a whole path as the application gave it."""
+    """Returns a `struct file_path` as text. Its last name may be a whole path, as the application gave it."""
     if not path:
         return file.CUT
     names = bytes(path.names)[: path.used].split(b"\0")[:-1]

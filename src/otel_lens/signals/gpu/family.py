@@ -1,4 +1,4 @@
-"""A CUDA process with its descendants, as `/proc` shows them: CPU time, and what they wait for."""
+"""Measures a CUDA process and its descendants through `/proc`: their CPU time, and what they wait for."""
 
 import contextlib
 import os
@@ -28,7 +28,7 @@ _CAUSES = {
 
 
 def _read(path: str) -> bytes:
-    """Empty if the process has gone. It is several times quicker than `open`."""
+    """Returns a small file's contents, or nothing if its process has gone. It is much quicker than `open`."""
     with contextlib.suppress(OSError):
         file = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
         try:
@@ -39,12 +39,12 @@ def _read(path: str) -> bytes:
 
 
 def _stat(pid: int) -> list[bytes]:
-    """The fields from the state on, which is the third in proc(5)."""
+    """Returns the fields of `/proc/<pid>/stat` from the state on, which is the third in proc(5)."""
     return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
 class Lineage:
-    """Every process's parent. Only a new process is read, and nothing if none was started."""
+    """Knows every process's parent. `refresh` reads only new processes, and none if none has started."""
 
     def __init__(self) -> None:
         self._parents: dict[int, int] = {}
@@ -63,6 +63,7 @@ class Lineage:
                 self._children[parent].append(pid)
 
     def descendants(self, root: int, apart: Collection[int]) -> list[int]:
+        """Returns up to MOST_WORKERS descendants of `root`, without those in `apart` and their subtrees."""
         found = [root]
         for pid in found:
             if len(found) <= MOST_WORKERS:
@@ -84,6 +85,7 @@ class _Usage(NamedTuple):
 
 
 def _sleeps_for(pid: int) -> str | None:
+    """Returns what a sleeping process waits for, as a key of `_CAUSES`, if that can be told."""
     function = _read(f"/proc/{pid}/wchan")
     if function == b"wait_woken":  # a read from TCP, but also from a terminal
         with contextlib.suppress(OSError, IndexError):
@@ -106,20 +108,22 @@ def _usage(pid: int) -> _Usage | None:
 
 
 class Family:
+    """The recent samples of one CUDA process and its descendants."""
+
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._own: _Usage | None = None
         self._samples: deque[dict[int, _Usage]] = deque(maxlen=_RECENT)
 
     def _works(self, pid: int) -> bool:
-        """Idle helpers, such as a compiler's pool or a logger, load no data."""
+        """Returns whether a descendant is a worker. Idle helpers, such as a logger, load no data."""
         first, last = self._samples[0].get(pid), self._samples[-1][pid]
         return last.cpu_ns - (first.cpu_ns if first else 0) >= _WORKING_NS or any(
             pid in sample and sample[pid].waits_for in _HELD_UP for sample in self._samples
         )
 
     def measure(self, work: HostWork, descendants: list[int]) -> list[HostWork | HostWait]:
-        """Fills in `work`, which covers the time since the last call."""
+        """Takes a sample. Returns `work`, filled in for the time since the last, and the waits it found."""
         owner, duration_ns = work.owner, work.duration_ns
         was, were = self._own, self._samples[-1] if self._samples else {}
         self._own = own = _usage(self._pid)
@@ -129,11 +133,14 @@ class Family:
             return [HostWork(owner, duration_ns)]
 
         def theirs(root: _Usage, others: dict[int, _Usage]) -> int:
-            """An ended worker's time passes to whoever reaps it, so the sum is steady."""
+            """Returns the descendants' CPU time. An ended one's passes to its reaper, so the sum holds."""
             return root.reaped_ns + sum(usage.cpu_ns + usage.reaped_ns for usage in others.values())
 
         def queued(before: _Usage, after: _Usage) -> int:
-            """A busy host must not hide that a process computes, nor make one that mostly sleeps seem to."""
+            """Returns a process's run-queue time if it was runnable for half the period or more, else 0.
+
+            A busy host must not hide that a process computes, nor make one that mostly sleeps seem to.
+            """
             queued_ns = max(after.queued_ns - before.queued_ns, 0)
             return queued_ns if 2 * (queued_ns + after.cpu_ns - before.cpu_ns) >= duration_ns else 0
 

@@ -1,4 +1,4 @@
-"""From NVML's samples to what the rules on heat and memory read."""
+"""Turns NVML's samples into the facts that the rules on heat and memory read."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -18,22 +18,25 @@ _APART, _RECENT = 4, 1800
 _LEAP = 0.25
 
 
-class _Mark(NamedTuple):
+class _MemoryLevel(NamedTuple):
+    """A GPU's used memory at one sample, in all and by pid."""
+
     at: int
     used: int
     held: dict[int, int]
 
 
 class Health:
-    """One GPU's. It remembers for longer than the rules do, since a leak may rise once in minutes."""
+    """Follows one GPU. It remembers for longer than the rules do, since a leak may rise once in minutes."""
 
     def __init__(self) -> None:
         self._samples = self._used = 0
         self._celsius: int | None = None
         #: Its memory before the last rises, and after each.
-        self._marks: deque[_Mark] = deque(maxlen=_RISES + 1)
+        self._levels: deque[_MemoryLevel] = deque(maxlen=_RISES + 1)
 
     def of(self, sample: Sample, owners: Mapping[int, Owner]) -> GpuHealth:
+        """Returns the GPU's state at this sample. `owners` are the watched processes, by pid."""
         used, size, mask = sample.get("used"), sample.get("size"), sample.get("reasons", 0)
         self._samples, self._celsius = self._samples + 1, sample.get("celsius", self._celsius)
         held = {pid: amount or 0 for pid, amount in sample.get("holders", {}).items()}
@@ -45,20 +48,23 @@ class Health:
             self._celsius,
             used,
             size,
-            self._growth(_Mark(self._samples, used, held), size) if used is not None and size else None,
+            self._growth(_MemoryLevel(self._samples, used, held), size)
+            if used is not None and size
+            else None,
             tuple(sorted(watched, key=lambda holder: -holder[1])),
         )
 
-    def _growth(self, now: _Mark, size: int) -> Growth | None:
-        marks, step, self._used = self._marks, now.used - self._used, now.used
-        if not marks or now.used < marks[-1].used or step > _LEAP * size:
-            marks.clear()
-            marks.append(now)
-        if step <= 0 or now.used - marks[-1].used < _LEAST * size or now.at - marks[-1].at < _APART:
+    def _growth(self, now: _MemoryLevel, size: int) -> Growth | None:
+        """Returns how much memory grew, and whose it is, if this sample completes a series of rises."""
+        levels, step, self._used = self._levels, now.used - self._used, now.used
+        if not levels or now.used < levels[-1].used or step > _LEAP * size:
+            levels.clear()
+            levels.append(now)
+        if step <= 0 or now.used - levels[-1].used < _LEAST * size or now.at - levels[-1].at < _APART:
             return None
-        marks.append(now)
-        grown = now.used - marks[0].used
-        if len(marks) <= _RISES or now.at - marks[1].at > _RECENT or grown > _LEAP * size:
+        levels.append(now)
+        grown = now.used - levels[0].used
+        if len(levels) <= _RISES or now.at - levels[1].at > _RECENT or grown > _LEAP * size:
             return None
-        gains = {pid: amount - marks[0].held.get(pid, 0) for pid, amount in now.held.items()}
+        gains = {pid: amount - levels[0].held.get(pid, 0) for pid, amount in now.held.items()}
         return Growth(grown, next((pid for pid, gain in gains.items() if 2 * gain >= grown), None))

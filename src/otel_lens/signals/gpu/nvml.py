@@ -1,4 +1,4 @@
-"""NVML, kept in a child process that is started, timed, replaced and released."""
+"""Calls NVML in a child process, so that a hang or a crash in it cannot stop the agent."""
 
 import contextlib
 import importlib.util
@@ -36,7 +36,7 @@ _ABSENT = LensError(
 
 
 def installed() -> bool:
-    """Whether the dynamic loader would find it. Loading it to see would run its code in the agent."""
+    """Returns whether the dynamic linker would find NVML. Loading it to see would run its code in the agent."""
     folders = [*filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")), "/usr/lib64", "/usr/lib"]
     if any(os.path.exists(f"{folder}/{_LIBRARY}") for folder in folders):
         return True
@@ -47,6 +47,8 @@ def installed() -> bool:
 
 
 class _Child:
+    """One run of `nvml_child.py`, and the socket to it. At most one request is unanswered at a time."""
+
     def __init__(self) -> None:
         if not (spec := importlib.util.find_spec("pynvml")) or not spec.origin:
             raise LensError("The module pynvml is missing", "Install it with `pip install nvidia-ml-py`")
@@ -73,7 +75,10 @@ class _Child:
                 self.socket.send(b"F" if full else b"Q", socket.MSG_NOSIGNAL)
 
     def answer(self, wait_s: float) -> list[Sample] | str | None:
-        """The GPUs, or the child's last words, which are empty after a crash."""
+        """Waits for the answer, and returns the samples or the text of the error that ended the child.
+
+        The text is empty after a crash. Returns None if nothing came in time.
+        """
         waiting = select.poll()
         waiting.register(self.socket, select.POLLIN)
         if not waiting.poll(max(wait_s, 0) * 1000):
@@ -95,7 +100,10 @@ class _Child:
 
 
 class Nvml:
-    """`lose` is told the reason whenever a child fails."""
+    """Starts the child, replaces it if it fails or hangs, and stops it while `release_file` exists.
+
+    On each tick, call `ask` and later `take`. `lose` is called with a reason whenever a child fails.
+    """
 
     def __init__(self, deadline_s: float, release_file: str, lose: Callable[[str], object]) -> None:
         self._deadline_s, self._release_file, self._lose = deadline_s, release_file, lose
@@ -103,12 +111,14 @@ class Nvml:
         #: A child in uninterruptible sleep outlives its killing. No other is started beside it.
         self._dying: subprocess.Popen[bytes] | None = None
         self._start_at = self._pause_s = 0.0
+        #: An answer that was read before `take` was called for it.
         self._early: list[Sample] | None = None
         self.released = False
         #: Why there are no samples.
         self.problem: LensError | None = None
 
     def ask(self) -> None:
+        """Requests a sample without waiting for it. Starts a child first, if one is due."""
         now = time.monotonic()
         if self._dying and self._dying.poll() is not None:
             self._dying = None
@@ -121,7 +131,7 @@ class Nvml:
             self._child.ask()
 
     def take(self, patience_s: float) -> list[Sample] | None:
-        """A fresh answer, if there is one within `patience_s` of the asking. No answer is given twice."""
+        """Returns new samples if they come within `patience_s` of the request. None is returned twice."""
         early, self._early = self._early, None
         if not (child := self._child) or child.asked_at is None:
             return early
@@ -143,7 +153,7 @@ class Nvml:
         return early
 
     def wait(self) -> list[Sample] | None:
-        """Until the child has answered or failed. The answer is kept for `take`."""
+        """Waits until the child answers or fails, and returns any samples. `take` will return them too."""
         self._early = self.take(self._deadline_s)
         return self._early
 
@@ -176,7 +186,10 @@ class Nvml:
             )
 
     def _fail(self, reason: str, cause: str) -> None:
-        """An NVML with no driver behind it is usual on hosts without a GPU, and has no `reason`."""
+        """Ends the child, and delays the next start.
+
+        An empty `reason` counts no loss: NVML with no driver behind it is usual on hosts without a GPU.
+        """
         self.close()
         self.problem = LensError(cause, _SEE_DRIVER)
         if reason:

@@ -21,7 +21,7 @@ _PR_SET_PDEATHSIG = 1
 _MOST_PROCESSES = 256
 
 
-class Gpu:
+class Device:
     def __init__(self, nvml: "Any", index: int) -> None:
         self._nvml, self._handle = nvml, None
         self._lost = False
@@ -33,7 +33,7 @@ class Gpu:
         self._identity = {"index": index, "uuid": self._get("UUID"), "model": self._get("Name")}
 
     def sample(self, full: bool) -> "dict[str, Any]":
-        """What the GPU does not support is left out."""
+        """Returns the GPU's readings, without those that it does not support. `full` adds the slow ones."""
         get, nvml = self._get, self._nvml
         self._lost = self._lost and not self._handle
         reasons = get("CurrentClocksEventReasons")
@@ -94,7 +94,7 @@ def main(folder: str, agent: str) -> None:
     try:
         pynvml.nvmlInit()
         driver = pynvml.nvmlSystemGetDriverVersion()
-        gpus = [Gpu(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount())]
+        gpus = [Device(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount())]
     except pynvml.NVMLError as error:
         os.write(0, marshal.dumps(str(error)))
         return

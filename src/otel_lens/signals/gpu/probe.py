@@ -62,7 +62,7 @@ class GpuProbe(Probe):
                 raise self._nvml.problem
 
     def all_blind_spots(self) -> list[LensError]:
-        """It waits for NVML, which can take seconds to start, so only `check` asks."""
+        """Waits for NVML, which can take seconds to start, and returns what it cannot report."""
         samples = self._nvml.wait()
         if self._nvml.problem:
             return [self._nvml.problem]

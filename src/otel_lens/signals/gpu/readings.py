@@ -36,7 +36,7 @@ class Readings:
         self._counters: dict[tuple[object, str], int] = {}
 
     def of(self, sample: Sample, owners: Mapping[int, Owner]) -> Iterator[Reading]:
-        """`owners` are the watched processes, by pid."""
+        """Yields the metric readings in one GPU's sample. `owners` are the watched processes, by pid."""
         identity = {
             gpu.ID: sample.get("uuid", name_of(sample)),
             gpu.NAME: name_of(sample),
@@ -72,6 +72,7 @@ class Readings:
             )
 
     def _increase(self, key: tuple[object, str], total: int, from_zero: bool) -> int:
+        """Returns a counter's rise since its last sample. The first counts in full only with `from_zero`."""
         before = self._counters.get(key, 0 if from_zero else total)
         self._counters[key] = total
         return total - before if total >= before else total  # a reset starts it again

@@ -26,8 +26,11 @@ class _User:
 
 
 class Users:
-    """A process is followed from when it calls the driver or holds a GPU. To map the driver is not enough:
-    launchers and spawned data loaders do that too."""
+    """The processes that use a GPU.
+
+    A process is followed from when it calls the driver or holds GPU memory. Mapping the driver is not enough,
+    since launchers and spawned data loaders do that too.
+    """
 
     def __init__(self) -> None:
         self._users: dict[int, _User] = {}
@@ -37,6 +40,7 @@ class Users:
         return {pid: user.owner for pid, user in self._users.items()}
 
     def describe(self, batch: Batch, samples: list[Sample]) -> list[object]:
+        """Updates the set of users from a batch, and returns the facts about each for this tick."""
         mapped = {fact.owner.pid: fact.owner for fact in batch.facts if isinstance(fact, DriverUser)}
         calling = {fact.owner.pid: fact.owner for fact in batch.facts if isinstance(fact, OpenCall)}
         for tally in batch.tallies:
@@ -64,7 +68,8 @@ class Users:
                 facts += user.family.measure(_work(user.owner, tallies[pid], batch.duration_ns), workers)
                 facts += _disk_use(user.owner, [tally for one in (pid, *workers) for tally in tallies[one]])
                 user.gpus = _own_gpus(pid, samples) or user.gpus
-                # It saw only a part of its first batch and of its last, which must do for a short life.
+                # A process runs for only a part of its first and last batches, so those count only if its
+                # life was too short to have another.
                 if user.batches < 2 if left else user.batches:
                     facts += _share(user, samples, batch.duration_ns)
             user.batches += 1
@@ -82,13 +87,19 @@ def _work(owner: Owner, tallies: list[Tally], duration_ns: int) -> HostWork:
 
 
 def _own_gpus(pid: int, samples: list[Sample]) -> tuple[int, ...]:
-    """A rank often keeps a small context on GPU 0 as well, which is not where it works."""
+    """Returns the GPUs on which a process holds at least half as much memory as on its fullest.
+
+    A rank often keeps a small context on GPU 0 as well, which is not where it works.
+    """
     held = {gpu["index"]: gpu["holders"][pid] or 0 for gpu in samples if pid in gpu.get("holders", ())}
     return tuple(index for index, size in held.items() if 2 * size >= max(held.values()))
 
 
 def _share(user: _User, samples: list[Sample], duration_ns: int) -> Iterator[GpuShare]:
-    """A host's only GPU is everyone's, even where NVML gives the pids of another namespace."""
+    """Yields how busy the process's busiest GPU was.
+
+    A host's only GPU counts as everyone's, even where NVML gives the pids of another namespace.
+    """
     own = [gpu for gpu in samples if "busy" in gpu and (gpu["index"] in user.gpus or len(samples) == 1)]
     if own:
         busiest = max(own, key=lambda gpu: gpu["busy"])

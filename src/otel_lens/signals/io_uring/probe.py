@@ -48,7 +48,7 @@ class IoUringProbe(BpfProbe):
         self._buffers = {kind: self.object.layouts.constant(kind.upper()) for kind in ("plain", "registered")}
         self._sums: dict[int, dict[str, int]] = {}
         self._swept, self._orphans = boot_ns(), set[tuple[int, int]]()
-        self.shared.owners.holders.append(lambda: (kept.origin.owner for _, kept in self._pending.items()))
+        self.shared.owners.id_sources.append(lambda: (kept.origin.owner for _, kept in self._pending.items()))
 
     def event_kinds(self) -> tuple[EventKind, ...]:
         return (
@@ -67,7 +67,7 @@ class IoUringProbe(BpfProbe):
             self.sweep()
 
     def sweep(self) -> None:
-        """Forgets rings whose process was gone at the last sweep too, and counts what they never ended."""
+        """Forgets rings whose process was gone at the last sweep too, and counts their pending requests."""
         processes = self.shared.kernel.maps["processes"]
         orphans = {(at, ring.owner) for at, ring in self._rings.items() if not processes.get(ring.pid)}
         gone, self._orphans, self._swept = orphans & self._orphans, orphans - self._orphans, boot_ns()
@@ -79,6 +79,7 @@ class IoUringProbe(BpfProbe):
             self.shared.losses.add(self.name, "never_completed", len(left), lossy=True)
 
     def _submitters(self) -> list[Submitter]:
+        """Returns what each submitting thread has done since the last call, and forgets idle threads."""
         before, self._sums, found = self._sums, {}, []
         for key, thread in list(self._threads.items()):
             sums = {name: getattr(thread.sums, name) for name, *_ in thread.sums._fields_}

@@ -14,7 +14,7 @@ _SOFT = ("HI", "TIMER", "NET_TX", "NET_RX", "BLOCK", "IRQ_POLL", "TASKLET", "SCH
 
 
 def _risen(now: Any, then: Any) -> Iterator[tuple[str, str, Any, Any]]:
-    """One CPU's vectors that have run: the kind, the name, and the sums now and then."""
+    """Yields the kind, the name, and the new and old sums of each vector that has run on one CPU."""
     for name, new, old in zip(_SOFT, now.soft, then.soft, strict=True):
         if bytes(new) != bytes(old):
             yield "soft", name, new, old

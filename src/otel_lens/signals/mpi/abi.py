@@ -1,4 +1,4 @@
-"""What the kernel must know of an MPI library to read its handles, found in the file itself."""
+"""Finds in an MPI library's file what the BPF programs need to interpret its handles."""
 
 import os
 import re
@@ -30,7 +30,10 @@ def error_name(abi: str, error_class: int) -> str:
 
 
 def mark(file: BinaryIO, words: int) -> int:
-    """Tells builds apart: the header, the layout and the build id are there."""
+    """Returns a checksum of the file's first `words` 64-bit words, as `mark_at` computes it in the C.
+
+    They hold the header, the layout and the build id, so it tells builds apart.
+    """
     head = os.pread(file.fileno(), 8 * words, 0).ljust(8 * words, b"\0")
     return int(sum(struct.unpack(f"{words}Q", head)) % 2**64)
 
@@ -55,7 +58,10 @@ def describe(file: BinaryIO, library: Any) -> str:
 
 
 def _open_mpi_size(file: BinaryIO, parsed: elf.Elf) -> int | None:
-    """Where a datatype has its size: where three that are built in have theirs. Debugging builds differ."""
+    """Returns the offset of the size in Open MPI's datatypes, or None for another library.
+
+    It differs in debugging builds, so it is found by comparing three built-in types.
+    """
     places = set(range(8, 128, 8))
     for name, size in (("byte", 1), ("float", 4), ("double", 8)):
         if not (symbol := parsed.symbol(f"ompi_mpi_{name}", elf.STT_OBJECT)):

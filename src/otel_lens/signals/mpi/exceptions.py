@@ -20,8 +20,11 @@ _MOST_READ = 16 << 20
 _RECHECK_S = 1.0
 
 
-class Guard:
-    """All but `notice` runs in the discovery thread."""
+class ExceptionGuard:
+    """Inspects each new error handler, and detaches the return probes while one that may throw exists.
+
+    All its methods but `notice` run on the discovery thread.
+    """
 
     def __init__(self, shared: Shared, libraries: Libraries, control: Any) -> None:
         self._later, self._libraries, self._control = shared.discovery.later, libraries, control
@@ -54,6 +57,7 @@ class Guard:
 
 
 def _may_throw(pid: int, function: int) -> bool:
+    """Returns whether the file that holds a function imports the C++ runtime's `throw`."""
     for mapping in mappings.read(pid, b"/"):
         if mapping.start <= function < mapping.end:
             with mappings.open_file(pid, mapping) as file:

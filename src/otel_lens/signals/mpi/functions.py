@@ -3,8 +3,11 @@
 from typing import NamedTuple
 
 
-class Function(NamedTuple):
-    """Arguments count from 1, and 0 is none. A count follows its buffer, and its datatype follows it."""
+class MpiFunction(NamedTuple):
+    """A watched function. Most fields are positions of arguments, counted from 1, or 0 for none.
+
+    The argument before a count is its buffer, and the one after it is its datatype.
+    """
 
     name: str
     kind: str
@@ -23,16 +26,16 @@ class Function(NamedTuple):
 
     @property
     def symbol(self) -> str:
-        """`MPI_X` is an alias of this, or a profiling library's wrapper around it."""
+        """The symbol to probe. `MPI_X` is an alias of it, or a profiling library's wrapper around it."""
         return f"PMPI_{self.name.capitalize()}{'_c' * self.wide}"
 
 
-def _alike(kind: str, names: str, **arguments: int) -> list[Function]:
-    return [Function(name, kind)._replace(**arguments) for name in names.split()]  # type: ignore[arg-type]
+def _alike(kind: str, names: str, **arguments: int) -> list[MpiFunction]:
+    return [MpiFunction(name, kind)._replace(**arguments) for name in names.split()]  # type: ignore[arg-type]
 
 
-def _collectives(names: str, **arguments: int) -> list[Function]:
-    """With their non-blocking forms."""
+def _collectives(names: str, **arguments: int) -> list[MpiFunction]:
+    """Returns these collectives and their non-blocking forms."""
     return _alike("collective", " ".join(f"{name} i{name}" for name in names.split()), **arguments)
 
 

@@ -10,7 +10,7 @@ from otel_lens.semconv import common, mpi
 from otel_lens.sensor import libraries, uprobe_support
 from otel_lens.sensor.probe import BpfProbe, EventKind, slow
 from otel_lens.signals.mpi import abi
-from otel_lens.signals.mpi.exceptions import Guard
+from otel_lens.signals.mpi.exceptions import ExceptionGuard
 from otel_lens.signals.mpi.functions import FUNCTIONS, HANDLER_MAKERS
 from otel_lens.signals.mpi.ranks import Ranks
 from otel_lens.workload import elf, mappings, memory
@@ -25,7 +25,10 @@ class _Libraries(libraries.Libraries):
     linger_s = 600.0
 
     def _look(self, pid: int) -> bool:
-        """The kernel knows a library by its first page, and cannot fetch that if the job has lost it."""
+        """Faults in the first page of the process's MPI library, and then attaches as usual.
+
+        The BPF programs recognise a library by that page, and cannot read it if it has been evicted.
+        """
         with contextlib.suppress(ReadError):
             for mapping in mappings.read(pid, b"/libmpi"):
                 if not mapping.offset:
@@ -59,7 +62,7 @@ class MpiProbe(BpfProbe):
         super().start()
         others, slots = (b"libmpich.so", b"libmpi_abi.so"), maps["mpi_libraries"].capacity
         self.libraries = _Libraries(self, b"libmpi.so", self._plan, others, limit=slots)
-        guard = Guard(self.shared, self.libraries, control)
+        guard = ExceptionGuard(self.shared, self.libraries, control)
         self.shared.notices.subscribe(named("mpi_events").NOTICE_HANDLER, named("mpi_handler"), guard.notice)
 
     def event_kinds(self) -> tuple[EventKind, ...]:
@@ -68,11 +71,16 @@ class MpiProbe(BpfProbe):
             EventKind(
                 mpi.CALL, "EVENT_SIZED_CALL", "mpi_detail", self._describe, self._error_name, common.SIZE
             ),
-            EventKind(mpi.WORK, "EVENT_WORK", "mpi_detail", lambda detail: ("", self._whose(detail))),
+            EventKind(
+                mpi.WORK, "EVENT_WORK", "mpi_detail", lambda detail: ("", self._rank_attributes(detail))
+            ),
         )
 
     def environment(self, variables: dict[str, str]) -> dict[str, str]:
-        """Programs often find the library by a path built into them: that of the launcher's installation."""
+        """Attaches now to the libraries that the command is likely to load.
+
+        That includes those installed beside `mpiexec`, whose path is often built into programs.
+        """
         folders = [variables.get("LD_LIBRARY_PATH", "")]
         for folder in variables.get("PATH", "").split(":"):
             if os.path.exists(launcher := os.path.join(folder, "mpiexec")):
@@ -89,22 +97,23 @@ class MpiProbe(BpfProbe):
         self._ranks.adopt(batch, last=self._last)
 
     def withdraw(self, batch: Batch, dropped: list[Interval]) -> None:
-        """What depends on a rank's span has left long ago, so that span is taken back instead."""
+        """Puts dropped rank and job spans back into the batch, since their children were sent long ago."""
         holders = self._ranks.just_ended
         batch.intervals += (span for span in dropped if span.span_id in holders)
         dropped[:] = (span for span in dropped if span.span_id not in holders)
 
     def _plan(self, file: BinaryIO) -> libraries.Offsets:
-        """What ends a call is attached first, so that no call is left open."""
+        """Returns each program's offsets. The one that ends a call comes first, so no call is left open."""
         calls = libraries.functions(file, (function.symbol for function in FUNCTIONS))
-        self._introduce(file)
+        self._register_library(file)
         places = list(set(calls.values()))
         if not self._timed:
             return {"call_entered": places}
         makers = list(elf.function_offsets(file, HANDLER_MAKERS).values())
         return {"handler_made": makers, "call_returned": places, "call_entered": places}
 
-    def _introduce(self, file: BinaryIO) -> None:
+    def _register_library(self, file: BinaryIO) -> None:
+        """Describes a library to the BPF programs, in a slot that no attached library is using."""
         known, parsed = self.shared.kernel.maps["mpi_libraries"], elf.Elf(file)
         words = self.object.layouts.constant("MARK_WORDS")
         library = known.Value(mark=abi.mark(file, words))
@@ -118,13 +127,13 @@ class MpiProbe(BpfProbe):
             self._slots[free : free + 1] = [library.mark]
         known.put(self._slots.index(library.mark), library)
 
-    def _whose(self, detail: Any) -> Attributes:
+    def _rank_attributes(self, detail: Any) -> Attributes:
         rank = self._ranks.get(detail.owner)
         return rank.attributes if rank else {}
 
     def _describe(self, detail: Any) -> tuple[str, Attributes]:
         function = FUNCTIONS[detail.function]
-        attributes = {**self._whose(detail), mpi.OPERATION: function.name, mpi.KIND: function.kind}
+        attributes = {**self._rank_attributes(detail), mpi.OPERATION: function.name, mpi.KIND: function.kind}
         if detail.sizing:
             attributes[mpi.SIZING] = self._sizings(detail.sizing).name.removeprefix("SIZING_").lower()
         return f"mpi {function.name}", attributes

@@ -47,7 +47,7 @@ class Rank:
 
 
 def identify(variables: Mapping[str, str], pid: int) -> Rank:
-    """A process that no known launcher started is a job of its own."""
+    """Returns a process's rank and job, from its launcher's variables. With none, it is a job of its own."""
     written = next((variables[name] for name in _RANKS if name in variables), "")
     number = int(written) if re.fullmatch("[0-9]{1,9}", written) else None
     job = next((variables[name] for name in _JOBS if name in variables), None)
@@ -59,7 +59,7 @@ def identify(variables: Mapping[str, str], pid: int) -> Rank:
 
 
 class Ranks:
-    """By the kernel's id of their owner."""
+    """The MPI ranks that have made a call, by their owner id. `wanted` is the C's list of variables to read."""
 
     def __init__(self, shared: Shared, wanted: Any) -> None:
         self._shared, self._noted = shared, shared.kernel.maps["mpi_ranks"]
@@ -86,8 +86,10 @@ class Ranks:
         return self._known.get(identifier)
 
     def adopt(self, batch: Batch, *, last: bool) -> None:
-        """Puts the ranks' spans, of every probe, in their jobs' traces, unless they have a parent. A rank's
-        own span is sent a tick after it is found gone, when all its calls are in."""
+        """Makes each parentless span of a rank, from any probe, a child of that rank's span.
+
+        The rank's own span is sent a tick after the rank is found gone, when all its calls have been read.
+        """
         if not self._known:
             return
         parents: dict[Owner, SpanRef] = {}

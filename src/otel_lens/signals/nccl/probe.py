@@ -79,6 +79,7 @@ class NcclProbe(GpuLibraryProbe):
                 batch.facts += self._collectives(group, ranks)
 
     def _collectives(self, group: int, ranks: list[tuple[Owner, Any]]) -> Iterator[Collective]:
+        """Yields each collective that all of these ranks have entered since the last call."""
         counts, kept = [one.collectives for _, one in ranks], len(ranks[0][1].entered)
         # The oldest slot may be in the middle of being reused.
         for number in range(max(self._reported[group], max(counts) - kept + 1), min(counts)):

@@ -1,4 +1,4 @@
-"""From the kernel's note of an exit to what ended the process."""
+"""Works out what ended a process, from the kernel's exit notice."""
 
 import mmap
 import os
@@ -16,7 +16,9 @@ _MOST_PROGRAMS = 256
 _MOST_CRASHES = 1000
 
 
-class Ended(NamedTuple):
+class ExitedProcess(NamedTuple):
+    """A `struct process_exit`, with what the agent knows of that process."""
+
     notice: Any
     owner: Owner
     arguments: tuple[str, ...]
@@ -30,6 +32,7 @@ class Ended(NamedTuple):
 
     @property
     def code(self) -> int:
+        """The exit code as a shell shows it: 128 + N for signal N."""
         status: int = self.notice.status
         return status >> 8 or (status and 128 + status)
 
@@ -39,6 +42,7 @@ def _span(parent: Any) -> SpanRef | None:
 
 
 def status_attributes(status: int) -> Attributes:
+    """Returns the attributes that say how a process ended, from its status as wait() gives it."""
     if not status & 0x7F:
         return {process.OUTCOME: "failure" if status else "success"}
     name = signal_name(status)
@@ -50,7 +54,8 @@ class Exits:
         #: When each program crashed.
         self._crashes: BoundedDict[tuple[str, str | None], deque[int]] = BoundedDict(_MOST_PROGRAMS)
 
-    def explain(self, ended: Ended, offset: int) -> Exit:
+    def explain(self, ended: ExitedProcess, offset: int) -> Exit:
+        """Returns the fact about an exit. `offset` turns boot time into Unix time."""
         notice, owner, ending = ended.notice, ended.owner, ended.notice.ending
         fatal = notice.status & 0x7F
         name = signal_name(fatal or ending.signal) if fatal or ending.signal else None
@@ -78,6 +83,7 @@ class Exits:
         )
 
     def _count_crash(self, owner: Owner, now: int) -> int:
+        """Notes a crash, and returns how often this program has crashed in the last LOOP_S seconds."""
         # Kubernetes restarts a container under a new id, in the same pod.
         program = owner.workload.resource.get(POD_UID) or owner.workload.name, owner.executable
         times = self._crashes[program] = self._crashes.get(program, deque(maxlen=_MOST_CRASHES))

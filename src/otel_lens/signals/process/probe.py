@@ -11,12 +11,12 @@ from otel_lens.model.vm import is_qemu
 from otel_lens.semconv import process
 from otel_lens.sensor.clock import boot_to_unix_ns
 from otel_lens.sensor.probe import BpfProbe, EventKind
-from otel_lens.signals.process.exits import Ended, Exits, status_attributes
+from otel_lens.signals.process.exits import ExitedProcess, Exits, status_attributes
 from otel_lens.signals.process.facts import CRASH_SIGNALS, signal_name
 from otel_lens.signals.process.spans import spans
 
 _MOST_ARGUMENT_LISTS = 4096
-#: As statuses: those that may be a crash or the OOM killer's work.
+#: The exit statuses that may mean a crash or an OOM kill.
 _FATAL = {number for number in range(32) if signal_name(number) in CRASH_SIGNALS} | {signal.SIGKILL}
 
 
@@ -71,7 +71,9 @@ class ProcessProbe(BpfProbe):
         for notice in self._ended:
             owner = self.shared.owners[notice.origin.owner]
             arguments = tuple(self._arguments.pop((owner.pid, owner.started), ()))
-            ended = Ended(notice, owner, arguments, visible(notice.parent_pid), visible(notice.ending.sender))
+            ended = ExitedProcess(
+                notice, owner, arguments, visible(notice.parent_pid), visible(notice.ending.sender)
+            )
             if notice.status in _FATAL or is_qemu(owner):
                 self._report(batch, ended, offset)
             if level == "all" or (level == "traced" and ended.parent):
@@ -79,7 +81,7 @@ class ProcessProbe(BpfProbe):
         self._ended.clear()
         batch.intervals += spans(wanted, offset)
 
-    def _report(self, batch: Batch, ended: Ended, offset: int) -> None:
+    def _report(self, batch: Batch, ended: ExitedProcess, offset: int) -> None:
         fact = self._exits.explain(ended, offset)
         batch.facts.append(fact)
         if fact.oom:
@@ -94,7 +96,10 @@ class ProcessProbe(BpfProbe):
 
 
 def _by_workload(tallies: list[Tally]) -> list[Tally]:
-    """Merges ours, so that a thousand short processes cost the rules and the exporter no more than one."""
+    """Returns the tallies with this probe's merged by workload.
+
+    A thousand short processes then cost the rules and the exporter no more than one.
+    """
     merged: dict[object, Tally] = {}
     others = []
     for tally in tallies:

@@ -4,13 +4,14 @@ from collections import defaultdict
 
 from otel_lens.model import Interval, Owner
 from otel_lens.semconv import common, process
-from otel_lens.signals.process.exits import Ended, status_attributes
+from otel_lens.signals.process.exits import ExitedProcess, status_attributes
 
-#: In each tick: those that failed, then the longest.
+#: How many processes get a span of their own in each tick. Those that failed come first, then the longest.
 _ALONE = 20
 
 
-def spans(ended: list[Ended], offset: int) -> list[Interval]:
+def spans(ended: list[ExitedProcess], offset: int) -> list[Interval]:
+    """Returns spans for these processes: one each for the first few, and one for each group of like others."""
     ended.sort(key=lambda one: (one.notice.status == 0, one.notice.start - one.notice.end))
     alike = defaultdict(list)
     for one in ended[_ALONE:]:
@@ -18,7 +19,7 @@ def spans(ended: list[Ended], offset: int) -> list[Interval]:
     return [_span(group, offset) for group in (*([one] for one in ended[:_ALONE]), *alike.values())]
 
 
-def _span(group: list[Ended], offset: int) -> Interval:
+def _span(group: list[ExitedProcess], offset: int) -> Interval:
     first = group[0]
     lifetimes = [one.notice.end - one.notice.start for one in group]
     attributes = {

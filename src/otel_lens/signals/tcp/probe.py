@@ -42,26 +42,28 @@ class TcpProbe(BpfProbe):
         missing = self.shared.kernel.start(self.object, self.optional_hooks)
         lacks_hook = missing.pop(_REASONS_UNSEEN, None)
         self.note_missing(missing)
-        if (
-            lacks_hook or self.shared.kernel.loader == "bcc"
-        ):  # the reasons' numbers come from BTF
+        if lacks_hook or self.shared.kernel.loader == "bcc":  # the reasons' numbers come from BTF
             cause = f"The kernel's drop reasons cannot be read, so {_REASONS_UNSEEN}"
             self.blind_spots.append(LensError(cause, "Use Linux 5.18 or later, and the libbpf loader"))
         named = self.object.layouts.named
         self._reasons = named("tcp_drop_reason")
         self._any_crowded = False
-        self.shared.owners.holders.append(self._socket_owners)
-        self.shared.notices.subscribe(named("tcp_events").NOTICE_CROWDING, named("tcp_crowding"), self._crowd)
+        self.shared.owners.id_sources.append(self._socket_owners)
+        self.shared.notices.subscribe(
+            named("tcp_events").NOTICE_CROWDING, named("tcp_crowding"), self._note_crowding
+        )
 
     def event_kinds(self) -> tuple[EventKind, ...]:
         return (
             EventKind(tcp.CONNECT, "EVENT_CONNECT", "tcp_peer", _describe),
             EventKind(tcp.RETRANSMIT, "EVENT_RETRANSMIT", "tcp_peer", _describe),
-            EventKind(tcp.DROP, "EVENT_DROP", "tcp_drop", lambda dropped: ("", self._where(dropped))),
+            EventKind(
+                tcp.DROP, "EVENT_DROP", "tcp_drop", lambda dropped: ("", self._drop_attributes(dropped))
+            ),
         )
 
     def collect(self, batch: Batch) -> None:
-        """Asks the listeners whose queues are filling how many packets they have dropped."""
+        """Adds the packets dropped by listeners whose accept queues are nearly full."""
         if not self._any_crowded:
             return
         crowded = list(self.shared.kernel.maps["crowded"].items())
@@ -69,16 +71,18 @@ class TcpProbe(BpfProbe):
         for socket, listener in crowded:
             if packets := self.shared.kernel.call(self.object, "take_overflows", socket):
                 owner = self.shared.owners[listener.owner]
-                batch.tallies.append(Tally(tcp.DROP, owner, self._where(listener.drop), Totals(packets)))
+                batch.tallies.append(
+                    Tally(tcp.DROP, owner, self._drop_attributes(listener.drop), Totals(packets))
+                )
 
     def _socket_owners(self) -> set[int]:
         maps = self.shared.kernel.maps
         return {socket.owner for name in ("connections", "listeners") for _, socket in maps[name].items()}
 
-    def _crowd(self, _notice: Any) -> None:
+    def _note_crowding(self, _notice: Any) -> None:
         self._any_crowded = True
 
-    def _where(self, dropped: Any) -> Attributes:
+    def _drop_attributes(self, dropped: Any) -> Attributes:
         reasons = self._reasons
         attributes: dict[str, Value] = {tcp.REASON: reasons(dropped.reason).name.removeprefix("REASON_")}
         at_socket = dropped.reason in (reasons.REASON_TCP_LISTEN_OVERFLOW, reasons.REASON_SOCKET_RCVBUFF)

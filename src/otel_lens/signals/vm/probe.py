@@ -1,4 +1,7 @@
-"""QEMU processes by name. It has no C: the core tells of their command lines, `process` of their ends."""
+"""Names QEMU processes after their guests, and reports how they end.
+
+It has no C: the core sends their command lines, and the `process` probe their exits.
+"""
 
 import re
 import time
@@ -17,7 +20,7 @@ from otel_lens.signals.process.facts import Exit
 from otel_lens.signals.vm.facts import VmEnd
 
 LONGEST_NAME = 64
-#: In use at once. A name is in use until its series have expired.
+#: The most guest names in use at once. A name is in use until its series have expired.
 MOST_NAMES = 500
 _NAME_KEPT_S = 600
 _LAST_MINUTE_NS = 60 * 10**9
@@ -31,7 +34,10 @@ _QUESTIONS = {"-h", "-help", "-version", "help", "?"}
 
 
 def guest_name(arguments: list[str]) -> str:
-    """From `-name NAME` or `-name guest=NAME,debug-threads=on`. A comma is written twice; the last wins."""
+    """Returns the name in `-name NAME` or `-name guest=NAME,debug-threads=on`, or an empty string.
+
+    A comma in a name is written twice. If several names are given, the last counts.
+    """
     name = ""
     for value in _values(arguments, "-name"):
         for place, option in enumerate(re.findall(r"(?:,,|[^,])+", value)):
@@ -45,7 +51,7 @@ def _values(arguments: list[str], *options: str) -> list[str]:
 
 
 def _runs_a_machine(arguments: list[str], named: bool) -> bool:
-    """libvirt, for one, starts nameless QEMUs only to ask what they can do."""
+    """Returns whether QEMU runs a guest. libvirt, for one, starts nameless QEMUs only to query them."""
     empty = any(value.partition(",")[0] == "none" for value in _values(arguments, "-machine", "-M"))
     return named or not (empty or _QUESTIONS.intersection(arguments))
 
@@ -105,6 +111,7 @@ class VmProbe(Probe):
             machine.owner = owner  # it may have moved to another cgroup
 
     def _admit(self, name: str) -> bool:
+        """Marks a guest name as in use, and returns False if there is no room for it."""
         now = time.monotonic()
         if name not in self._names:
             self._names = {known: used for known, used in self._names.items() if now - used < _NAME_KEPT_S}
@@ -126,7 +133,7 @@ class VmProbe(Probe):
                 machine.stalls.popleft()
 
     def _forget_vanished(self) -> None:
-        """Those whose exit was lost, or which became another program."""
+        """Forgets the machines whose exit was lost, or whose process has become another program."""
         for key in [key for key in self._machines if key[0]]:
             current = self.shared.owners.of_pid(key[0] or 0)
             if (
