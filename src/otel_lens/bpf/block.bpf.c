@@ -1,4 +1,5 @@
-/* Block requests. Whoever queues a bio owns it, through splits and merges, whoever dispatches it. */
+/* Block requests. A bio belongs to the task that queued it, however it is split or merged and whoever dispatches
+ * it. */
 #include "enclose.h"
 #include "pending.h"
 
@@ -97,8 +98,9 @@ LENS_INLINE bool same_issuer(struct queued_bio *one, struct queued_bio *other)
 	       one->origin.inside == other->origin.inside && one->writeback == other->writeback;
 }
 
-/* Completes one bio of a request that has `left` bytes to complete, and returns how many it took. Neighbours
- * of one issuer are one event, which the last of them records. The `last` bio that we visit takes the rest. */
+/* Completes one bio of a request that has `left` bytes to complete, and returns how many of them were this bio's.
+ * Adjacent bios of one issuer are one event, which the final one records. If `last` is set, no more bios will be
+ * visited, so this one takes all the remaining bytes. */
 LENS_FUNC u32 complete_bio(u64 address, u32 left, int status, int last)
 {
 	struct bio *bio = (void *)address;
@@ -119,7 +121,8 @@ LENS_FUNC u32 complete_bio(u64 address, u32 left, int status, int last)
 		struct lens_event event;
 		struct block_request *request = LENS_DETAIL(&event, struct block_request);
 
-		/* A flush is never issued itself: the kernel sends one of its own for all who wait. */
+		/* A flush is never issued itself: the kernel sends one of its own on behalf of all that are
+		 * waiting. */
 		lens_begin(&event, EVENT_REQUEST, &queued->origin, queued->issued ?: queued->queued);
 		event.size = queued->merged_bytes + taken;
 		event.queue_ns = event.start > queued->queued ? event.start - queued->queued : 0;
@@ -188,7 +191,8 @@ LENS_INLINE int issue(struct request *request)
 	return 0;
 }
 
-/* A reused address inherits no owner. If its last bio was issued, that one ended unseen. */
+/* Forgets an earlier bio at this address, so that the new one does not inherit its owner. If the earlier one had
+ * been issued, its completion was missed. */
 LENS_FUNC int forget_reused(u64 address)
 {
 	struct queued_bio *stale = bios_find(address);
@@ -214,7 +218,8 @@ LENS_INLINE int split(struct bio *front)
 	return 0;
 }
 
-/* A kernel thread that writes back, or works for a cgroup (a throttled bio, a loop device), is no owner. */
+/* Finds a bio's owner, and returns whether that is watched. If a kernel thread is writing back, or working for a
+ * cgroup (a throttled bio, a loop device), the owner is the bio's cgroup. */
 LENS_INLINE bool find_issuer(struct lens_state *lens, struct bio *bio, struct queued_bio *queued)
 {
 	if (CURRENT_FIELD(flags) & PF_KTHREAD) {
@@ -246,7 +251,7 @@ LENS_INLINE int queue(struct bio *bio)
 	return 0;
 }
 
-/* Each of these three lost its first argument, the queue, in 5.11 or a backport. */
+/* Each of these three tracepoints lost its first argument, the queue, in Linux 5.11 or a backport. */
 LENS_HOOK(block_rq_issue, struct request *request) { return issue(args->request); }
 LENS_HOOK(block_rq_issue, struct request_queue *queue, struct request *request) { return issue(args->request); }
 LENS_HOOK(block_split, struct bio *bio, u32 sector) { return split(args->bio); }

@@ -1,5 +1,5 @@
-/* When each cgroup was made and removed, which is when a batch job began and ended. The agent looks up the
- * cgroups of the jobs that it follows, so a full ring cannot lose a job's end. */
+/* Notes when each cgroup was made and removed, which is when a batch job began and ended. The agent looks the times
+ * up in a map, so a full ring buffer cannot lose a job's end. */
 #pragma once
 #include "owner.h"
 

@@ -1,4 +1,5 @@
-/* Our publisher says where each thread keeps its span before the first one, so `run` misses none. */
+/* Our publisher calls a function on each thread before its first span, with the address of the variable that will
+ * hold that span. This uprobe notes the address, so `run` misses no span. */
 #include "lens.h"
 #include "uprobe.h"
 

@@ -30,12 +30,13 @@ struct allowance {
 	u64 second, spent;
 };
 
-/* By thread. One that is killed in a lookup leaves its entry, which is the first to be reused. */
+/* By thread. A thread that is killed during a lookup leaves its entry behind, which is the first to be evicted. */
 LENS_MAP(dns_lookups, MAP_LRU_HASH, u64, struct lookup, 4096);
 LENS_MAP(dns_names, MAP_LRU_HASH, u64, struct name, 2048);
 LENS_MAP(dns_allowance, MAP_ARRAY, u32, struct allowance, 1);
 
-/* An IPv4 address is up to 15 digits and dots. An IPv6 address has a colon among its first five bytes. */
+/* Returns whether a name is a numeric address. An IPv4 address is up to 15 digits and dots, and an IPv6 address has
+ * a colon among its first five bytes. */
 LENS_FUNC int is_address(u64 name)
 {
 	char text[17] = {};
@@ -54,7 +55,8 @@ LENS_FUNC int is_address(u64 name)
 	return false;
 }
 
-/* Returns the name's key. New names are rationed, or a flood of them would fill every probe's totals. */
+/* Stores a name and returns its key, or 0. New names are rate-limited, or a flood of them would fill the totals
+ * that all probes share. */
 LENS_FUNC u64 keep_name(u64 address)
 {
 	u64 key = 0, second = bpf_ktime_get_boot_ns() / 1000000000;
@@ -129,7 +131,7 @@ LENS_URETPROBE(lookup_ends)
 	return 0;
 }
 
-/* musl is its own loader, so the kernel maps it, with no mmap() to announce it. */
+/* musl is also the dynamic linker, so the kernel maps it at exec, and no mmap() reveals it. */
 LENS_HOOK(sched_process_exec, struct task_struct *task, int old_pid, struct linux_binprm *binary)
 {
 	struct lens_state *lens = lens_state();

@@ -1,13 +1,14 @@
-/* Spans of ours that hold others: an MPI-IO call holds file operations, which hold block requests.
+/* Nests the agent's own spans: an MPI-IO call encloses file operations, which enclose block requests.
  *
- * Whether an operation will be a span, and whether it will fold, is known only when it ends, after those inside
- * it. So they take its mark, which keeps them from folding with another's, and probes/shared/nesting.py finds
- * the parent among the thread's spans with that mark. */
+ * Whether an operation becomes a span, and whether it is folded with others, is known only when it ends, which is
+ * after the events inside it. So each operation gets a number, its mark, and the events inside it carry that mark.
+ * It keeps them from being folded with another operation's, and sensor/nesting.py finds their parent among the
+ * thread's spans with that mark. */
 #pragma once
 #include "lens.h"
 
-/* Begins an operation of the current, watched thread, which lens_leave() must end. Those that may fold have
- * the same `identity`. Returns the time. */
+/* Begins an operation of the current, watched thread, and returns the time. lens_leave() must end it. Operations
+ * that may be folded together must pass the same `identity`. */
 LENS_INLINE u64 lens_enter(struct lens_state *lens, enum lens_layer layer, u64 identity)
 {
 	u64 now = bpf_ktime_get_boot_ns();
@@ -51,7 +52,7 @@ LENS_INLINE void lens_leave(struct lens_state *lens, enum lens_layer layer, stru
 	lens_record(lens, event);
 }
 
-/* Puts an origin, just taken, inside its thread's innermost operation. */
+/* Marks an origin that was just read as being inside its thread's innermost operation. */
 LENS_INLINE void lens_read_enclosure(struct lens_state *lens, struct lens_origin *origin)
 {
 	struct lens_enclosures *open = lens->enclosing ? bpf_map_lookup_elem(MAP(enclosures), &origin->tid) : NULL;

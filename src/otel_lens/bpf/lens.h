@@ -1,23 +1,26 @@
-/* The header that every probe includes. The build defines LENS_PROBE, the signal's number, and LENS_NUMBERING,
- * a checksum of all signals' numbers.
+/* The header that every probe includes. The build defines LENS_PROBE, the signal's number, and LENS_NUMBERING, a
+ * checksum of all signals' numbers.
  *
- * A probe takes lens_origin() where an event begins, and calls lens_record() where it ends. That adds the
- * event to the exact totals, and to a span if the level and the budget say so. */
+ * A probe calls lens_origin() where an event begins, and lens_begin() and lens_record() where it ends. That adds
+ * the event to the exact totals, and to a span if the span level and the span budget allow it. */
 #pragma once
 #include "owner.h"
 
 LENS_EXPORT_CONSTANT(LENS_PROBE);
 LENS_EXPORT_CONSTANT(LENS_NUMBERING);
 
+/* Numbers a probe's kinds of event and its notices, so that they differ from every other probe's. */
 #define LENS_EVENT(n) (LENS_PROBE << 8 | (n))
 
-/* Events that end in one slice and are short enough fold, so that no folded span lasts over a second. */
+/* Like events are folded into one span if they end in the same slice of time and none lasts longer than
+ * FOLDABLE_NS. So no folded span lasts over a second. */
 #define SLICE_NS 600000000ULL
 #define FOLDABLE_NS 400000000ULL
 /* The histograms' bounds go 1-2-5 from the first to the last. */
 #define FIRST_BOUND_NS 1000
 #define LAST_BOUND_NS 100000000000ULL
-/* Past this many spans of a workload in one tick its failures fold, whatever the budget, to spare the table. */
+/* A failed event normally gets a span of its own. Once a workload has this many spans in a tick, its failures are
+ * folded whatever the budget, so that they do not fill the table. */
 #define MOST_FAILURES 2048
 
 struct lens_event {
@@ -32,10 +35,12 @@ struct lens_event {
 		(type *)(room);                                       \
 	})
 
-/* The probe's own structs: up to 24 bytes that tell totals apart, and 16 more that only spans have. */
+/* An event's room for the probe's own structs. The detail, of up to 24 bytes, tells both totals and spans apart.
+ * The note, of up to 16 bytes, tells only spans apart. */
 #define LENS_DETAIL(event, type) LENS_AS(type, (event)->key.series.detail)
 #define LENS_NOTE(event, type) LENS_AS(type, (event)->key.note)
 
+/* Fills in an event that began at `start` and ends now. */
 LENS_INLINE void lens_begin(struct lens_event *event, u16 kind, const struct lens_origin *origin, u64 start)
 {
 	*event = (struct lens_event){
@@ -45,7 +50,7 @@ LENS_INLINE void lens_begin(struct lens_event *event, u16 kind, const struct len
 	};
 }
 
-/* The bounds are 1-2-5 from 1 µs to 100 s. No branches, so the verifier has one path to follow. */
+/* Returns the histogram bucket of a duration. It has no branches, so the verifier has one path to follow. */
 LENS_INLINE u64 lens_bucket(u64 ns)
 {
 	u64 bucket = (LAST_BOUND_NS - ns) >> 63;
@@ -68,6 +73,7 @@ LENS_INLINE void *lens_find_or_add(struct lens_state *lens, void *map, void *key
 	return bpf_map_lookup_elem(map, key);
 }
 
+/* Returns a series's totals in this epoch or, if the table is full, those of its kind's overflow series. */
 LENS_INLINE struct lens_totals *lens_totals(struct lens_state *lens, struct lens_series *series, u32 epoch)
 {
 	struct lens_totals *sums;
@@ -154,7 +160,7 @@ LENS_INLINE void lens_record(struct lens_state *lens, struct lens_event *event)
 	lens_add_to_span(lens, event);
 }
 
-/* For what is only counted: no duration and no span. */
+/* Records events that are only counted, and have no duration and no span. */
 LENS_INLINE void lens_count(struct lens_state *lens, struct lens_series *series, u64 count)
 {
 	struct lens_totals *sums = lens_totals(lens, series, lens_epoch(lens));

@@ -68,11 +68,11 @@ enum { false, true };
 #define LENS_EXPORT_CONSTANT(name) \
 	enum lens_constant_##name { name##__low = (u32)(name), name##__high = (u32)((u64)(name) >> 32) } lens_export_##name
 
-/* The kernel lends its memory only to programs that name a licence compatible with its own. */
+/* The kernel lets a program read its memory only if it declares a GPL-compatible licence. */
 char lens_licence[] SEC("license") = "GPL";
 
 #define HELPER(id, result, name, ...) static result (*const name)(__VA_ARGS__) __attribute__((unused)) = (void *)id
-/* Its result is the same throughout a run, so the compiler calls it once in each function. */
+/* A helper whose result is the same throughout a program's run, so the compiler calls it once in each function. */
 #define STEADY_HELPER __attribute__((const)) HELPER
 HELPER(1, void *, bpf_map_lookup_elem, void *map, const void *key);
 HELPER(2, long, bpf_map_update_elem, void *map, const void *key, const void *value, u64 flags);
@@ -165,5 +165,6 @@ enum { SAVED_X0, SAVED_LR = 30, SAVED_SP, SAVED_IP };
 #define NO_UNROLL _Pragma("clang loop unroll(disable)")
 /* Makes the compiler forget what it knows of a value, so that it keeps the checks that the verifier needs. */
 #define OPAQUE(value) __asm__ __volatile__("" : "+r"(value))
-/* Makes it read memory afresh. What the verifier knows of a register multiplies the paths that it follows. */
+/* Makes the compiler read memory again. What the verifier knows of values kept in registers multiplies the paths
+ * that it has to follow. */
 #define FORGET_MEMORY() __asm__ __volatile__("" ::: "memory")

@@ -1,6 +1,6 @@
 /* Time that threads sleep waiting for locks: the application's, which are futexes, and the kernel's.
  *
- * A wait begins at a context switch and is judged at its wake-up, so no system call is hooked. */
+ * A wait begins at a context switch and is classified at its wake-up, so no system call is hooked. */
 #include "lens.h"
 #include "syscall.h"
 
@@ -98,13 +98,14 @@ LENS_HOOK(contention_begin, void *lock, u32 flags)
 	return 0;
 }
 
-/* The futex that the current system call names. */
+/* Returns an id for the futex that the current system call names. */
 LENS_INLINE u64 futex_id(u64 *registers)
 {
 	return mix(bpf_get_current_pid_tgid() >> 32, lens_syscall_arg(registers, 0));
 }
 
-/* glibc's mutexes wait while their word is 2. So do musl's condition variables, but on the waiter's stack. */
+/* Returns whether a FUTEX_WAIT is for a mutex. glibc's mutexes wait while their word is 2. So do musl's condition
+ * variables, but their word is on the waiter's stack. */
 LENS_INLINE bool is_mutex(u64 *registers)
 {
 	u64 stack;
@@ -120,7 +121,7 @@ LENS_INLINE void read_futex(u64 *registers, struct wait *wait)
 
 	if (command == FUTEX_LOCK_PI || command == FUTEX_LOCK_PI2 || (command == FUTEX_WAIT && is_mutex(registers)))
 		wait->kind = KIND_APPLICATION;
-	/* Shared futexes are not judged: the idle workers of a process pool queue for the lock on its pipe. */
+	/* Shared futexes are left out, since the idle workers of a process pool queue for the lock on its pipe. */
 	else if ((command == FUTEX_WAIT || command == FUTEX_WAIT_BITSET) && operation & FUTEX_PRIVATE)
 		wait->futex = futex_id(registers);
 }
@@ -163,9 +164,11 @@ LENS_FUNC int begin_wait(void)
 	return 0;
 }
 
-/* Other locks wait just as an idle pool does, and differ in who wakes them. A lock is handed on, to one thread
- * of a queue, by a thread that has waited for it too. A pool is woken by a producer, which has not; and when
- * its workers then wake each other, their time before that was idle. */
+/* Decides, in the waker, whether a futex wait was for a lock.
+ *
+ * Other kinds of lock wait just as an idle thread pool does, and differ only in who wakes them. A lock is handed to
+ * one waiter by a thread that has waited for it too. A pool is woken by a producer, which has not; and if its
+ * workers then wake each other, their time before that was idle. */
 LENS_INLINE void judge_wake(struct wait *wait)
 {
 	u64 *registers = lens_user_registers();

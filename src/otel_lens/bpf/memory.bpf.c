@@ -44,7 +44,7 @@ struct faulter {
 	u64 minor; /* the thread's minor faults then, which tell that fault from the next; or NO_FAULT */
 };
 
-/* Spares most switches a hash lookup. Threads that share a slot only cost each other that. */
+/* A cache that saves most switches a hash lookup. Threads that share a slot only cost each other that lookup. */
 struct fault_slot {
 	u64 settled; /* a thread with nothing to report, and its count */
 	u64 asleep;
@@ -53,7 +53,7 @@ struct fault_slot {
 LENS_MAP(reclaims, MAP_HASH, u64, struct reclaim, 4096);  /* by task */
 LENS_MAP(faulters, MAP_HASH, u64, struct faulter, 16384); /* by task */
 LENS_MAP(fault_slots, MAP_ARRAY, u32, struct fault_slot, 1 << SLOT_BITS);
-LENS_MAP(faults_since, MAP_ARRAY, u32, u64, 1); /* a thread that is older had faults before we came */
+LENS_MAP(faults_since, MAP_ARRAY, u32, u64, 1); /* when the probe started; an older thread's faults so far are not counted */
 
 LENS_FUNC int begin_reclaim(void)
 {
@@ -222,7 +222,8 @@ LENS_FUNC int leave_cpu(u64 faults, int blocked)
 	return 0;
 }
 
-/* A fault waits interruptibly for FUSE and userfaultfd. Outside a system call, only a frozen cgroup does the same. */
+/* Returns whether a thread in this state may be waiting for a page. A fault waits interruptibly only for FUSE and
+ * userfaultfd, and outside a system call only a frozen cgroup does the same. */
 LENS_INLINE bool may_wait_for_a_page(u64 state)
 {
 	if (state & TASK_INTERRUPTIBLE)

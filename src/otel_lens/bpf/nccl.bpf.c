@@ -3,7 +3,7 @@
 
 #define RECENT 64
 #define MOST_DEVICES 16
-#define IN_PROGRESS 7 /* how a non-blocking communicator says yes */
+#define IN_PROGRESS 7 /* ncclInProgress, which is success for a non-blocking communicator */
 
 enum nccl_events { EVENT_CALL = LENS_EVENT(0) };
 enum nccl_kind { COLLECTIVE, PLAIN, CREATION };
@@ -29,11 +29,13 @@ LENS_EXPORT(enum, nccl_events);
 LENS_EXPORT(struct, nccl_detail);
 LENS_MAP(communicators, MAP_HASH, struct nccl_handle, struct nccl_communicator, 1024);
 
-/* The count, the type after it, and the communicator. Each hex digit is a type's size, from the right. */
+/* Reads a call's size and communicator, given the positions of those arguments. The datatype follows the count.
+ * Each hex digit is one datatype's size, from the right. */
 #define DATA(count, communicator) \
 	.size = ARG(count) * ((u32)ARG(count + 1) < 12 ? 0x112842884411ULL >> 4 * (u32)ARG(count + 1) & 15 : 0), .handle = ARG(communicator)
 
-/* A creation has where its communicators go, how many there are, their group and the first one's rank. */
+/* A call that creates communicators reuses gpu_call's fields for where they are stored, how many there are, their
+ * group and the first one's rank. */
 #define CREATES(where, count, group, rank) .to = ARG(where), .stream = count, .from = group, .direction = rank
 #ifdef LENS_ARCH_x86_64
 #define BY_ID CREATES(1, 1, group_of(CALLER_STACK), ARG(3)) /* the id is passed on the stack */
@@ -69,7 +71,7 @@ LENS_INLINE u64 mix(u64 hash, u64 word)
 	return (hash ^ hash >> 32 ^ word) * 0x9e3779b97f4a7c15ULL;
 }
 
-/* A unique id begins with a random number and its root's address. */
+/* Returns a hash of a ncclUniqueId, which begins with a random number and its root's address. */
 LENS_INLINE u64 group_of(u64 id)
 {
 	u64 words[5], hash = 0;
@@ -165,7 +167,7 @@ LENS_URETPROBE(call_returned)
 	return finish(STACK_POINTER, FUNCTION_RESULT, true);
 }
 
-/* Where return probes are unsafe, this follows each entry's program. */
+/* Where return probes are unsafe, this runs after each entry program and ends the call at once, untimed. */
 LENS_UPROBE(call_entered)
 {
 	return finish(CALLER_STACK, 0, false);

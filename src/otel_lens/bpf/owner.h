@@ -1,5 +1,7 @@
-/* Whether a task is watched, and whose it is. A process is introduced to the agent at its first event, with
- * all that identifies it, so it may be gone, with its cgroup, by the time the agent looks. */
+/* Decides whether a task is watched, and which owner it has.
+ *
+ * At a process's first event, everything that identifies it is sent to the agent in an arrival notice. The process
+ * and its cgroup may therefore be gone by the time the agent reads that. */
 #pragma once
 #include "parent.h"
 
@@ -9,7 +11,7 @@
 #define VARIABLE_STEPS LENS_LOOP(32, 6)
 #define PID_INVISIBLE (1U << 31)
 
-/* A task's number in the agent's pid namespace, or its global one with PID_INVISIBLE. */
+/* Returns a task's pid in the agent's pid namespace or, if it is outside that, its global pid with PID_INVISIBLE. */
 LENS_FUNC u32 lens_translate_pid(u64 address, u32 namespace)
 {
 	struct task_struct *task = (void *)address;
@@ -50,7 +52,7 @@ LENS_INLINE u32 lens_tid(struct lens_state *lens)
 	return namespace ? lens_translate_pid((u64)CURRENT, namespace) : (u32)bpf_get_current_pid_tgid();
 }
 
-/* The hierarchy's number above the directory's inode number. */
+/* Returns a cgroup's owner id. */
 LENS_INLINE u64 lens_cgroup_id(struct cgroup *cgroup)
 {
 	struct cgroup_root *root = KREAD(cgroup, root);
@@ -74,7 +76,8 @@ LENS_FUNC int lens_note_cgroup(u64 address, u64 parent)
 		bpf_map_update_elem(MAP(cgroups), &id, lens->zeros, MAP_IF_NEW);
 		noted = bpf_map_lookup_elem(MAP(cgroups), &id);
 		if (noted) {
-			/* The uid leads kernfs_iattrs, which is in no header. With none it is root's: a failed read zeroes. */
+			/* The uid is the first field of kernfs_iattrs, which is in no header. A directory without
+			 * that struct is root's, and the failed read then gives 0. */
 			bpf_probe_read_kernel(&noted->uid, sizeof(u32), KREAD(node, iattr));
 			noted->parent = parent ? lens_cgroup_id((void *)parent) : 0;
 			bpf_probe_read_kernel_str(noted->name, sizeof(noted->name), KREAD(node, name));
@@ -101,7 +104,7 @@ LENS_FUNC int lens_note_path(u64 address)
 	return watched;
 }
 
-/* 1 or 0, with no branch for the verifier to follow. */
+/* Returns 1 if the two are equal and 0 if not, with no branch for the verifier to follow. */
 LENS_INLINE u64 lens_equal(u64 one, u64 other)
 {
 	u64 difference = one ^ other, negated = -difference;
@@ -160,7 +163,7 @@ LENS_INLINE void lens_read_environment(u32 pid, struct lens_process *process, st
 			words[word] = lens_user_word(text + 8 * word);
 	}
 
-	/* The first variable is TRACEPARENT, whose last hex digit is odd if it is sampled. The agent parses it. */
+	/* TRACEPARENT's last hex digit is odd if the trace is sampled. The agent parses the rest. */
 	flags = arrival->variables[VARIABLE_TRACEPARENT][sizeof("TRACEPARENT=") + 53];
 	process->traced = (flags ^ flags >> 6) & 1;
 }
@@ -191,7 +194,8 @@ LENS_INLINE u16 lens_share(u64 identity)
 	return identity * GOLDEN_RATIO >> 56;
 }
 
-/* A process's entry outlives its exit until its last task is freed: closing files can still cause I/O. */
+/* Notes the current task if it is its process's last. The process's entry is kept until that task is freed, because
+ * closing its files can still cause I/O. */
 LENS_INLINE void lens_note_exit(u32 pid, struct lens_process *process)
 {
 	u64 address = bpf_get_current_task();
@@ -204,7 +208,8 @@ LENS_INLINE void lens_note_exit(u32 pid, struct lens_process *process)
 	bpf_map_update_elem(MAP(leaving), &address, &pid, MAP_REPLACE);
 }
 
-/* `name` is the first 8 bytes of the executable's. Returns whether the agent wants to be told and was not. */
+/* Sends the current process's command line if the agent asked for it. `name` is the first 8 bytes of the
+ * executable's name. Returns 1 if it was wanted but could not be sent. */
 LENS_FUNC int lens_tell_command_line(u64 owner, u64 name)
 {
 	struct lens_state *lens = lens_state();
@@ -327,8 +332,8 @@ LENS_INLINE bool lens_owner(struct lens_state *lens, u32 pid, struct lens_origin
 	return true;
 }
 
-/* Whether the current task is watched and, if so, who it is and under which span. Call it only in that task's
- * own context: in an interrupt the current task is a bystander. */
+/* Returns whether the current task is watched and, if so, fills in its owner and its current span. Call it only in
+ * that task's own context: in an interrupt the current task is a bystander. */
 LENS_INLINE bool lens_origin(struct lens_state *lens, struct lens_origin *origin)
 {
 	u32 pid = lens_pid(lens);
@@ -340,7 +345,8 @@ LENS_INLINE bool lens_origin(struct lens_state *lens, struct lens_origin *origin
 	return true;
 }
 
-/* The same for work that the kernel does for a cgroup, which may be NULL. Any context. */
+/* Like lens_origin(), for work that the kernel does on behalf of a cgroup, which may be NULL. It works in any
+ * context. */
 LENS_INLINE bool lens_cgroup_origin(struct lens_state *lens, struct cgroup *cgroup, struct lens_origin *origin)
 {
 	if (lens->scope < SCOPE_CGROUPS || (!lens_note_path((u64)cgroup) && lens->scope != SCOPE_HOST))

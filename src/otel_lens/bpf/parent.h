@@ -12,7 +12,9 @@ struct lens_thread_context {
 };
 #define THREAD_CONTEXT_BYTES __builtin_offsetof(struct lens_thread_context, rest)
 
-/* User memory is read onto the stack, never into a map or the ring. With hardened usercopy, Linux 5.19 to 6.3
+/* Returns a word of user memory, or 0 if it cannot be read.
+ *
+ * Always read user memory onto the stack, never into a map or the ring. With hardened usercopy, Linux 5.19 to 6.3
  * take a lock to check those, which can deadlock in the scheduler's hooks. So keep origins on the stack too. */
 LENS_INLINE u64 lens_user_word(u64 address)
 {
@@ -22,7 +24,7 @@ LENS_INLINE u64 lens_user_word(u64 address)
 	return word;
 }
 
-/* Where the current thread has a thread-local variable, or 0 if it has no copy yet. */
+/* Returns the address of the current thread's copy of a thread-local variable, or 0 if it has none yet. */
 LENS_INLINE u64 lens_thread_local(struct lens_tls *tls, u64 thread_pointer)
 {
 	u64 vector, block;
@@ -52,7 +54,7 @@ LENS_INLINE u64 lens_live_record(struct lens_state *lens, u64 variable, struct l
 	return record;
 }
 
-/* The same for the first of the current thread's variables that has a span. */
+/* Like lens_live_record(), for the first of the current thread's variables that holds a span. */
 LENS_INLINE u64 lens_find_record(u32 pid, struct lens_thread_context *context)
 {
 	struct lens_publisher *publisher = bpf_map_lookup_elem(MAP(publishers), &pid);
@@ -77,7 +79,7 @@ LENS_INLINE u64 lens_find_record(u32 pid, struct lens_thread_context *context)
 
 #define UNSAMPLED 1
 
-/* The address of the thread's span, or UNSAMPLED, or 0 outside any. */
+/* Returns the address of the thread's current span, or UNSAMPLED, or 0 if it is in no span. */
 LENS_FUNC u64 lens_find_span(u32 pid)
 {
 	struct lens_thread_context context;
@@ -86,7 +88,7 @@ LENS_FUNC u64 lens_find_span(u32 pid)
 	return record && !(context.flags & 1) ? UNSAMPLED : record;
 }
 
-/* Sets the origin's parent if the thread is in a sampled span. In one that is not, nothing is traced. */
+/* Sets the origin's parent if the thread is in a sampled span. In an unsampled one, marks it as not traced. */
 LENS_INLINE void lens_read_parent(u32 pid, struct lens_origin *origin)
 {
 	u64 span = lens_find_span(pid);

@@ -1,6 +1,8 @@
-/* Events that have begun and not ended, by a kernel address, where they are so many that a hash table's two
- * locked operations for each would be much of the probe's cost. An event takes the slot of an array that its
- * address picks, and spills into the hash table only if that is taken.
+/* A table of events that have begun and not yet ended, keyed by a kernel address.
+ *
+ * It is for events so frequent that a hash table's two locked operations for each would be much of the probe's
+ * cost. An event takes the array slot that its address hashes to, and spills into a hash table only if that is
+ * taken.
  *
  * LENS_PENDING(name, type, entries) defines the maps, and name_find(), name_keep() and name_forget(). */
 #pragma once
@@ -14,8 +16,10 @@ struct lens_slot {
 	u32 spilled; /* how many of its addresses are in the hash table */
 };
 
-/* Linux 5.10 has no compare-and-swap. Whoever adds a claim and then sees no other has the slot; two at once may
- * both give up. `address` is only added to, so that its holders' writes may land in any order. */
+/* Tries to take a slot, and returns whether it did.
+ *
+ * Linux 5.10 has no compare-and-swap. Whoever adds a claim and then sees no other has the slot; two at once may
+ * both give up. `address` is only ever added to, so the writes of successive holders may land in any order. */
 LENS_INLINE bool lens_claim(struct lens_slot *slot, u64 address)
 {
 	ADD(slot->claims, 1);

@@ -1,4 +1,4 @@
-/* Execs and exits. What ended a process is noted as it happens, and told with its exit. */
+/* Execs and exits. What ends a process is noted as it happens, and sent to the agent with its exit. */
 #include "lens.h"
 
 #define PF_FORKNOEXEC 0x40
@@ -74,19 +74,20 @@ LENS_EXPORT(struct, process_exit);
 LENS_EXPORT(struct, process_arguments);
 LENS_EXPORT_CONSTANT(CRASHES);
 
-/* Most processes need none. */
+/* The spans in which a process started and crashed, and what ended it. Most processes need no entry. */
 struct life {
 	struct lens_parent born_in, crashed_in;
 	struct process_ending ending;
 };
 
-/* Both by life_of(). They evict, so that a task whose freeing goes unseen takes no room for good. */
+/* Both are keyed by life_of(). They are LRU maps, so a task whose freeing is missed does not keep its room for
+ * ever. */
 LENS_MAP(lives, MAP_LRU_HASH, u64, struct life, 4096);
 LENS_MAP(ended, MAP_LRU_HASH, u64, u8, 1024);
 LENS_MAP(last_reclaims, MAP_LRU_HASH, u64, u32, 1024); /* by task: whether it was for a cgroup */
 LENS_MAP(send_arguments, MAP_ARRAY, u32, u32, 1);
 
-/* One number for all of a process's threads, through every exec. */
+/* Returns a number that is the same for all of a process's threads, and across its execs. */
 LENS_INLINE u64 life_of(struct task_struct *task)
 {
 	struct task_struct *leader = KREAD(task, group_leader);
@@ -155,7 +156,7 @@ LENS_FUNC int tell_exit(u32 status, u64 key)
 		exit->origin.parent = life->born_in;
 		exit->crashed_in = life->crashed_in;
 		bpf_probe_read_kernel(&exit->ending, sizeof(exit->ending), &life->ending);
-		/* The mark alone is also given to a process that is dying anyway. */
+		/* oom_mm alone proves nothing: it is also set for a process that is dying anyway. */
 		if (life->ending.signal == SIGKILL && life->ending.by_kernel && KREAD(signal, oom_mm))
 			exit->out_of_memory = true;
 	}
@@ -163,7 +164,8 @@ LENS_FUNC int tell_exit(u32 status, u64 key)
 	return 0;
 }
 
-/* Returns whether this exit is news: a process's last threads can all find that none is left. */
+/* Counts an exit, and returns false if it was counted already: several of a process's last threads can each find
+ * that none is left. */
 LENS_FUNC int count_exit(u32 status, u64 key)
 {
 	struct task_struct *task = CURRENT, *leader = KREAD(task, group_leader);
@@ -264,7 +266,8 @@ LENS_HOOK(sched_process_fork, struct task_struct *parent, struct task_struct *ch
 	return 0;
 }
 
-/* The last moment at which a dying process can surely say who it is: at its exit its memory may be gone. */
+/* Notes the span in which a process crashes. This is the last moment at which its identity can surely be read, as
+ * its memory may be gone at its exit. */
 LENS_HOOK(signal_deliver, int signal, struct kernel_siginfo *info, struct k_sigaction *action)
 {
 	struct k_sigaction *action = args->action;

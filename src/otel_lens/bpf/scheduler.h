@@ -1,4 +1,4 @@
-/* What the scheduler itself keeps of the current task: its clocks, its quota and its job. */
+/* Reads what the scheduler knows of the current task: its clocks, its CPU quota and its session. */
 #pragma once
 #include "task.h"
 
@@ -39,7 +39,7 @@ struct quota {
 	u64 throttled_ns; /* of all the quotas above the task, on all CPUs */
 };
 
-/* Of the quotas above the current task, the one that has held back most. */
+/* Finds, among the quotas above the current task, the one that has throttled for longest. */
 LENS_INLINE void read_quota(struct quota *quota)
 {
 	struct task_struct___sched *task = (void *)CURRENT;
@@ -71,7 +71,7 @@ LENS_INLINE void read_quota(struct quota *quota)
 	}
 }
 
-/* Alike for the processes of one session in the same cgroups, such as a build's. */
+/* Returns a number that is the same for the processes of one session in the same cgroups, such as a build's. */
 LENS_INLINE u64 current_job(void)
 {
 	struct task_struct *task = CURRENT;

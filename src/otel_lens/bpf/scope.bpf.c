@@ -1,5 +1,5 @@
-/* Follows processes for all probes: who inherits being watched, when an owner ends, and who maps the
- * files that a probe is waiting for. */
+/* The core, which follows processes for all probes: which children inherit being watched, when an owner ends, and
+ * who maps a file that a probe is waiting for. */
 #include "cgroup_lives.h"
 #include "lens.h"
 #include "mapping.h"
@@ -30,7 +30,7 @@ struct known {
 	u32 pid;
 };
 
-/* Whether a task's process has an entry. */
+/* Looks up a task's process, and returns whether it has an entry. */
 LENS_INLINE bool find(struct task_struct *task, struct known *known)
 {
 	*known = (struct known){lens_state()};
@@ -41,7 +41,7 @@ LENS_INLINE bool find(struct task_struct *task, struct known *known)
 	return known->process;
 }
 
-/* Ends a process's owner. Its next event, if it has one, introduces it afresh. */
+/* Ends a process's owner. Its next event, if it has one, gives it a new one. */
 LENS_INLINE void retire(struct known *known)
 {
 	struct lens_process *process = known->process;
@@ -145,7 +145,8 @@ LENS_HOOK(cgroup_attach_task, struct cgroup *cgroup, const char *path, struct ta
 	return 0;
 }
 
-/* Fires in every mmap() that leaves the address to the kernel, as a loader's first of a library does. */
+/* Fires in every mmap() that lets the kernel choose the address, as the dynamic linker's first mapping of a library
+ * does. */
 LENS_HOOK(vm_unmapped_area, u64 address, struct vm_unmapped_area_info *info)
 {
 	u64 *registers = lens_user_registers(), wanted = 0, name;

@@ -9,19 +9,19 @@
 #define LENS_FILES 16
 #define LENS_COMMANDS 2
 #define LENS_BUCKETS 26
-#define GOLDEN_RATIO 0x9e3779b97f4a7c15ULL /* a product's top bits are a hash */
+#define GOLDEN_RATIO 0x9e3779b97f4a7c15ULL /* multiply by it, and the product's top bits are a hash */
 
 _Static_assert(LENS_PROBE < LENS_PROBES, "bpf/ has too many signals: raise LENS_PROBES, to 64 at most");
 
 enum lens_level { LEVEL_OFF, LEVEL_VERDICTS, LEVEL_TRACED, LEVEL_ALL };
 
-/* What is watched besides the processes that have ROLE_WATCHED. Nothing is until the probes are attached. */
+/* What is watched besides the processes that have ROLE_WATCHED. It is SCOPE_NOTHING until all probes are attached. */
 enum lens_scope { SCOPE_NOTHING, SCOPE_PIDS, SCOPE_CGROUPS, SCOPE_HOST };
 
 enum lens_role {
 	ROLE_NONE,
-	ROLE_WATCHED,  /* inherited */
-	ROLE_AGENT,    /* never watched; inherited */
+	ROLE_WATCHED,  /* its children inherit the role */
+	ROLE_AGENT,    /* never watched, nor are its children */
 	ROLE_LAUNCHER, /* the agent, while it starts the command of `run` */
 	ROLE_LAUNCHED, /* its child, watched from its exec */
 };
@@ -32,7 +32,7 @@ enum lens_drop {
 	DROP_RING_FULL,	     /* a notice did not reach the agent */
 	DROP_SERIES_FULL,    /* an event is in the overflow series, without owner or attributes */
 	DROP_SPANS_FULL,     /* an event is in no span */
-	DROP_SPAN_BUDGET,    /* the same, by the budget */
+	DROP_SPAN_BUDGET,    /* the same, because the span budget is spent */
 	DROP_CONTEXT_UNMAPPED, /* an event has no parent, as its thread's context points at nothing */
 	DROP_NEVER_COMPLETED,  /* the kernel ran no hook as an event ended, so it is in no total */
 };
@@ -46,32 +46,34 @@ _Static_assert(DROP_NEVER_COMPLETED < DROP_REASONS, "raise DROP_REASONS");
 enum lens_variable_slot { VARIABLE_TRACEPARENT, VARIABLE_OTEL_SERVICE_NAME };
 #define LENS_VARIABLES (VARIABLE_OTEL_SERVICE_NAME + 1)
 
-/* An environment variable that we read: its name and `=`, and the bytes that those fill. */
+/* An environment variable to look for: its name and `=`, and a mask of the bytes that those fill. */
 struct lens_variable {
 	u64 text[3], mask[3];
 };
 
-/* The agent maps this. Each tick it flips `epoch`, waits for running programs to end, and takes the old
- * epoch's entries, which nothing writes any more. */
+/* The settings and counters that the agent shares with the probes, by mapping this struct into its memory.
+ *
+ * On each tick it flips `epoch`, waits for running programs to return, and takes the old epoch's entries from the
+ * tables, since nothing writes to those any more. */
 struct lens_state {
 	u32 epoch;
-	u32 written[2];
+	u32 written[2]; /* by epoch: whether the tables have any entry */
 	u32 scope;
 	u32 level;
 	u32 pid_namespace; /* the agent's, or 0 for the initial one */
 	u32 allowance;	   /* spans for each share in this epoch */
 	u16 publishing;	   /* whether any process is known to publish its spans */
 	u16 enclosing;	   /* whether `enclosures` is in use */
-	u32 announcing;	   /* whether `announced_threads` is */
-	u32 owner_changes; /* while this stands still, every process has the owner that it had */
+	u32 announcing;	   /* whether `announced_threads` is in use */
+	u32 owner_changes; /* rises when any process's owner changes, to invalidate cached owners */
 	u64 epoch_began;
 	u64 slow_ns[LENS_PROBES];
 	struct lens_variable variables[LENS_VARIABLES];
-	u64 files[LENS_FILES];	       /* the first 8 bytes of the files whose mapping we want to hear of */
-	u64 commands[LENS_COMMANDS];   /* and of the executables whose command line we want */
-	u32 spent[2][LENS_SHARES];
+	u64 files[LENS_FILES];	       /* the first 8 bytes of the names of files whose mapping is reported */
+	u64 commands[LENS_COMMANDS];   /* the same for executables whose command line is reported */
+	u32 spent[2][LENS_SHARES]; /* spans used, by epoch and share */
 	u64 drops[LENS_PROBES][DROP_REASONS];
-	u8 zeros[320];
+	u8 zeros[320]; /* the value of new map entries, which may be too big for the stack */
 };
 
 struct lens_parent {
@@ -79,7 +81,7 @@ struct lens_parent {
 	u64 span_id;
 };
 
-/* Who caused an event. Take it where the cause runs, and keep it until the event ends. */
+/* Who caused an event. Read it in the task that starts the event, and keep it until the event ends. */
 struct lens_origin {
 	u64 owner;
 	struct lens_parent parent;
@@ -89,7 +91,8 @@ struct lens_origin {
 	u16 inside; /* the mark of the span of ours that encloses it, if any */
 };
 
-/* An owner is a process between execs and moves to another cgroup or, with this bit, a cgroup. */
+/* An owner id stands for a process until it execs or moves to another cgroup. With this bit, it stands for a
+ * cgroup. */
 #define LENS_CGROUP_BIT (1ULL << 63)
 /* A cgroup's id has its hierarchy's number from this bit up, and its directory's inode number beneath. */
 #define LENS_HIERARCHY_SHIFT 48
@@ -104,14 +107,14 @@ struct lens_process {
 	u16 outside; /* found to be in no watched cgroup */
 };
 
-/* The way from a thread pointer to a thread-local variable: `offset` from there or, given a slot, from the
- * block in that slot of the thread's vector. workload/dtv.py explains the rest. */
+/* How to find a thread-local variable. It is at `offset` from the thread pointer or, if `slot_offset` is set, from
+ * the block in that slot of the thread's dynamic thread vector. timeline/dtv.py explains the other fields. */
 struct lens_tls {
 	s64 offset, pointer_offset;
 	u64 minimum, slot_offset;
 };
 
-/* Two tracing libraries in one process each have a variable. */
+/* Where a process's threads keep their current spans. Two tracing libraries in one process each have a variable. */
 struct lens_publisher {
 	struct lens_tls copies[2];
 };
@@ -121,7 +124,7 @@ enum lens_layer { LAYER_CALL, LAYER_FILE, LAYERS };
 
 struct lens_enclosure {
 	u64 start, slow_ns;
-	u32 outliers; /* so far: what is inside each has a mark of its own */
+	u32 outliers; /* slow operations so far; it goes into the mark, so each has its own */
 	u32 mark;     /* 0 between operations */
 };
 
@@ -161,9 +164,11 @@ struct lens_span {
 	u64 count, size, busy_ns, queue_ns, longest_ns;
 };
 
-/* Notices are rare. Each begins with a u32 that says which it is; a probe numbers its own with LENS_EVENT. */
+/* A notice is a rare record that is sent through the ring buffer. Each begins with a u32 that says which kind it
+ * is. These are the core's; a probe numbers its own with LENS_EVENT. */
 enum lens_notice { NOTICE_ARRIVAL, NOTICE_DEPARTURE, NOTICE_MAPPING, NOTICE_COMMAND_LINE };
 
+/* Identifies a new owner, at its first event. */
 struct lens_arrival {
 	u32 notice;
 	u32 pid; /* 0 outside the agent's namespace */
@@ -176,6 +181,7 @@ struct lens_arrival {
 	char variables[LENS_VARIABLES][160];
 };
 
+/* Says that an owner has ended. */
 struct lens_departure {
 	u32 notice;
 	u32 pid;
@@ -188,7 +194,7 @@ struct lens_mapping {
 	u64 file; /* as in `files` */
 };
 
-/* Follows the arrival of one of `commands`. */
+/* Sent after the arrival of a process whose executable is in `commands`. */
 struct lens_command_line {
 	u32 notice;
 	u32 size;
@@ -227,12 +233,12 @@ LENS_INLINE void lens_drop(struct lens_state *lens, enum lens_drop reason)
 #define LENS_KEEP(lens, map, key, value) \
 	(bpf_map_update_elem(MAP(map), key, value, MAP_REPLACE) ? lens_drop(lens, DROP_PENDING_FULL) : (void)0)
 
-/* For a key that is seldom there: a deletion takes a lock even then, and a lookup does not. */
+/* Deletes a key that is seldom there. A deletion takes a lock even then, and a lookup does not. */
 #define LENS_DISCARD(map, key) (bpf_map_lookup_elem(MAP(map), key) ? bpf_map_delete_elem(MAP(map), key) : 0)
 
 enum { RING_QUIETLY = 1, RING_AND_WAKE = 2 };
 
-/* Notices wait for the next tick unless the ring is filling up. */
+/* Returns the flags for sending a notice: it waits for the next tick unless the ring is filling up. */
 LENS_INLINE u64 lens_ring_flags(void)
 {
 	return bpf_ringbuf_query(MAP(notices), 0) > LENS_RING_BYTES / 4 ? RING_AND_WAKE : RING_QUIETLY;

@@ -1,4 +1,4 @@
-/* The kernel's half of the time budget: each thread's waits, summed by application span.
+/* Each thread's waits, summed by application span. The time budget fills these tables, and GPU probes add to them.
  *
  * A GPU probe includes this after lens.h, and brackets each copy or sync that it times:
  *

@@ -1,5 +1,5 @@
-/* What the probes on sched_switch read of the thread that is leaving its CPU. The first to ask for its span
- * reads that for the others. */
+/* Reads the state and the current span of the thread that is leaving its CPU, for the probes on sched_switch. The
+ * first probe to ask for the span reads it, and the others reuse that. */
 #pragma once
 #include "parent.h"
 

@@ -12,7 +12,7 @@
 #define SYSCALL(x86_64, aarch64) aarch64
 #endif
 
-/* They lie at the top of its kernel stack. */
+/* Returns the current task's saved user registers, which lie at the top of its kernel stack. */
 LENS_INLINE u64 *lens_user_registers(void)
 {
 	struct task_struct *task = CURRENT;
@@ -24,7 +24,7 @@ LENS_INLINE u64 *lens_user_registers(void)
 	return KREAD(task, stack) + KERNEL_STACK_TOP - KERNEL_SIZE(struct pt_regs);
 }
 
-/* Negative outside a system call, as in a page fault. */
+/* Returns the system call's number. It is negative outside a system call, as in a page fault. */
 LENS_INLINE s32 lens_syscall_number(u64 *registers)
 {
 	s32 number;
@@ -41,7 +41,7 @@ LENS_INLINE u64 lens_syscall_arg(u64 *registers, int n)
 	return argument;
 }
 
-/* The current task's open file of that number, or NULL. */
+/* Returns the current task's open file with that descriptor, or NULL. */
 LENS_INLINE struct file *lens_open_file(u32 fd)
 {
 	struct task_struct *task = CURRENT;

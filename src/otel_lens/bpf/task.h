@@ -70,8 +70,9 @@ struct lens_cgroup_link {
 
 #define CURRENT ((struct task_struct *)bpf_get_current_task())
 
-/* A field of the current task, in this flavour of task_struct. From Linux 5.15 it is a plain load, which costs a
- * tenth of a KREAD. The helper that we ask about is younger than the one that we call. */
+/* Reads a field of the current task through a CO-RE flavour of task_struct. From Linux 5.15 it is a plain load,
+ * which costs a tenth of a KREAD. The test is for bpf_task_pt_regs(), which is newer than the helper that is
+ * called, so it implies that one. */
 #ifdef LENS_BCC
 #define CURRENT_AS(flavour, field) KREAD((struct flavour *)CURRENT, field)
 #else

@@ -2,9 +2,9 @@
 #pragma once
 #include "parent.h"
 
-/* From Linux 6.13 a program with much stack gets a private one for each CPU. Uprobes can be preempted, so two
- * threads would overwrite each other's. Disabling preemption is no way out: 6.13 and 6.14 then refuse calls
- * to LENS_FUNCs. But a program that has a tail call keeps the task's stack, so each makes one, to nothing. */
+/* From Linux 6.13 a program that uses much stack gets a private stack for each CPU. Uprobes can be preempted, so
+ * two threads could overwrite each other's. Disabling preemption does not help, as 6.13 and 6.14 then refuse calls
+ * to LENS_FUNCs. But a program with a tail call keeps the task's stack, so each makes one, into an empty table. */
 #ifdef LENS_BCC
 #define KEEP_TASK_STACK(ctx) bpf_tail_call_((u64)MAP(no_programs), ctx, 0)
 #else

@@ -1,9 +1,9 @@
-/* io_uring's requests, from submission to completion, alike on every kernel from 5.14 and 5.10.162.
+/* Follows io_uring requests from submission to completion, in the same way on every kernel from 5.14 and 5.10.162.
  *
- * Whoever includes this gets the hooks, and defines the two functions that they call. A kernel has only one
- * of io_uring_submit_sqe and io_uring_submit_req, and may lack io_uring_req_failed and io_uring_cqe_overflow,
- * so each of those is an optional group of its own. Read these structs in LENS_INLINEs only: a LENS_FUNC is
- * verified even on a kernel that lacks them. */
+ * A probe that includes this gets the hooks, and must define uring_submitted() and uring_completed(). A kernel has
+ * only one of io_uring_submit_sqe and io_uring_submit_req, and may lack io_uring_req_failed and
+ * io_uring_cqe_overflow, so each of those must be an optional group of its own. Read these structs in LENS_INLINEs
+ * only: a LENS_FUNC is verified even on a kernel that lacks them. */
 #pragma once
 #include "loader.h"
 
@@ -39,13 +39,14 @@ struct uring_completion {
 	u32 flags;
 };
 
-/* In the submitting thread. That is a thread of the ring's process with SQPOLL too. */
+/* Called in the submitting thread, which belongs to the ring's process even with SQPOLL. */
 LENS_INLINE void uring_submitted(struct io_kiocb *request, u8 opcode);
-/* In any context. The request is not yet freed. */
+/* Called in any context, before the request is freed. */
 LENS_INLINE void uring_completed(struct uring_completion *completion);
 
-/* Not every completion names its request, so requests are kept by what all do name: ring and user_data. Those
- * in flight with the same two take further slots: their address or, where no completion names it, a number. */
+/* Not every completion names its request, so requests are keyed by what all of them name: the ring and the
+ * user_data. Requests in flight that share both are told apart by `slot`, which is their address or, on kernels
+ * whose completions never name it, a small number. */
 struct uring_key {
 	u64 ring, user_data, slot;
 };
@@ -59,8 +60,8 @@ LENS_INLINE u64 uring_user_data(struct io_kiocb *request)
 	return KERNEL_HAS(request, user_data) ? KREAD(request, user_data) : KREAD(request, cqe.user_data);
 }
 
-/* Keeps a value, whose first u64 is the request's address, in a hash map by uring_key. False if it is full.
- * Never keep a request with URING_SKIP_SUCCESS: nothing would remove it. */
+/* Stores a value in a hash map keyed by uring_key, and returns false if the map is full. The value's first u64 must
+ * be the request's address. Never keep a request with URING_SKIP_SUCCESS: nothing would remove it. */
 LENS_INLINE bool uring_keep(void *map, struct io_kiocb *request, void *value)
 {
 	enum { TAKEN = -17 };
@@ -86,7 +87,8 @@ LENS_INLINE bool uring_keep(void *map, struct io_kiocb *request, void *value)
 	return !error;
 }
 
-/* The value that was kept, or NULL. Delete it by `key` unless the completion has URING_MORE. */
+/* Returns the value that was kept for a completion, or NULL, and sets `key`. Delete it by that key unless the
+ * completion has URING_MORE. */
 LENS_INLINE void *uring_find(void *map, struct uring_completion *completion, struct uring_key *key)
 {
 	u64 *kept, *last;
@@ -132,7 +134,7 @@ LENS_INLINE int uring_complete(u64 ring, u64 request, u64 user_data, s32 result,
 	return 0;
 }
 
-/* What has no request and is no part of a multishot one is a message from another ring. */
+/* Ignores a completion that has no request and is no part of a multishot one: it is a message from another ring. */
 LENS_INLINE int uring_complete_named(u64 ring, u64 request, u64 user_data, s32 result, u32 flags)
 {
 	if (!request && !(flags & URING_MORE))
@@ -168,7 +170,7 @@ LENS_INLINE int uring_submit(struct io_kiocb *request)
 	return 0;
 }
 
-/* A request that is refused as malformed. The kernel forgets an opcode that it does not know. */
+/* Counts a malformed request as submitted. Its opcode comes from its entry, as the kernel discards an unknown one. */
 LENS_INLINE int uring_refuse(void *entry, struct io_kiocb *request)
 {
 	u8 opcode;

@@ -24,7 +24,7 @@ LENS_FUNC int note_turn(u64 owner)
 	return 0;
 }
 
-/* Which noted turn covers an instant picked at random from a wait, as far back as the notes go. */
+/* Picks an instant of a wait at random, as far back as the history goes, and returns the turn that covers it. */
 LENS_FUNC u64 pick_turn(u64 start, u64 end)
 {
 	struct history *history = ONLY(cpu_history);
@@ -94,8 +94,8 @@ LENS_FUNC int record_span(u64 start, u64 end, u64 turn, u64 throttled)
 	return 0;
 }
 
-/* Takes one turn as a sample of all that the thread has waited since the last. Returns whether a quota
- * caused most of that. */
+/* Blames the picked turn for all that the thread has waited since its last sample, less what a quota caused.
+ * Returns whether a quota caused most of it. */
 LENS_FUNC u64 explain(u64 picked, u32 round)
 {
 	u64 unexplained, held;

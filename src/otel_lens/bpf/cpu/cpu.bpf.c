@@ -1,11 +1,13 @@
-/* Run-queue wait and CPU time. The scheduler keeps both for each thread, so wake-ups need no hook: as a thread
- * leaves its CPU, what its clocks have gained is the wait before this turn, and the turn. */
+/* Run-queue wait and CPU time. A turn is one stretch of a thread running on a CPU.
+ *
+ * The scheduler keeps both times for each thread, so wake-ups need no hook. When a thread leaves its CPU, what its
+ * two clocks have gained is the wait before this turn, and the turn itself. */
 #include "cpu/causes.h"
 #include "switch.h"
 
 #define PF_EXITING 0x4
 #define MS 1000000ULL
-/* Samples are taken where a clock passes a multiple of a power of two, so their chance grows with time. */
+/* Whether a clock has passed a multiple of 2^bits. Sampling then makes the chance of a sample grow with time. */
 #define PASSES(before, after, bits) (((before) ^ (after)) >> (bits))
 #define TURN_BITS 19 /* who runs: every 0.5 ms of a CPU's time */
 #define WAIT_BITS 23 /* why it waits: every 8 ms of a thread's wait */
@@ -52,7 +54,7 @@ LENS_FUNC int follow(u32 pid)
 	return 0;
 }
 
-/* The current thread's entry, if it is watched. */
+/* Returns the current thread's entry, or NULL if it is not watched. */
 LENS_INLINE struct thread *watched_thread(struct lens_state *lens)
 {
 	u32 owner_changes = lens->owner_changes, pid;
@@ -147,8 +149,8 @@ LENS_INLINE void account(struct lens_state *lens, struct thread *thread, u64 beg
 			if (usage->sums.ran >= URGENT_RUN_NS)
 				control->urgent = true;
 		}
-		/* The call that a thread is stopped in stands for its turn. One that it sleeps in does not, unless
-		 * the turn had room for little else. */
+		/* Blame the turn's system time on the call in which the thread was preempted. A call in which it
+		 * went to sleep says little about the turn, unless the turn was too brief for much else. */
 		if (now.system != last->system && (preempted || !state || now.ran - last->ran < BRIEF_TURN_NS))
 			blame_syscall(thread->origin.owner, round, now.system - last->system);
 	}
@@ -183,8 +185,8 @@ LENS_HOOK(sched_switch, bool preempted, struct task_struct *previous, struct tas
 	return PASSES(began, now, TURN_BITS) ? note_turn(owner) : 0;
 }
 
-/* A process that joins a watched cgroup may next leave its CPU as it dies, so its clocks are noted now. The entry
- * has no owner: at that switch `follow` gives it one, or takes it away. */
+/* A process that joins a watched cgroup may not leave its CPU again until it dies, so its clocks are noted now. The
+ * entry has no owner yet: at the next switch follow() gives it one, or removes it. */
 LENS_HOOK(cgroup_attach_task, struct cgroup *cgroup, const char *path, struct task_struct *task, bool whole_process)
 {
 	struct task_struct___sched *moved = (void *)args->task;
@@ -203,7 +205,8 @@ LENS_HOOK(cgroup_attach_task, struct cgroup *cgroup, const char *path, struct ta
 	return 0;
 }
 
-/* A short process may first leave its CPU as it dies, when its executable and environment are gone. */
+/* Gives a process its owner at exec. A short one may not leave its CPU until it dies, when its executable and
+ * environment are gone. */
 LENS_HOOK(sched_process_exec, struct task_struct *task, int old_pid, struct linux_binprm *binary)
 {
 	struct lens_state *lens = lens_state();

@@ -17,7 +17,8 @@ LENS_EXPORT(enum, cpu_reason);
 LENS_EXPORT(struct, cpu_wait);
 LENS_EXPORT(struct, cpu_name);
 
-/* The agent begins a new round to take the last one's sums: each tick if they are `urgent`, else seldom. */
+/* The agent starts a new round in order to take the last round's sums. It does so at the next tick if `urgent` is
+ * set, and otherwise only every few seconds. */
 struct cpu_control {
 	u64 attached;
 	u32 round, urgent;

@@ -76,7 +76,8 @@ struct task_struct___cuda { struct sched_entity___cuda se; };
 KERNEL_TYPES_END
 #endif
 
-/* It moves only at ticks and switches, so it is right over many calls and not for one. */
+/* Returns the thread's CPU time. It advances only at timer ticks and switches, so it is right over many calls but
+ * not for one. */
 LENS_INLINE u64 cpu_ns(void)
 {
 	return CURRENT_AS(task_struct___cuda, se.sum_exec_runtime);
@@ -128,7 +129,8 @@ LENS_FUNC int enter_budget(u32 pid, u32 tid)
 	}
 CUDA_CALLS(ENTRY)
 
-/* As long as the thread's timed launches, but never back past its last one. */
+/* Estimates how long an untimed launch takes: the mean of the thread's timed launches, but never reaching back past
+ * the end of its last one. */
 LENS_INLINE u64 estimate(struct lens_state *lens, struct cuda_state *state, u64 now)
 {
 	struct cuda_launcher *thread = launcher(lens);
@@ -144,6 +146,7 @@ LENS_INLINE u64 estimate(struct lens_state *lens, struct cuda_state *state, u64 
 	return ns;
 }
 
+/* Updates the estimates of a launch's duration from one that was timed. */
 LENS_FUNC int learn(u64 start, u64 end)
 {
 	struct lens_state *lens = lens_state();
@@ -170,8 +173,8 @@ LENS_FUNC int learn(u64 start, u64 end)
 	return 0;
 }
 
-/* A model launches hundreds of kernels. In each tick and parent span the first few keep their handles, and the
- * rest get 0, so that they fold into one span. */
+/* Returns the kernel handle to put in a launch's span. A model launches hundreds of kernels, so in each tick and
+ * parent span only the first few keep their handles. The rest get 0, and are folded into one span. */
 LENS_FUNC u64 named_kernel(u64 kernel, u64 parent)
 {
 	struct lens_state *lens = lens_state();
@@ -219,7 +222,8 @@ LENS_INLINE int count_launch(u64 function, u64 kernel, u64 stream)
 	return 0;
 }
 
-/* In a frame of its own, as beside count_launch()'s it would pass Linux 5.10's limit on the stack. */
+/* Opens a launch that will be timed. It needs its own stack frame: added to count_launch()'s, it would pass Linux
+ * 5.10's limit. */
 LENS_FUNC int time_launch(u64 stack, u64 function, u64 kernel, u64 stream)
 {
 	struct gpu_call call = {.function = function, .handle = kernel, .stream = stream, .cpu_ns = cpu_ns()};
@@ -244,7 +248,8 @@ LENS_INLINE int launch(u64 *ctx, u16 function, u64 kernel, u64 stream)
 	LENS_UPROBE(name) { return launch(ctx, FUNCTION_##name, kernel, stream); }
 CUDA_LAUNCHES(LAUNCH)
 
-/* A copy leaves its host pages resident, and the CPU can never read the GPU's addresses. */
+/* Returns whether an address is the host's or the GPU's, by trying to read it. A copy leaves its host pages
+ * resident, and the CPU can never read the GPU's addresses. */
 LENS_FUNC u64 end_at(u64 address)
 {
 	u8 byte;
@@ -252,7 +257,8 @@ LENS_FUNC u64 end_at(u64 address)
 	return bpf_probe_read_user(&byte, 1, (void *)address) ? FROM_DEVICE : FROM_HOST;
 }
 
-/* Thousands may come at once, and must leave room for other notices. */
+/* Sends a kernel's name to the agent. Thousands may come at once, so a quarter of the ring is left for other
+ * notices. */
 LENS_FUNC int report_name(u64 owner, u64 handle, u64 name, u64 same_as)
 {
 	struct cuda_state *state = cuda();
@@ -339,7 +345,7 @@ LENS_URETPROBE(launch_returned)
 	return finish(STACK_POINTER, FUNCTION_RESULT, true, true);
 }
 
-/* Where return probes are unsafe, this follows each entry's program. */
+/* Where return probes are unsafe, this runs after each entry program and ends the call at once, untimed. */
 LENS_UPROBE(call_entered)
 {
 	return finish(CALLER_STACK, 0, false, false);

@@ -1,5 +1,5 @@
-/* The driver's functions, and where each has what we want. The agent adds their _ptsz and _ptds twins.
- * Where a name has `_v2` and no bare form is listed, that is the obsolete 32-bit interface. */
+/* The driver's functions, and which of their arguments to read. The agent also probes their _ptsz and _ptds
+ * variants. Where only a `_v2` name is listed, the bare name is the obsolete 32-bit interface. */
 #pragma once
 #include "cuda/gpu_call.h"
 
@@ -18,7 +18,8 @@ enum cuda_end { FROM_HOST = 1, FROM_DEVICE = 2, TO_HOST = 4, TO_DEVICE = 8 };
 #define NO_STREAM .stream = STREAM_NONE
 #define AT(n, offset) lens_user_word(ARG(n) + (offset))
 
-/* A struct gives each end's memory type (1 host, 2 device, 3 array, 4 unified), and 16 bytes on its address. */
+/* The structs of 2D and 3D copies give each end's memory type (1 host, 2 device, 3 array, 4 unified), and its
+ * address 16 bytes after that. */
 LENS_INLINE u32 end_of_type(u32 type)
 {
 	return type == 1 ? FROM_HOST : type == 4 ? 0 : FROM_DEVICE;
@@ -33,7 +34,8 @@ LENS_INLINE u32 end_of_type(u32 type)
 #define BATCH_STEPS LENS_LOOP(256, 1)
 #define OPERATION_3D 112
 
-/* The bytes of some entries of a batch: each is a size, or a 3D operation with its extent at +80. */
+/* Returns the bytes in up to BATCH_STEP entries of a batch. An entry is a size, or a 3D operation with its extent
+ * at offset 80. */
 LENS_FUNC u64 batch_step(u64 entry, u64 left, u64 stride)
 {
 	u64 size = 0, extent[3];
@@ -64,13 +66,14 @@ LENS_INLINE u64 batch_size(u64 entries, u64 count, u64 stride)
 	return size;
 }
 
-/* A batch goes the way of its first entry. An array's handle is host memory, so operands say their type. */
+/* A batch's direction is that of its first entry. An array's handle is in host memory, so a 3D batch's operands are
+ * judged by their type and not by their address. */
 #define BATCH .to = AT(1, 0), .from = AT(2, 0), .size = batch_size(ARG(3), ARG(4), 8)
 #define BATCH_3D(n, count)                                                                              \
 	.direction = ((u32)AT(n, 0) == 2 ? FROM_DEVICE : 0) | ((u32)AT(n, 40) == 2 ? TO_DEVICE : 0), \
 	.from = AT(n, 8), .to = AT(n, 48), .size = batch_size(ARG(n), count, OPERATION_3D)
 
-/* Each with its kernel and its stream. */
+/* The functions that launch, each with its kernel and its stream. */
 #define CUDA_LAUNCHES(X)                             \
 	X(cuLaunchKernel, ARG(1), ARG(9))            \
 	X(cuLaunchCooperativeKernel, ARG(1), ARG(9)) \

@@ -1,7 +1,7 @@
-/* A call into a GPU library, kept from its entry to its return. The agent reads those that stay open.
+/* A call into a GPU library, kept from its entry to its return. The agent reads those that are still open.
  *
- * Linux 5.10 cannot tell a program which function it is on, so each function has its own. These only note
- * their arguments. Finding the owner is much more code, and one program does it for all, at the return. */
+ * Linux 5.10 cannot tell a program which function it is attached to, so each function has its own entry program,
+ * which only notes the arguments. Finding the owner takes much more code, so one return program does that for all. */
 #pragma once
 #include "lens.h"
 #include "uprobe.h"
@@ -21,13 +21,15 @@ struct gpu_call {
 
 LENS_MAP(gpu_calls, MAP_HASH, u64, struct gpu_call, 4096);
 
-/* NCCL calls CUDA, so a thread may be in one call of each probe. A task's address leaves room for that. */
+/* Returns the current thread's key. NCCL calls CUDA, so a thread may be in one call of each probe. A task's address
+ * is aligned, which leaves its low bits free for the probe's number. */
 LENS_INLINE u64 gpu_call_key(void)
 {
 	return bpf_get_current_task() | LENS_PROBE;
 }
 
-/* If the library calls one of its own exported functions, the inner call takes the outer one's place. */
+/* Notes that the current thread has entered a call, and returns false if it is not watched or there is no room. If
+ * the library calls one of its own exported functions, the inner call replaces the outer one. */
 LENS_INLINE bool gpu_call_open(u64 stack, struct gpu_call *call)
 {
 	struct lens_state *lens = lens_state();
@@ -49,7 +51,7 @@ LENS_INLINE bool gpu_call_open(u64 stack, struct gpu_call *call)
 	return false;
 }
 
-/* The thread's open call, if it is the one whose caller has that stack pointer. */
+/* Returns the thread's open call if its caller has this stack pointer, else NULL. */
 LENS_INLINE struct gpu_call *gpu_call_at(u64 stack)
 {
 	u64 key = gpu_call_key();

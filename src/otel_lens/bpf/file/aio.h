@@ -3,7 +3,8 @@
 #include "file/thread.h"
 
 #define AIO_BATCH 1024
-/* The two bounds stay apart, as an older verifier needs the constant one. */
+/* Loops over a batch. OPAQUE keeps the compiler from merging the two bounds, as an older verifier needs the
+ * constant one. */
 #define FOR_BATCH(i, count) \
 	NO_UNROLL \
 	for (int i = 0; i < AIO_BATCH && ({ OPAQUE(count); i < count; }); i++)

@@ -6,7 +6,8 @@
 enum file_events { EVENT_CALL = LENS_EVENT(0) };
 enum file_operation { FILE_READ, FILE_WRITE, FILE_FSYNC, FILE_OPEN, FILE_CREATE, FILE_MKDIR, FILE_UNLINK, FILE_RMDIR };
 
-/* Mounts and paths are keys in file_paths. Only the paths that a verdict may name tell totals apart. */
+/* `mount` and `path` are keys in file_paths. `path` is set only if a verdict may name it, since it splits the
+ * totals. Other paths go in the note. */
 struct file_detail {
 	u64 mount, path;
 	u8 operation;
@@ -37,7 +38,7 @@ struct file_call {
 	u32 operation, for_verdict;
 };
 
-/* 0 for what is no file: a pipe, a socket, a terminal or another character device. */
+/* Returns a file's vfsmount, or 0 for a pipe, a socket, a terminal or another character device. */
 LENS_INLINE u64 vfsmount_of(u64 address)
 {
 	enum { FOLDER = 4, BLOCK_DEVICE = 6, REGULAR = 8 };
@@ -88,7 +89,7 @@ LENS_INLINE bool is_slow(struct lens_state *lens, struct file_call *call)
 	return call->end - call->start > lens->slow_ns[LENS_PROBE];
 }
 
-/* Ends a call. Only a slow or failed one costs a walk of its paths. */
+/* Looks up a finished call's paths. That is costly, so it is done only for a slow or failed call. */
 LENS_INLINE void end_call(struct lens_state *lens, struct file_call *call, s64 result)
 {
 	if (result >= 0 && !is_slow(lens, call))

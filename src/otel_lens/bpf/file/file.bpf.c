@@ -1,4 +1,4 @@
-/* Operations on files: those through io_uring. System calls are in file_functions.bpf.c or file_syscalls.bpf.c. */
+/* File operations that go through io_uring. System calls are in file_functions.bpf.c or file_syscalls.bpf.c. */
 #include "file/thread.h"
 #include "uring_requests.h"
 
@@ -7,7 +7,7 @@ enum {
 	UNLINKAT = 36, MKDIRAT, READV_FIXED = 60, WRITEV_FIXED
 };
 
-/* What a request begins with, by its opcode. The kernel's io_open, io_mkdir and io_unlink agree this far. */
+/* The first fields of a request that takes a path. The kernel's io_open, io_mkdir and io_unlink agree this far. */
 struct named_request {
 	u64 file;
 	s32 folder_fd;
@@ -22,7 +22,7 @@ KERNEL_TYPES_END
 
 LENS_MAP(file_requests, MAP_LRU_HASH, struct uring_key, struct file_call, 8192);
 
-/* The kernel frees the text before the request completes. */
+/* Reads a request's path at submission, because the kernel frees it before the request completes. */
 LENS_INLINE void take_name(struct file_call *call, u8 opcode)
 {
 	struct named_request named;
@@ -88,7 +88,8 @@ LENS_FUNC int record_request(u64 ring, u64 user_data, u64 slot, s32 result, int 
 	return 0;
 }
 
-/* An open ends in a thread of its process. One into a registered slot has no descriptor to look at. */
+/* Returns whether an open gave a descriptor that the current thread can look up. It must end in a thread of its
+ * process, and an open into a registered slot gives none. */
 LENS_INLINE bool gave_descriptor(struct file_call *call, s32 result)
 {
 	struct named_request *named = (void *)call->request;

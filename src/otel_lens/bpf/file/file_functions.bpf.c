@@ -1,4 +1,4 @@
-/* The `file` probe's function hooks. probes/file/functions.py says which functions each is attached to. */
+/* The `file` probe's function hooks. signals/file/functions.py says which functions each is attached to. */
 #include "file/syscalls.h"
 
 KERNEL_TYPES_BEGIN
@@ -21,7 +21,7 @@ FILE_HOOK(file_writes)
 }
 FILE_HOOK(file_returns) { return end_syscall(FUNCTION_RESULT); }
 
-/* These functions' arguments vary by release, and the system call's do not. */
+/* Reads the system call's arguments, because those of the hooked functions vary by release. */
 FILE_HOOK(file_calls)
 {
 	u64 *registers = lens_user_registers();
@@ -31,7 +31,8 @@ FILE_HOOK(file_calls)
 	return begin_syscall(registers, lens_syscall_number(registers));
 }
 
-/* A lookup ends. One that found a name's folder has handed its mount on, to mnt_want_write(). */
+/* Notes the mount that a path lookup reached. A lookup of a name's folder has passed its mount on by now, so
+ * file_changes sees that one, in mnt_want_write(). */
 FILE_HOOK(file_walked)
 {
 	struct file_thread *thread = current_thread();
@@ -44,7 +45,8 @@ FILE_HOOK(file_walked)
 	return 0;
 }
 
-/* The first is the workload's mount; a stacked filesystem goes on to those beneath. */
+/* Notes the first mount that a call asks to write to, which is the workload's. A stacked filesystem then asks for
+ * those beneath it. */
 FILE_HOOK(file_changes)
 {
 	struct file_thread *thread = current_thread();

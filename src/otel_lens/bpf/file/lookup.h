@@ -1,5 +1,5 @@
-/* The mount that a path leads to, from its text and the tree of mounts. It serves where no hook sees the
- * kernel's own lookup. It follows no symbolic link, and `..` only at the start. */
+/* Works out which mount a path leads to, from its text and the tree of mounts, for when no hook sees the kernel's
+ * own lookup. It follows no symbolic link, and follows `..` only at the start of the path. */
 #pragma once
 #include "file/paths.h"
 
@@ -8,7 +8,7 @@
 #define MOUNTS_IN_A_MOUNT 512
 #define MOUNTS_CROSSED 8
 
-/* Past any `/` and `./`, or 0 at the end of the text. */
+/* Skips any `/` and `./`, and returns the address of the next name, or 0 at the end of the text. */
 LENS_FUNC u64 next_name(u64 text)
 {
 	NO_UNROLL
@@ -25,7 +25,7 @@ LENS_FUNC u64 next_name(u64 text)
 	return text;
 }
 
-/* The hash of the name that a text begins with, above its length. */
+/* Returns the hash of a text's first name, with that name's length in the low 8 bits. */
 LENS_FUNC u64 hash_name(u64 text)
 {
 	u8 name[NAME_BYTES] = {};
@@ -38,7 +38,7 @@ LENS_FUNC u64 hash_name(u64 text)
 	return hash << 8 | length;
 }
 
-/* A bit for the length of each of a text's names, which rules out most mount points cheaply. */
+/* Returns a mask with a bit for the length of each name in a text. It rules out most mount points cheaply. */
 LENS_FUNC u64 name_lengths(u64 text)
 {
 	u64 lengths = 0;
@@ -53,7 +53,8 @@ LENS_FUNC u64 name_lengths(u64 text)
 	return lengths;
 }
 
-/* The hash of the names from `base` down to a dentry, above their number; -1 if it is not beneath. */
+/* Returns the hash of the names from `base` down to a dentry, with their number in the low 8 bits, or -1 if the
+ * dentry is not beneath `base`. */
 LENS_FUNC s64 hash_descent(u64 base, u64 address)
 {
 	dentry_t *dentry = (void *)address;
@@ -74,7 +75,7 @@ LENS_FUNC s64 hash_descent(u64 base, u64 address)
 	return -1;
 }
 
-/* What is left of a text that leads from `base` through a mount point, or -1. */
+/* If a text leads from `base` through a mount point, returns the address of its remainder. Otherwise returns -1. */
 LENS_FUNC u64 text_after(u64 mount_point, u64 base, u64 text, u64 lengths)
 {
 	u64 length = KREAD((dentry_t *)mount_point, d_name.hash_len) >> 32, hash = 0;
@@ -96,7 +97,7 @@ LENS_FUNC u64 text_after(u64 mount_point, u64 base, u64 text, u64 lengths)
 	return -1;
 }
 
-/* The first of a mount's children that a text leads into, or 0. */
+/* Returns the first of a mount's child mounts that a text leads into, or 0. */
 LENS_FUNC u64 first_crossing(u64 address, u64 base, u64 text)
 {
 	struct list_head *head = &((struct mount *)address)->mnt_mounts, *item = KREAD(head, next);
@@ -116,7 +117,7 @@ LENS_FUNC u64 first_crossing(u64 address, u64 base, u64 text)
 	return found;
 }
 
-/* The kernel's struct path where the current task begins to look a text up. */
+/* Returns the address of the kernel's struct path from which the current task would look a text up. */
 LENS_FUNC u64 lookup_base(int folder_fd, u64 text)
 {
 	enum { AT_FDCWD = -100 };
@@ -129,7 +130,8 @@ LENS_FUNC u64 lookup_base(int folder_fd, u64 text)
 	return folder ? (u64)&folder->f_path : (u64)&fs->pwd;
 }
 
-/* With `of_folder`, the mount of the folder that holds the last name, which is where names are changed. */
+/* Returns the vfsmount that a text leads to from `base`. With `of_folder`, returns that of the folder that holds
+ * the last name, which is where names are created and removed. */
 LENS_FUNC u64 look_up_mount(u64 base, u64 text, int of_folder)
 {
 	enum { DOT_DOT = ('.' * 257 + '.') << 8 | 2 };

@@ -45,7 +45,8 @@ struct file_path {
 };
 LENS_EXPORT(struct, file_path);
 
-/* New paths are rationed, or a flood of them would fill every probe's totals. Each use has its own ration. */
+/* New paths are rate-limited, or a flood of them would fill the totals that all probes share. Each use has its own
+ * limit. */
 enum path_use { FOR_SPAN, FOR_VERDICT, FOR_REQUEST, PATH_USES };
 
 struct path_ration {
@@ -66,7 +67,7 @@ LENS_INLINE struct fs_struct *fs_of(u64 task)
 	return KREAD((struct task_struct___file *)task, fs);
 }
 
-/* An application's pointer, made harmless: read_text() takes those with the top bit for the kernel's own. */
+/* Returns an application's pointer, or 0 if it has the top bit set: read_text() would take that for kernel memory. */
 LENS_INLINE u64 user_pointer(u64 address)
 {
 	return (s64)address < 0 ? 0 : address;
@@ -79,7 +80,8 @@ LENS_INLINE long read_text(void *to, u32 size, u64 address)
 	return bpf_probe_read_user_str(to, size, (void *)address);
 }
 
-/* Adds a piece of a text to the path of that key, if any. Returns its hash, odd if the text goes on. */
+/* Appends one chunk of a text to the path with this key, if there is one. Returns the chunk's hash, which is odd if
+ * the text goes on. */
 LENS_FUNC u64 take_chunk(u64 address, u64 key)
 {
 	struct file_path *path = bpf_map_lookup_elem(MAP(file_paths), &key);
@@ -98,7 +100,7 @@ LENS_FUNC u64 take_chunk(u64 address, u64 key)
 	return hash << 1 | lens_equal(size, CHUNK);
 }
 
-/* The same for a whole text. */
+/* Like take_chunk(), for a whole text. */
 LENS_INLINE u64 take_text(u64 address, u64 key)
 {
 	u64 hash = 0, chunk = 1;
@@ -111,7 +113,7 @@ LENS_INLINE u64 take_text(u64 address, u64 key)
 	return hash << 1 | (chunk & 1);
 }
 
-/* Returns whether there was room. */
+/* Appends a name to the path with this key. Returns whether there was room. */
 LENS_FUNC int add_name(u64 key, u64 address)
 {
 	struct file_path *path = bpf_map_lookup_elem(MAP(file_paths), &key);
@@ -163,7 +165,7 @@ LENS_FUNC int add_ancestors(u64 key, u64 vfsmount, u64 address, u64 task)
 	return 0;
 }
 
-/* Tells a dentry from the next one at its address, without reading a name. */
+/* Returns a hash that tells a dentry from a later one at the same address, without reading its name. */
 LENS_INLINE u64 fingerprint(u64 hash, dentry_t *dentry)
 {
 	dentry_t *parent = KREAD(dentry, d_parent);
@@ -171,7 +173,7 @@ LENS_INLINE u64 fingerprint(u64 hash, dentry_t *dentry)
 	return mix(mix(mix(hash, (u64)dentry), KREAD(dentry, d_name.hash_len)), KREAD(parent, d_name.hash_len));
 }
 
-/* The key of a mount point, or 0 for the kernel's internal mounts, such as that of memfd_create(). */
+/* Stores a mount point's path and returns its key, or 0 for the kernel's internal mounts, such as memfd_create()'s. */
 LENS_FUNC u64 name_mount(u64 address, u64 task)
 {
 	enum { MNT_INTERNAL = 0x4000 };
@@ -208,7 +210,8 @@ LENS_INLINE bool is_absolute(u64 text)
 	return head[0] == '/';
 }
 
-/* The key of the path that is `text`, if there is one, from the kernel's struct path at `base`. */
+/* Stores a path and returns its key. The path is the kernel's struct path at `base`, followed by `text` if that is
+ * given. */
 LENS_FUNC u64 name_path(u64 base, u64 text, u64 task, u32 use)
 {
 	struct path_ration *ration = bpf_map_lookup_elem(MAP(file_rations), &use);
@@ -216,7 +219,7 @@ LENS_FUNC u64 name_path(u64 base, u64 text, u64 task, u32 use)
 	struct fs_struct *fs = fs_of(task);
 	u64 second = bpf_ktime_get_boot_ns() / 1000000000, vfsmount = (u64)KREAD(from, mnt);
 	dentry_t *dentry = KREAD(from, dentry);
-	/* A key lasts some seconds, as a folder above may be renamed. */
+	/* The key changes every 8 seconds, since a folder above may have been renamed. */
 	u64 key = fingerprint(mix(mix(second / 8, vfsmount), (u64)KREAD(fs, root.dentry)), dentry);
 
 	if (text)

@@ -4,8 +4,8 @@
 
 enum thread_state { IDLE, IN_CALL, IN_AIO_SUBMIT, IN_AIO_REAP };
 
-/* The mount that a thread last read or wrote, which spares the next call its naming. It lasts until the agent's
- * next tick or the thread's next open, as a mount's address can be reused. */
+/* Caches the key of the mount that a thread last read or wrote. It is valid until the agent's next tick or the
+ * thread's next open, since a mount's address can be reused. */
 struct recent_mount {
 	u64 vfsmount, key, tick;
 };
@@ -28,7 +28,7 @@ LENS_INLINE struct file_thread *current_thread(void)
 	return bpf_map_lookup_elem(MAP(file_threads), &task);
 }
 
-/* The current thread with a new call, if it is watched. */
+/* Returns the current thread's entry with a new call in it, or NULL if the thread is not watched. */
 LENS_INLINE struct file_thread *watched_thread(struct lens_state *lens, enum file_operation operation)
 {
 	u64 task = bpf_get_current_task();

@@ -109,7 +109,7 @@ LENS_INLINE void uring_submitted(struct io_kiocb *request, u8 opcode)
 			is_among(opcode, PLAIN) ? (u64)request : 0, pending.start);
 }
 
-/* Whether it takes as long as another party does, as a read of a socket or a pipe does. */
+/* Returns whether a request's duration depends on another party, as that of a read from a socket or a pipe does. */
 LENS_INLINE bool waits_for_others(struct uring_pending *pending)
 {
 	enum { BLOCK_DEVICE = 6, REGULAR_FILE = 8 };
@@ -140,7 +140,8 @@ LENS_INLINE void record(struct lens_state *lens, struct uring_pending *pending, 
 		event.key.series.error = -result;
 	lens_add_to_totals(lens, &event);
 
-	/* Cancelling is no failure, and waiting for others is not being slow. */
+	/* Outside a trace, only failed or slow requests get spans. A cancelled one has not failed, and one that
+	 * waits for another party is not slow. */
 	FORGET_MEMORY();
 	if (lens->level < LEVEL_ALL && !event.key.origin.traced) {
 		if (result == URING_CANCELLED)
@@ -204,7 +205,7 @@ LENS_INLINE int queue_bio(struct bio *bio)
 LENS_HOOK(block_bio_queue, struct bio *bio) { return queue_bio(args->bio); }
 LENS_HOOK(block_bio_queue, struct request_queue *queue, struct bio *bio) { return queue_bio(args->bio); }
 
-/* A new ring inherits nothing from one that was at its address. */
+/* Forgets an earlier ring at the same address, so that the new one inherits nothing from it. */
 LENS_HOOK(io_uring_create, int fd, struct io_ring_ctx *ring)
 {
 	u64 ring = (u64)args->ring;

@@ -17,10 +17,10 @@ struct bio {
 };
 KERNEL_TYPES_END
 
-/* What a thread does in a longer pause between submissions is no part of submitting. */
+/* A thread's time in a longer pause between two submissions is not counted as submitting. */
 #define LONGEST_PAUSE_NS 1000000000ULL
 
-/* These only grow. model/io_uring.py describes them. */
+/* These only grow. signals/io_uring/facts.py describes them. */
 struct uring_sums {
 	u64 requests, depth;
 	u64 elapsed_ns, ran_ns, waited_ns, user_ns, system_ns;
@@ -93,7 +93,8 @@ LENS_FUNC int note_completion(u64 id, u64 request, u64 pinned_size)
 	return 0;
 }
 
-/* All but the first page of a huge one have the low bit of their second word set. So this one or the next has. */
+/* Returns whether a page is part of a huge one. All but the first page of a huge page have the low bit of their
+ * second word set, so either this page or the next has. */
 LENS_INLINE bool is_huge(void *page)
 {
 	u64 own, next;

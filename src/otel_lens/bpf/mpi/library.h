@@ -15,7 +15,7 @@ enum mpi_abi { ABI_UNKNOWN, ABI_MPICH, ABI_OPEN_MPI };
 enum mpi_kind { KIND_POINT, KIND_COLLECTIVE, KIND_FILE, KIND_FILE_COLLECTIVE, KIND_INIT };
 enum mpi_sizing { SIZING_NONE, SIZING_EXACT, SIZING_CAPACITY, SIZING_UNKNOWN };
 
-/* probes/mpi/functions.py explains these. */
+/* signals/mpi/functions.py explains these. */
 struct mpi_function {
 	u8 kind, wide, unsized;
 	u8 sent, destination, in_place;
@@ -67,8 +67,9 @@ LENS_FUNC u64 mark_at(u64 base)
 	return sum;
 }
 
-/* Notes the site's place if it is in that library. Returns whether it is. The page with the mark may be evicted
- * while a job runs, so it is not read again for the base that the process is `known` to have. */
+/* If an address is a function of the library in this slot, notes which and returns 1. The page with the library's
+ * mark may be evicted while a job runs, so it is not read again for the base address that the process is `known` to
+ * have. */
 LENS_FUNC int try_library(u64 owner, u64 address, u32 slot, u64 known)
 {
 	struct mpi_library *library = bpf_map_lookup_elem(MAP(mpi_libraries), &(u32){slot});
@@ -88,8 +89,10 @@ LENS_FUNC int try_library(u64 owner, u64 address, u32 slot, u64 known)
 	return 0;
 }
 
-/* A handle's top two bits say whether it is built in, or in the pool's first array, or in one of its blocks.
- * An object begins with its handle, which proves that it was found, and has its size in its second word. */
+/* Returns the size of an MPICH datatype, or UNKNOWN.
+ *
+ * A handle's top two bits say whether it is built in, or in the pool's first array, or in one of its blocks. An
+ * object begins with its handle, which proves that it was found, and has its size in its second word. */
 LENS_INLINE u64 mpich_type_size(u32 type, u64 pool)
 {
 	u64 stride, object;
@@ -123,7 +126,7 @@ LENS_FUNC u64 bytes_of(u64 count, u64 type, u64 base, u32 slot)
 	return size == UNKNOWN ? UNKNOWN : count * size;
 }
 
-/* MPI_STATUS_IGNORE is 0 or 1, where nothing can be read. */
+/* Returns the bytes received according to an MPI_Status, or UNKNOWN. MPI_STATUS_IGNORE is 0 or 1. */
 LENS_INLINE u64 bytes_in_status(u64 status, enum mpi_abi abi)
 {
 	u64 word;

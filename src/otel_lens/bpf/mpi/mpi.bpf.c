@@ -10,7 +10,7 @@ struct task_struct___mpi {
 };
 KERNEL_TYPES_END
 
-/* The work before a collective has its CPU time as its size. */
+/* EVENT_WORK is a rank's work before a collective. Its size is the CPU time of that work. */
 enum mpi_events { EVENT_CALL = LENS_EVENT(0), EVENT_SIZED_CALL, EVENT_WORK, NOTICE_HANDLER };
 
 struct mpi_detail {
@@ -24,7 +24,7 @@ struct mpi_handler {
 	u64 function;
 };
 
-/* `own` stands still while the thread waits for a CPU, which is no work of its own. */
+/* `own` is elapsed time less the thread's waits for a CPU, and `ran` is its CPU time. */
 struct clocks {
 	u64 own, ran;
 };
@@ -76,7 +76,8 @@ LENS_INLINE bool is_file(struct mpi_function *function)
 	return function->kind == KIND_FILE || function->kind == KIND_FILE_COLLECTIVE;
 }
 
-/* Of the count at that argument and the datatype after it. */
+/* Returns the bytes that a count and a datatype stand for. `count` is the position of the first of the two
+ * arguments. */
 LENS_INLINE u64 named_bytes(struct mpi_thread *thread, struct mpi_function *function, u8 count)
 {
 	if (!count)
@@ -85,7 +86,7 @@ LENS_INLINE u64 named_bytes(struct mpi_thread *thread, struct mpi_function *func
 			thread->place.base, thread->place.library);
 }
 
-/* The open call's bytes, above two bits of `enum mpi_sizing`. */
+/* Returns the open call's bytes, shifted left by two, with an `enum mpi_sizing` in the low bits. */
 LENS_FUNC u64 measure(int returned)
 {
 	struct mpi_thread *thread = this_thread();
@@ -203,8 +204,8 @@ LENS_FUNC int finish(int returned, u32 result)
 	return 0;
 }
 
-/* Makes all of the thread's record but the arguments. Returns whether the call is to be watched.
- * Without return probes, the library's calls of itself are told by their `caller`. */
+/* Opens a call, filling in all of the thread's record but the arguments, and returns whether the call is to be
+ * watched. Without return probes, the library's calls to itself are recognised by `caller`, their return address. */
 LENS_FUNC int begin(u64 address, u64 stack, u64 caller)
 {
 	struct lens_state *lens = lens_state();
@@ -273,7 +274,8 @@ LENS_URETPROBE(call_returned)
 	return thread && thread->stack == STACK_POINTER ? finish(true, FUNCTION_RESULT) : 0;
 }
 
-/* A return probe is in the way of an exception, in every process that maps the library, watched or not. */
+/* Tells the agent of a new error handler, in any process, watched or not. If it throws a C++ exception, a return
+ * probe would stop the unwinding. */
 LENS_UPROBE(handler_made)
 {
 	struct lens_state *lens = lens_state();

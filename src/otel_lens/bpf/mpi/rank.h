@@ -1,5 +1,5 @@
-/* What says which rank of which job a process is. It is copied at the first call, so the process may be gone
- * by the time the agent looks. probes/mpi/ranks.py interprets it. */
+/* Copies the environment variables that say which rank of which job a process is. That is done at its first call,
+ * so the process may be gone by the time the agent looks. signals/mpi/ranks.py interprets them. */
 #pragma once
 #include "mpi/library.h"
 
@@ -63,7 +63,7 @@ LENS_FUNC int copy_text(u64 owner, u64 number, u64 text)
 	return 0;
 }
 
-/* Returns 0 at the environment's end. */
+/* Copies one environment variable if it is a launcher's. Returns 0 at the environment's end. */
 LENS_FUNC int note_variable(u64 owner, u64 pointer)
 {
 	struct mpi_control *wanted = control();
@@ -93,7 +93,7 @@ LENS_FUNC int note_variables(u64 owner, u64 pointers)
 	return 1;
 }
 
-/* What the first of some pointers that leads to "kvs_" and a digit leads to. */
+/* Returns the first of 16 pointers that points to "kvs_" and a digit, or 0. */
 LENS_FUNC u64 store_among(u64 pointers)
 {
 	u64 words[16], head;

@@ -1,4 +1,5 @@
-/* Packets that this host drops to an application's harm. It is part of tcp.bpf.c, whose owners it uses. */
+/* Counts the packets that this host drops and that an application would miss. It is part of tcp.bpf.c, and uses its
+ * tables of owners. */
 #pragma once
 
 #ifndef LENS_BCC
@@ -115,7 +116,8 @@ LENS_INLINE u32 uncounted_drops(struct sock *sk, struct crowded_listener *listen
 	return listener->counted - before;
 }
 
-/* A new connection is still a copy of its listener, so an empty list in it points back into the original. */
+/* Notes a new connection's listener if its accept queue is nearly full. The new socket is still a copy of the
+ * listener, so an empty list in it points back into the original. */
 LENS_FUNC int note_crowding(u64 child)
 {
 	struct tcp_sock *copy = (void *)child;
@@ -140,6 +142,7 @@ LENS_FUNC int note_crowding(u64 child)
 	return 0;
 }
 
+/* Returns how many packets a noted listener has dropped since the last call, and forgets it once it has room again. */
 LENS_CALLED(take_overflows, struct sock *listener)
 {
 	u64 socket = (u64)args->listener;
@@ -199,7 +202,7 @@ LENS_FUNC u32 harm_of(u32 reason)
 	return REASON_HARMLESS;
 }
 
-/* With no socket, the owner is the kernel, which only a host-wide agent watches. */
+/* Returns the owner of a dropped packet. With no socket that is the kernel, which only a host-wide agent watches. */
 LENS_FUNC u64 packet_owner(u64 socket)
 {
 	struct connection *connection = bpf_map_lookup_elem(MAP(connections), &socket);

@@ -79,7 +79,7 @@ LENS_PENDING(routing, struct routing, 1024)	 /* by task, until its SYN is ready 
 LENS_MAP(connections, MAP_HASH, u64, struct connection, 65536); /* by socket */
 LENS_MAP(listeners, MAP_HASH, struct listener_key, struct listener, 4096);
 
-#define AGENTS_OWN 1 /* as an owner: it would else be taken for its cgroup's */
+#define AGENTS_OWN 1 /* the owner of the agent's sockets, which would otherwise be taken for its cgroup's */
 #define MAPPED_IPV4 0xffff0000
 
 /* MPTCP, SCTP and DCCP sockets pass the same tracepoint. */
@@ -107,7 +107,7 @@ LENS_INLINE struct listener_key listener_key(struct sock_common *common)
 	return (struct listener_key){(u64)KREAD(common, skc_net.net), KREAD(inet, inet_sport)};
 }
 
-/* A socket's cgroup as an owner, or 0 if it is not watched. */
+/* Returns the owner id of a socket's cgroup, or 0 if that is not watched. */
 LENS_FUNC u64 cgroup_owner(u64 socket)
 {
 	struct lens_state *lens = lens_state();
@@ -122,7 +122,7 @@ LENS_FUNC u64 cgroup_owner(u64 socket)
 	return lens && lens_cgroup_origin(lens, (void *)cgroup, &origin) ? origin.owner : 0;
 }
 
-/* The owner of a socket whose connect() we did not see: its listener's, else its cgroup. */
+/* Returns the owner of a socket whose connect() we did not see: its listener's, or else its cgroup. */
 LENS_FUNC u64 inherited_owner(u64 socket)
 {
 	struct listener_key key = listener_key((void *)socket);
@@ -147,8 +147,9 @@ LENS_FUNC int count_retransmits(u64 common, u64 owner, u32 port, u32 segments)
 	return 0;
 }
 
-/* Follows the socket's own counter, as /proc/net/snmp does. The tracepoint alone would miss the segments that
- * fail to leave on older kernels, and count attempts that came to nothing on newer ones. */
+/* Counts a socket's retransmits since the last call, from its own counter, so that they agree with /proc/net/snmp.
+ * The tracepoint alone would miss the segments that fail to leave on older kernels, and count attempts that came to
+ * nothing on newer ones. */
 LENS_INLINE void catch_up(u64 socket, struct connection *connection)
 {
 	struct tcp_sock *tcp = (void *)socket;
@@ -187,7 +188,8 @@ LENS_FUNC int end_connect(u64 socket, int failed)
 	return 0;
 }
 
-/* At a socket's close, or when its address is used again: a connect that is still pending ended unseen. */
+/* Called when a socket closes or its address is reused. If its connect is still pending, the end of that was
+ * missed. */
 LENS_INLINE void forget_unended(u64 socket)
 {
 	struct lens_state *lens;
@@ -235,7 +237,7 @@ LENS_FUNC int accept_socket(u64 socket)
 	return 0;
 }
 
-/* The two changes of state that happen in the caller's own context. */
+/* Handles connect() and listen(), the two changes of state that happen in the caller's own context. */
 LENS_FUNC int open_socket(u64 socket, int listening)
 {
 	struct sock_common *common = (void *)socket;
