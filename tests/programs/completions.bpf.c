@@ -2,9 +2,15 @@
 #include "../../src/otel_lens/bpf/loader.h"
 
 KERNEL_TYPES_BEGIN
-struct gendisk { int major, first_minor; };
-struct request_queue { struct gendisk *disk; };
-struct request { struct request_queue *q; };
+struct gendisk {
+	int major, first_minor;
+};
+struct request_queue {
+	struct gendisk *disk;
+};
+struct request {
+	struct request_queue *q;
+};
 KERNEL_TYPES_END
 
 LENS_MAP(counts, MAP_HASH, u32, u64, 1); /* by device */

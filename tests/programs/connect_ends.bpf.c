@@ -4,13 +4,21 @@
 #define TCP_SYN_SENT 2
 
 KERNEL_TYPES_BEGIN
-struct ns_common { u32 inum; };
-struct net { struct ns_common ns; };
-typedef struct { struct net *net; } possible_net_t;
-struct sock_common { possible_net_t skc_net; };
+struct ns_common {
+	u32 inum;
+};
+struct net {
+	struct ns_common ns;
+};
+typedef struct {
+	struct net *net;
+} possible_net_t;
+struct sock_common {
+	possible_net_t skc_net;
+};
 KERNEL_TYPES_END
 
-LENS_MAP(counts, MAP_HASH, u32, u64, 1);	 /* by the namespace's inode */
+LENS_MAP(counts, MAP_HASH, u32, u64, 1);         /* by the namespace's inode */
 LENS_MAP(connecting, MAP_HASH, u64, u64, 32768); /* by socket */
 
 LENS_HOOK(inet_sock_set_state, struct sock *socket, int old_state, int new_state)

@@ -25,10 +25,18 @@ LENS_INLINE struct gendisk *disk_of(struct bio *bio)
 }
 #else
 KERNEL_TYPES_BEGIN
-struct gendisk { char disk_name[32]; };
-struct block_device { struct gendisk *bd_disk; };
-struct blkcg_gq { struct blkcg *blkcg; };
-struct bvec_iter { unsigned int bi_size; };
+struct gendisk {
+	char disk_name[32];
+};
+struct block_device {
+	struct gendisk *bd_disk;
+};
+struct blkcg_gq {
+	struct blkcg *blkcg;
+};
+struct bvec_iter {
+	unsigned int bi_size;
+};
 struct bio {
 	struct bio *bi_next;
 	struct block_device *bi_bdev;
@@ -38,7 +46,9 @@ struct bio {
 	void *bi_private;
 	struct blkcg_gq *bi_blkg;
 };
-struct request { struct bio *bio; };
+struct request {
+	struct bio *bio;
+};
 KERNEL_TYPES_END
 #define BLKG struct blkcg_gq
 
@@ -252,12 +262,31 @@ LENS_INLINE int queue(struct bio *bio)
 }
 
 /* Each of these three tracepoints lost its first argument, the queue, in Linux 5.11 or a backport. */
-LENS_HOOK(block_rq_issue, struct request *request) { return issue(args->request); }
-LENS_HOOK(block_rq_issue, struct request_queue *queue, struct request *request) { return issue(args->request); }
-LENS_HOOK(block_split, struct bio *bio, u32 sector) { return split(args->bio); }
-LENS_HOOK(block_split, struct request_queue *queue, struct bio *bio, u32 sector) { REQUIRE_ARGUMENT(sector); return split(args->bio); }
-LENS_HOOK(block_bio_queue, struct bio *bio) { return queue(args->bio); }
-LENS_HOOK(block_bio_queue, struct request_queue *queue, struct bio *bio) { return queue(args->bio); }
+LENS_HOOK(block_rq_issue, struct request *request)
+{
+	return issue(args->request);
+}
+LENS_HOOK(block_rq_issue, struct request_queue *queue, struct request *request)
+{
+	return issue(args->request);
+}
+LENS_HOOK(block_split, struct bio *bio, u32 sector)
+{
+	return split(args->bio);
+}
+LENS_HOOK(block_split, struct request_queue *queue, struct bio *bio, u32 sector)
+{
+	REQUIRE_ARGUMENT(sector);
+	return split(args->bio);
+}
+LENS_HOOK(block_bio_queue, struct bio *bio)
+{
+	return queue(args->bio);
+}
+LENS_HOOK(block_bio_queue, struct request_queue *queue, struct bio *bio)
+{
+	return queue(args->bio);
+}
 
 LENS_HOOK(writeback_written, struct bdi_writeback *writeback, struct wb_writeback_work *work)
 {

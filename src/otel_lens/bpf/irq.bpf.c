@@ -9,7 +9,9 @@
 #define TRIES 8
 
 KERNEL_TYPES_BEGIN
-struct irqaction { const char *name; };
+struct irqaction {
+	const char *name;
+};
 KERNEL_TYPES_END
 
 struct irq_sums {

@@ -29,10 +29,10 @@ struct lens_event {
 	u64 size, queue_ns;
 };
 
-#define LENS_AS(type, room)                                           \
-	({                                                            \
+#define LENS_AS(type, room)                                              \
+	({                                                               \
 		_Static_assert(sizeof(type) <= sizeof(room), "too big"); \
-		(type *)(room);                                       \
+		(type *)(room);                                          \
 	})
 
 /* An event's room for the probe's own structs. The detail, of up to 24 bytes, tells both totals and spans apart.

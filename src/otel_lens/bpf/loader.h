@@ -66,7 +66,7 @@ enum { false, true };
 #define LENS_EXPORT(tag, name) tag name lens_export_##name
 /* The value goes in two halves, because BTF has 64-bit enums only from Linux 6.0. */
 #define LENS_EXPORT_CONSTANT(name) \
-	enum lens_constant_##name { name##__low = (u32)(name), name##__high = (u32)((u64)(name) >> 32) } lens_export_##name
+	enum lens_constant_##name{name##__low = (u32)(name), name##__high = (u32)((u64)(name) >> 32)} lens_export_##name
 
 /* The kernel lets a program read its memory only if it declares a GPL-compatible licence. */
 char lens_licence[] SEC("license") = "GPL";
@@ -100,8 +100,7 @@ enum bpf_func_id { BPF_FUNC_task_pt_regs = 175 };
 #define KERNEL_HAS_HELPER(id) __builtin_preserve_enum_value(*(enum bpf_func_id *)id, 0)
 
 /* Kernel structs are declared between these, with only the fields that we read. */
-#define KERNEL_TYPES_BEGIN \
-	_Pragma("clang attribute push(__attribute__((preserve_access_index)), apply_to = record)")
+#define KERNEL_TYPES_BEGIN _Pragma("clang attribute push(__attribute__((preserve_access_index)), apply_to = record)")
 #define KERNEL_TYPES_END _Pragma("clang attribute pop")
 #define KERNEL_HAS(p, field) __builtin_preserve_field_info((p)->field, 2)
 
@@ -118,17 +117,20 @@ enum bpf_func_id { BPF_FUNC_task_pt_regs = 175 };
 #define LENS_EIGHTH(a, b, c, d, e, f, g, eighth, ...) eighth
 #define LENS_COUNT(...) LENS_EIGHTH(__VA_ARGS__, 7, 6, 5, 4, 3, 2, 1)
 
-#define LENS_TYPED_PROGRAM(where, name, fields) \
-	struct name##_args { fields }; \
+#define LENS_TYPED_PROGRAM(where, name, fields)                \
+	struct name##_args {                                   \
+		fields                                         \
+	};                                                     \
 	LENS_INLINE int name##_body(struct name##_args *args); \
-	LENS_PROGRAM(where, name) \
-	{ \
-		return name##_body((void *)ctx); \
-	} \
+	LENS_PROGRAM(where, name)                              \
+	{                                                      \
+		return name##_body((void *)ctx);               \
+	}                                                      \
 	LENS_INLINE int name##_body(struct name##_args *args)
 
 /* The program is called `<tracepoint>__<count>`. The step between expands the count before it is pasted. */
-#define LENS_HOOK_NAMED(where, name, count, ...) LENS_TYPED_PROGRAM(where, name##__##count, LENS_FIELDS_##count(__VA_ARGS__))
+#define LENS_HOOK_NAMED(where, name, count, ...) \
+	LENS_TYPED_PROGRAM(where, name##__##count, LENS_FIELDS_##count(__VA_ARGS__))
 #define LENS_HOOK_COUNTED(...) LENS_HOOK_NAMED(__VA_ARGS__)
 #define LENS_HOOK(name, ...) LENS_HOOK_COUNTED("raw_tp/" #name, name, LENS_COUNT(__VA_ARGS__), __VA_ARGS__)
 #define LENS_CALLED(name, argument) LENS_TYPED_PROGRAM("raw_tp/called", name, LENS_FIELDS_1(argument))
@@ -142,8 +144,13 @@ enum bpf_func_id { BPF_FUNC_task_pt_regs = 175 };
 /* The context of a kprobe or a uprobe is the saved registers. These are their positions in struct pt_regs. */
 #if defined(LENS_ARCH_x86_64)
 enum { SAVED_R9 = 8, SAVED_R8, SAVED_AX, SAVED_CX, SAVED_DX, SAVED_SI, SAVED_DI, SAVED_IP = 16, SAVED_SP = 19 };
-#define FUNCTION_ARG(n) \
-	ctx[(n) == 0 ? SAVED_DI : (n) == 1 ? SAVED_SI : (n) == 2 ? SAVED_DX : (n) == 3 ? SAVED_CX : (n) == 4 ? SAVED_R8 : SAVED_R9]
+#define FUNCTION_ARG(n)           \
+	ctx[(n) == 0   ? SAVED_DI \
+	    : (n) == 1 ? SAVED_SI \
+	    : (n) == 2 ? SAVED_DX \
+	    : (n) == 3 ? SAVED_CX \
+	    : (n) == 4 ? SAVED_R8 \
+	               : SAVED_R9]
 #define FUNCTION_RESULT ctx[SAVED_AX]
 #elif defined(LENS_ARCH_aarch64)
 enum { SAVED_X0, SAVED_LR = 30, SAVED_SP, SAVED_IP };

@@ -92,9 +92,9 @@ LENS_HOOK(contention_begin, void *lock, u32 flags)
 	thread = contender(tid);
 	if (thread)
 		*thread = (struct contender){(u64)args->lock, tid,
-					     flags & LCB_F_MUTEX		  ? KIND_KERNEL_MUTEX
-					     : flags & (LCB_F_READ | LCB_F_WRITE) ? KIND_KERNEL_RWSEM
-										  : KIND_KERNEL_OTHER};
+		                             flags & LCB_F_MUTEX                  ? KIND_KERNEL_MUTEX
+		                             : flags & (LCB_F_READ | LCB_F_WRITE) ? KIND_KERNEL_RWSEM
+		                                                                  : KIND_KERNEL_OTHER};
 	return 0;
 }
 

@@ -13,8 +13,13 @@
 #define SLOT_BITS 12
 
 KERNEL_TYPES_BEGIN
-struct sched_info___memory { u64 run_delay; };
-struct task_struct___memory { unsigned long min_flt, maj_flt, jobctl; struct sched_info___memory sched_info; };
+struct sched_info___memory {
+	u64 run_delay;
+};
+struct task_struct___memory {
+	unsigned long min_flt, maj_flt, jobctl;
+	struct sched_info___memory sched_info;
+};
 KERNEL_TYPES_END
 
 enum memory_events { EVENT_RECLAIM = LENS_EVENT(0), EVENT_MAJOR_FAULT = LENS_EVENT(1) };
@@ -41,7 +46,7 @@ struct faulter {
 	struct lens_origin origin;
 	u64 asleep_since, slept_ns, woke;
 	u64 queued; /* its time in run queues up to that sleep, until what followed has been taken off */
-	u64 minor; /* the thread's minor faults then, which tell that fault from the next; or NO_FAULT */
+	u64 minor;  /* the thread's minor faults then, which tell that fault from the next; or NO_FAULT */
 };
 
 /* A cache that saves most switches a hash lookup. Threads that share a slot only cost each other that lookup. */
@@ -53,7 +58,8 @@ struct fault_slot {
 LENS_MAP(reclaims, MAP_HASH, u64, struct reclaim, 4096);  /* by task */
 LENS_MAP(faulters, MAP_HASH, u64, struct faulter, 16384); /* by task */
 LENS_MAP(fault_slots, MAP_ARRAY, u32, struct fault_slot, 1 << SLOT_BITS);
-LENS_MAP(faults_since, MAP_ARRAY, u32, u64, 1); /* when the probe started; an older thread's faults so far are not counted */
+LENS_MAP(faults_since, MAP_ARRAY, u32, u64,
+         1); /* when the probe started; an older thread's faults so far are not counted */
 
 LENS_FUNC int begin_reclaim(void)
 {
@@ -84,12 +90,30 @@ LENS_FUNC int end_reclaim(u32 cause)
 	return 0;
 }
 
-LENS_HOOK(mm_vmscan_direct_reclaim_end, u64 reclaimed_pages) { return end_reclaim(CAUSE_HOST_RECLAIM); }
-LENS_HOOK(mm_vmscan_direct_reclaim_begin, int order, u32 gfp_flags) { return begin_reclaim(); }
-LENS_HOOK(mm_vmscan_memcg_reclaim_end, u64 reclaimed_pages) { return end_reclaim(CAUSE_CGROUP_RECLAIM); }
-LENS_HOOK(mm_vmscan_memcg_reclaim_begin, int order, u32 gfp_flags) { return begin_reclaim(); }
-LENS_HOOK(mm_vmscan_node_reclaim_end, u64 reclaimed_pages) { return end_reclaim(CAUSE_NODE_RECLAIM); }
-LENS_HOOK(mm_vmscan_node_reclaim_begin, int node, int order, u32 gfp_flags) { return begin_reclaim(); }
+LENS_HOOK(mm_vmscan_direct_reclaim_end, u64 reclaimed_pages)
+{
+	return end_reclaim(CAUSE_HOST_RECLAIM);
+}
+LENS_HOOK(mm_vmscan_direct_reclaim_begin, int order, u32 gfp_flags)
+{
+	return begin_reclaim();
+}
+LENS_HOOK(mm_vmscan_memcg_reclaim_end, u64 reclaimed_pages)
+{
+	return end_reclaim(CAUSE_CGROUP_RECLAIM);
+}
+LENS_HOOK(mm_vmscan_memcg_reclaim_begin, int order, u32 gfp_flags)
+{
+	return begin_reclaim();
+}
+LENS_HOOK(mm_vmscan_node_reclaim_end, u64 reclaimed_pages)
+{
+	return end_reclaim(CAUSE_NODE_RECLAIM);
+}
+LENS_HOOK(mm_vmscan_node_reclaim_begin, int node, int order, u32 gfp_flags)
+{
+	return begin_reclaim();
+}
 
 LENS_INLINE struct fault_slot *slot_of(u64 task)
 {
@@ -271,5 +295,11 @@ LENS_HOOK(sched_process_exit, struct task_struct *task)
 	return 0;
 }
 
-LENS_HOOK(sched_switch, bool preempted, struct task_struct *previous, struct task_struct *next) { return on_switch(args->preempted, (u64)args->previous, (u64)args->next, current_state()); }
-LENS_HOOK(sched_switch, bool preempted, struct task_struct *previous, struct task_struct *next, u32 previous_state) { return on_switch(args->preempted, (u64)args->previous, (u64)args->next, args->previous_state); }
+LENS_HOOK(sched_switch, bool preempted, struct task_struct *previous, struct task_struct *next)
+{
+	return on_switch(args->preempted, (u64)args->previous, (u64)args->next, current_state());
+}
+LENS_HOOK(sched_switch, bool preempted, struct task_struct *previous, struct task_struct *next, u32 previous_state)
+{
+	return on_switch(args->preempted, (u64)args->previous, (u64)args->next, args->previous_state);
+}

@@ -31,8 +31,9 @@ LENS_MAP(communicators, MAP_HASH, struct nccl_handle, struct nccl_communicator, 
 
 /* Reads a call's size and communicator, given the positions of those arguments. The datatype follows the count.
  * Each hex digit is one datatype's size, from the right. */
-#define DATA(count, communicator) \
-	.size = ARG(count) * ((u32)ARG(count + 1) < 12 ? 0x112842884411ULL >> 4 * (u32)ARG(count + 1) & 15 : 0), .handle = ARG(communicator)
+#define DATA(count, communicator)                                                                                \
+	.size = ARG(count) * ((u32)ARG(count + 1) < 12 ? 0x112842884411ULL >> 4 * (u32)ARG(count + 1) & 15 : 0), \
+	.handle = ARG(communicator)
 
 /* A call that creates communicators reuses gpu_call's fields for where they are stored, how many there are, their
  * group and the first one's rank. */
@@ -43,22 +44,22 @@ LENS_MAP(communicators, MAP_HASH, struct nccl_handle, struct nccl_communicator, 
 #define BY_ID CREATES(1, 1, group_of(ARG(3)), ARG(4))
 #endif
 
-#define NCCL_CALLS(X)                                                                  \
-	X(ncclAllReduce, COLLECTIVE, DATA(3, 6))                                       \
-	X(ncclReduceScatter, COLLECTIVE, DATA(3, 6))                                   \
-	X(ncclBroadcast, COLLECTIVE, DATA(3, 6))                                       \
-	X(ncclGather, COLLECTIVE, DATA(3, 6))                                          \
-	X(ncclScatter, COLLECTIVE, DATA(3, 6))                                         \
-	X(ncclReduce, COLLECTIVE, DATA(3, 7))                                          \
-	X(ncclAllGather, COLLECTIVE, DATA(3, 5))                                       \
-	X(ncclAlltoAll, COLLECTIVE, DATA(3, 5))                                        \
-	X(ncclBcast, COLLECTIVE, DATA(2, 5))                                           \
-	X(ncclSend, PLAIN, DATA(2, 5))                                                 \
-	X(ncclRecv, PLAIN, DATA(2, 5))                                                 \
-	X(ncclGroupEnd, PLAIN)                                                         \
-	X(ncclCommInitRank, CREATION, BY_ID)                                           \
-	X(ncclCommInitRankConfig, CREATION, BY_ID)                                     \
-	X(ncclCommInitRankScalable, CREATION, CREATES(1, 1, group_of(ARG(5)), ARG(3))) \
+#define NCCL_CALLS(X)                                                                     \
+	X(ncclAllReduce, COLLECTIVE, DATA(3, 6))                                          \
+	X(ncclReduceScatter, COLLECTIVE, DATA(3, 6))                                      \
+	X(ncclBroadcast, COLLECTIVE, DATA(3, 6))                                          \
+	X(ncclGather, COLLECTIVE, DATA(3, 6))                                             \
+	X(ncclScatter, COLLECTIVE, DATA(3, 6))                                            \
+	X(ncclReduce, COLLECTIVE, DATA(3, 7))                                             \
+	X(ncclAllGather, COLLECTIVE, DATA(3, 5))                                          \
+	X(ncclAlltoAll, COLLECTIVE, DATA(3, 5))                                           \
+	X(ncclBcast, COLLECTIVE, DATA(2, 5))                                              \
+	X(ncclSend, PLAIN, DATA(2, 5))                                                    \
+	X(ncclRecv, PLAIN, DATA(2, 5))                                                    \
+	X(ncclGroupEnd, PLAIN)                                                            \
+	X(ncclCommInitRank, CREATION, BY_ID)                                              \
+	X(ncclCommInitRankConfig, CREATION, BY_ID)                                        \
+	X(ncclCommInitRankScalable, CREATION, CREATES(1, 1, group_of(ARG(5)), ARG(3)))    \
 	X(ncclCommInitAll, CREATION, CREATES(1, (u32)ARG(2), bpf_ktime_get_boot_ns(), 0)) \
 	X(ncclCommSplit, CREATION, CREATES(4, 1, (u32)ARG(2), -1), .handle = ARG(1))
 
@@ -93,15 +94,19 @@ LENS_INLINE int enter(u64 *ctx, struct gpu_call *call)
 {
 	struct nccl_communicator *communicator;
 
-	if (gpu_call_open(CALLER_STACK, call) && call->operation == COLLECTIVE && (communicator = communicator_of(call))) {
+	if (gpu_call_open(CALLER_STACK, call) && call->operation == COLLECTIVE &&
+	    (communicator = communicator_of(call))) {
 		communicator->entered[communicator->collectives % RECENT] = call->start;
 		communicator->collectives++;
 	}
 	return 0;
 }
 
-#define ENTRY(name, kind, ...) \
-	LENS_UPROBE(name) { return enter(ctx, &(struct gpu_call){.function = FUNCTION_##name, .operation = kind, __VA_ARGS__}); }
+#define ENTRY(name, kind, ...)                                                                                      \
+	LENS_UPROBE(name)                                                                                           \
+	{                                                                                                           \
+		return enter(ctx, &(struct gpu_call){.function = FUNCTION_##name, .operation = kind, __VA_ARGS__}); \
+	}
 NCCL_CALLS(ENTRY)
 
 LENS_MAP(no_communicator, MAP_ARRAY, u32, struct nccl_communicator, 1); /* too big for the stack */

@@ -59,7 +59,8 @@ LENS_INLINE u64 lens_cgroup_id(struct cgroup *cgroup)
 	struct kernfs_node *node = KREAD(cgroup, kn);
 	u64 hierarchy = KREAD(root, hierarchy_id);
 
-	return LENS_CGROUP_BIT | hierarchy << LENS_HIERARCHY_SHIFT | (KREAD(node, id) & ((1ULL << LENS_HIERARCHY_SHIFT) - 1));
+	return LENS_CGROUP_BIT | hierarchy << LENS_HIERARCHY_SHIFT |
+	       (KREAD(node, id) & ((1ULL << LENS_HIERARCHY_SHIFT) - 1));
 }
 
 /* Notes a cgroup's name for the agent. Returns whether it was named with --cgroup. */
@@ -291,7 +292,7 @@ LENS_FUNC int lens_introduce(u32 pid)
 	executable = KREAD(file, f_path.dentry);
 	if (executable && !arrival->kernel_thread) {
 		bpf_probe_read_kernel_str(arrival->executable, sizeof(arrival->executable),
-					  KREAD(executable, d_name.name));
+		                          KREAD(executable, d_name.name));
 		lens_read_environment(pid, process, arrival);
 	} else {
 		bpf_probe_read_kernel_str(arrival->executable, sizeof(arrival->executable), &leader->comm);

@@ -12,7 +12,10 @@
 #define ENDINGS (CRASHES | 1U << 1 | 1U << 2 | 1U << 3 | 1U << SIGKILL | 1U << 15)
 
 KERNEL_TYPES_BEGIN
-struct task_struct___process { int exit_code; struct task_struct *real_parent; };
+struct task_struct___process {
+	int exit_code;
+	struct task_struct *real_parent;
+};
 struct signal_struct___process {
 	int nr_threads, group_exit_code, leader;
 	unsigned int flags;
@@ -20,11 +23,27 @@ struct signal_struct___process {
 	u64 sum_sched_runtime; /* of the threads that are gone */
 	void *oom_mm;
 };
-struct kernel_siginfo { int si_code; };
-struct k_sigaction { struct { void *sa_handler; } sa; };
-struct css_set___process { struct cgroup_subsys_state *subsys[1]; };
-struct page_counter { struct { s64 counter; } usage; unsigned long max; };
-struct mem_cgroup { struct cgroup_subsys_state css; struct page_counter memory; };
+struct kernel_siginfo {
+	int si_code;
+};
+struct k_sigaction {
+	struct {
+		void *sa_handler;
+	} sa;
+};
+struct css_set___process {
+	struct cgroup_subsys_state *subsys[1];
+};
+struct page_counter {
+	struct {
+		s64 counter;
+	} usage;
+	unsigned long max;
+};
+struct mem_cgroup {
+	struct cgroup_subsys_state css;
+	struct page_counter memory;
+};
 KERNEL_TYPES_END
 
 enum cgroup_subsys_id { memory_cgrp_id };
@@ -296,7 +315,8 @@ LENS_FUNC int note_full_cgroup(u64 address, u64 key)
 	if (!life || !__builtin_preserve_enum_value(*(enum cgroup_subsys_id *)memory_cgrp_id, 0))
 		return 0;
 	bpf_probe_read_kernel(&memory, sizeof(memory),
-			      (void **)&set->subsys + __builtin_preserve_enum_value(*(enum cgroup_subsys_id *)memory_cgrp_id, 1));
+	                      (void **)&set->subsys +
+	                              __builtin_preserve_enum_value(*(enum cgroup_subsys_id *)memory_cgrp_id, 1));
 	NO_UNROLL
 	for (int depth = 0; depth < 12 && memory; depth++) {
 		s64 room = KREAD(memory, memory.max) - KREAD(memory, memory.usage.counter);
@@ -315,7 +335,8 @@ LENS_FUNC int note_full_cgroup(u64 address, u64 key)
 }
 
 /* Runs in the sender's context. The OOM killer runs in that of the thread whose reclaim has just failed. */
-LENS_HOOK(signal_generate, int signal, struct kernel_siginfo *info, struct task_struct *target, int whole_process, int result)
+LENS_HOOK(signal_generate, int signal, struct kernel_siginfo *info, struct task_struct *target, int whole_process,
+          int result)
 {
 	struct kernel_siginfo *info = args->info;
 	struct task_struct *task = CURRENT, *leader;
@@ -326,7 +347,8 @@ LENS_HOOK(signal_generate, int signal, struct kernel_siginfo *info, struct task_
 
 	if (!lens || !among(ENDINGS, signal) || args->result == TRACE_SIGNAL_IGNORED)
 		return 0;
-	if ((u64)args->info > SEND_SIG_PRIV && KREAD(info, si_code) > 0) /* a fault, which some runtimes cause all the time */
+	if ((u64)args->info > SEND_SIG_PRIV &&
+	    KREAD(info, si_code) > 0) /* a fault, which some runtimes cause all the time */
 		return 0;
 	key = life_of(args->target);
 	life = find_or_add_life(lens, key);
@@ -355,5 +377,11 @@ LENS_INLINE int note_reclaim(u32 for_cgroup)
 	return 0;
 }
 
-LENS_HOOK(mm_vmscan_direct_reclaim_end, u64 reclaimed_pages) { return note_reclaim(false); }
-LENS_HOOK(mm_vmscan_memcg_reclaim_end, u64 reclaimed_pages) { return note_reclaim(true); }
+LENS_HOOK(mm_vmscan_direct_reclaim_end, u64 reclaimed_pages)
+{
+	return note_reclaim(false);
+}
+LENS_HOOK(mm_vmscan_memcg_reclaim_end, u64 reclaimed_pages)
+{
+	return note_reclaim(true);
+}

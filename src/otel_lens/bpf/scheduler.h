@@ -10,13 +10,22 @@ KERNEL_TYPES_BEGIN
 struct task_group {
 	struct cgroup_subsys_state css;
 	struct task_group *parent;
-	struct { u64 period, quota, throttled_time; } cfs_bandwidth;
+	struct {
+		u64 period, quota, throttled_time;
+	} cfs_bandwidth;
 };
-struct signal_struct___sched { struct pid *pids[4]; };
+struct signal_struct___sched {
+	struct pid *pids[4];
+};
 struct task_struct___sched {
-	struct { u64 sum_exec_runtime; } se;
+	struct {
+		u64 sum_exec_runtime;
+	} se;
 	struct task_group *sched_task_group;
-	struct { unsigned long pcount; u64 run_delay; } sched_info;
+	struct {
+		unsigned long pcount;
+		u64 run_delay;
+	} sched_info;
 	u64 utime, stime;
 };
 KERNEL_TYPES_END
@@ -30,7 +39,7 @@ struct clocks {
 LENS_INLINE void read_clocks(struct clocks *clocks)
 {
 	*clocks = (struct clocks){SCHEDULED(sched_info.run_delay), SCHEDULED(se.sum_exec_runtime), SCHEDULED(utime),
-				  SCHEDULED(stime)};
+	                          SCHEDULED(stime)};
 }
 
 struct quota {

@@ -27,12 +27,12 @@ enum lens_role {
 };
 
 enum lens_drop {
-	DROP_PENDING_FULL,   /* an event's start could not be kept, so it is in no total */
-	DROP_PROCESSES_FULL, /* a process could not be tracked */
-	DROP_RING_FULL,	     /* a notice did not reach the agent */
-	DROP_SERIES_FULL,    /* an event is in the overflow series, without owner or attributes */
-	DROP_SPANS_FULL,     /* an event is in no span */
-	DROP_SPAN_BUDGET,    /* the same, because the span budget is spent */
+	DROP_PENDING_FULL,     /* an event's start could not be kept, so it is in no total */
+	DROP_PROCESSES_FULL,   /* a process could not be tracked */
+	DROP_RING_FULL,        /* a notice did not reach the agent */
+	DROP_SERIES_FULL,      /* an event is in the overflow series, without owner or attributes */
+	DROP_SPANS_FULL,       /* an event is in no span */
+	DROP_SPAN_BUDGET,      /* the same, because the span budget is spent */
 	DROP_CONTEXT_UNMAPPED, /* an event has no parent, as its thread's context points at nothing */
 	DROP_NEVER_COMPLETED,  /* the kernel ran no hook as an event ended, so it is in no total */
 };
@@ -61,17 +61,17 @@ struct lens_state {
 	u32 scope;
 	u32 level;
 	u32 pid_namespace; /* the agent's, or 0 for the initial one */
-	u32 allowance;	   /* spans for each share in this epoch */
-	u16 publishing;	   /* whether any process is known to publish its spans */
-	u16 enclosing;	   /* whether `enclosures` is in use */
-	u32 announcing;	   /* whether `announced_threads` is in use */
+	u32 allowance;     /* spans for each share in this epoch */
+	u16 publishing;    /* whether any process is known to publish its spans */
+	u16 enclosing;     /* whether `enclosures` is in use */
+	u32 announcing;    /* whether `announced_threads` is in use */
 	u32 owner_changes; /* rises when any process's owner changes, to invalidate cached owners */
 	u64 epoch_began;
 	u64 slow_ns[LENS_PROBES];
 	struct lens_variable variables[LENS_VARIABLES];
-	u64 files[LENS_FILES];	       /* the first 8 bytes of the names of files whose mapping is reported */
-	u64 commands[LENS_COMMANDS];   /* the same for executables whose command line is reported */
-	u32 spent[2][LENS_SHARES]; /* spans used, by epoch and share */
+	u64 files[LENS_FILES];       /* the first 8 bytes of the names of files whose mapping is reported */
+	u64 commands[LENS_COMMANDS]; /* the same for executables whose command line is reported */
+	u32 spent[2][LENS_SHARES];   /* spans used, by epoch and share */
 	u64 drops[LENS_PROBES][DROP_REASONS];
 	u8 zeros[320]; /* the value of new map entries, which may be too big for the stack */
 };
@@ -175,7 +175,7 @@ struct lens_arrival {
 	u64 owner;
 	u64 started;
 	u64 cgroups[LENS_HIERARCHIES]; /* up to the first 0 */
-	u64 uid;		       /* the real one */
+	u64 uid;                       /* the real one */
 	u32 kernel_thread, in_watched_cgroup;
 	char executable[128];
 	char variables[LENS_VARIABLES][160];
@@ -205,10 +205,10 @@ struct lens_command_line {
 #define LENS_RING_BYTES (1 << 19)
 
 LENS_MAP(state, MAP_ARRAY, u32, struct lens_state, 1);
-LENS_MAP(processes, MAP_HASH, u32, struct lens_process, 32768); /* by lens_pid() */
-LENS_MAP(leaving, MAP_HASH, u64, u32, 8192);			/* from last_task to the pid */
-LENS_MAP(publishers, MAP_HASH, u32, struct lens_publisher, 4096); /* by pid; the agent finds them */
-LENS_MAP(announced_threads, MAP_HASH, u64, u64, 16384);		/* from a task to its variable */
+LENS_MAP(processes, MAP_HASH, u32, struct lens_process, 32768);        /* by lens_pid() */
+LENS_MAP(leaving, MAP_HASH, u64, u32, 8192);                           /* from last_task to the pid */
+LENS_MAP(publishers, MAP_HASH, u32, struct lens_publisher, 4096);      /* by pid; the agent finds them */
+LENS_MAP(announced_threads, MAP_HASH, u64, u64, 16384);                /* from a task to its variable */
 LENS_MAP(enclosures, MAP_LRU_HASH, u32, struct lens_enclosures, 8192); /* by lens_tid() */
 LENS_MAP(cgroups, MAP_LRU_HASH, u64, struct lens_cgroup, 2048);
 LENS_MAP(watched_cgroups, MAP_HASH, u64, u8, 256);

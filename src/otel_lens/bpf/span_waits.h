@@ -13,11 +13,24 @@
 #include "lens.h"
 
 #ifdef LENS_BCC
-LENS_INLINE void lens_gpu_enter(const struct lens_origin *origin) {}
-LENS_INLINE void lens_gpu_leave(u64 copy_ns) {}
+LENS_INLINE void lens_gpu_enter(const struct lens_origin *origin)
+{
+}
+LENS_INLINE void lens_gpu_leave(u64 copy_ns)
+{
+}
 #else
 
-enum budget_part { PART_OTHER, PART_DISK, PART_NETWORK, PART_LOCK, PART_SLEEP, PART_MEMORY, PART_GPU_COPY, PART_GPU_SYNC };
+enum budget_part {
+	PART_OTHER,
+	PART_DISK,
+	PART_NETWORK,
+	PART_LOCK,
+	PART_SLEEP,
+	PART_MEMORY,
+	PART_GPU_COPY,
+	PART_GPU_SYNC
+};
 
 struct budget_key {
 	u64 owner;

@@ -4,9 +4,14 @@
 #include "parent.h"
 
 KERNEL_TYPES_BEGIN
-struct task_struct___switch { unsigned long nvcsw, nivcsw; unsigned int __state; };
+struct task_struct___switch {
+	unsigned long nvcsw, nivcsw;
+	unsigned int __state;
+};
 /* Until 2f064a59a11f ("sched: Change task_struct::state"). */
-struct task_struct___long_state { long state; };
+struct task_struct___long_state {
+	long state;
+};
 KERNEL_TYPES_END
 
 LENS_INLINE u32 current_state(void)
@@ -17,7 +22,7 @@ LENS_INLINE u32 current_state(void)
 }
 
 struct switched_span {
-	u64 number;		   /* the thread's id and how often it has been switched */
+	u64 number;                /* the thread's id and how often it has been switched */
 	struct lens_parent parent; /* zeros unless it is sampled */
 	u64 found;
 };

@@ -22,28 +22,82 @@
 #define KERNEL_STACK_TOP 16384 /* on the kernels that cannot tell us, unless built with KASAN */
 
 KERNEL_TYPES_BEGIN
-typedef struct { int counter; } atomic_t;
-struct list_head { struct list_head *next; };
-struct ns_common { unsigned int inum; };
-struct pid_namespace { struct ns_common ns; };
-struct upid { int nr; struct pid_namespace *ns; };
-struct pid { unsigned int level; struct upid numbers[1]; };
-struct qstr { const unsigned char *name; };
-struct dentry { struct qstr d_name; };
-struct path { struct dentry *dentry; };
-struct file { struct path f_path; };
-struct fdtable { unsigned int max_fds; struct file **fd; };
-struct files_struct { struct fdtable *fdt; };
-struct pt_regs { u64 unused; };
-struct thread_struct { unsigned long fsbase; struct { unsigned long tp_value; } uw; };
-struct mm_struct { unsigned long start_stack, arg_start, arg_end; struct file *exe_file; };
-struct signal_struct { atomic_t live; };
+typedef struct {
+	int counter;
+} atomic_t;
+struct list_head {
+	struct list_head *next;
+};
+struct ns_common {
+	unsigned int inum;
+};
+struct pid_namespace {
+	struct ns_common ns;
+};
+struct upid {
+	int nr;
+	struct pid_namespace *ns;
+};
+struct pid {
+	unsigned int level;
+	struct upid numbers[1];
+};
+struct qstr {
+	const unsigned char *name;
+};
+struct dentry {
+	struct qstr d_name;
+};
+struct path {
+	struct dentry *dentry;
+};
+struct file {
+	struct path f_path;
+};
+struct fdtable {
+	unsigned int max_fds;
+	struct file **fd;
+};
+struct files_struct {
+	struct fdtable *fdt;
+};
+struct pt_regs {
+	u64 unused;
+};
+struct thread_struct {
+	unsigned long fsbase;
+	struct {
+		unsigned long tp_value;
+	} uw;
+};
+struct mm_struct {
+	unsigned long start_stack, arg_start, arg_end;
+	struct file *exe_file;
+};
+struct signal_struct {
+	atomic_t live;
+};
 struct kernfs_iattrs;
-struct kernfs_node { struct kernfs_iattrs *iattr; const char *name; u64 id; };
-struct cgroup_root { int hierarchy_id; };
-struct cgroup_subsys_state { struct cgroup *cgroup; struct cgroup_subsys_state *parent; };
-struct cgroup { struct cgroup_subsys_state self; struct kernfs_node *kn; struct cgroup_root *root; };
-struct css_set { struct list_head cgrp_links; };
+struct kernfs_node {
+	struct kernfs_iattrs *iattr;
+	const char *name;
+	u64 id;
+};
+struct cgroup_root {
+	int hierarchy_id;
+};
+struct cgroup_subsys_state {
+	struct cgroup *cgroup;
+	struct cgroup_subsys_state *parent;
+};
+struct cgroup {
+	struct cgroup_subsys_state self;
+	struct kernfs_node *kn;
+	struct cgroup_root *root;
+};
+struct css_set {
+	struct list_head cgrp_links;
+};
 struct task_struct {
 	void *stack;
 	unsigned int flags;
@@ -76,9 +130,9 @@ struct lens_cgroup_link {
 #ifdef LENS_BCC
 #define CURRENT_AS(flavour, field) KREAD((struct flavour *)CURRENT, field)
 #else
-#define CURRENT_AS(flavour, field)                                                                          \
+#define CURRENT_AS(flavour, field)                                                                        \
 	(KERNEL_HAS_HELPER(BPF_FUNC_task_pt_regs) ? ((struct flavour *)bpf_get_current_task_btf())->field \
-						  : KREAD((struct flavour *)CURRENT, field))
+	                                          : KREAD((struct flavour *)CURRENT, field))
 #endif
 #define CURRENT_FIELD(field) CURRENT_AS(task_struct, field)
 

@@ -7,33 +7,58 @@ LENS_EXPORT(enum, budget_part);
 
 enum { TASK_UNINTERRUPTIBLE = 2, TASK_STOPPED_OR_TRACED = 4 | 8 };
 enum { PF_EXITING = 0x4, PF_MEMALLOC = 0x800 };
-enum { S_IFMT = 0170000, S_IFIFO = 0010000, S_IFDIR = 0040000, S_IFBLK = 0060000, S_IFREG = 0100000, S_IFSOCK = 0140000 };
+enum {
+	S_IFMT = 0170000,
+	S_IFIFO = 0010000,
+	S_IFDIR = 0040000,
+	S_IFBLK = 0060000,
+	S_IFREG = 0100000,
+	S_IFSOCK = 0140000
+};
 enum { AF_UNIX = 1, AF_INET = 2, AF_INET6 = 10 };
 #define POLLED_FILES 4
 /* A call that arm64 lacks gets a number that no call has. */
 #define X86_ONLY(number) SYSCALL(number, 0x10000 + number)
 
 KERNEL_TYPES_BEGIN
-struct task_struct___bits { unsigned in_iowait : 1, in_memstall : 1; };
-struct super_block___budget { char s_id[32]; };
-struct inode___budget { unsigned short i_mode; struct super_block___budget *i_sb; };
-struct file___budget { struct inode___budget *f_inode; void *private_data; };
-struct in6_addr___budget { u8 unused; };
-struct sock_common___budget { u32 skc_daddr; u16 skc_dport, skc_family; struct in6_addr___budget skc_v6_daddr; };
-struct socket___budget { void *sk; };
+struct task_struct___bits {
+	unsigned in_iowait : 1, in_memstall : 1;
+};
+struct super_block___budget {
+	char s_id[32];
+};
+struct inode___budget {
+	unsigned short i_mode;
+	struct super_block___budget *i_sb;
+};
+struct file___budget {
+	struct inode___budget *f_inode;
+	void *private_data;
+};
+struct in6_addr___budget {
+	u8 unused;
+};
+struct sock_common___budget {
+	u32 skc_daddr;
+	u16 skc_dport, skc_family;
+	struct in6_addr___budget skc_v6_daddr;
+};
+struct socket___budget {
+	void *sk;
+};
 KERNEL_TYPES_END
 
 enum { FIELD_OFFSET = 0, FIELD_BYTES = 1, FIELD_LEFT_SHIFT = 4, FIELD_RIGHT_SHIFT = 5 };
 #define FIELD(p, field, what) __builtin_preserve_field_info((p)->field, what)
-#define KREAD_BIT(p, field)                                                                                      \
-	({                                                                                                       \
-		u64 word_ = 0;                                                                                   \
-		if (KERNEL_HAS(p, field)) {                                                                      \
-			bpf_probe_read_kernel(&word_, FIELD(p, field, FIELD_BYTES),                              \
-					      (void *)(p) + FIELD(p, field, FIELD_OFFSET));                      \
+#define KREAD_BIT(p, field)                                                                                       \
+	({                                                                                                        \
+		u64 word_ = 0;                                                                                    \
+		if (KERNEL_HAS(p, field)) {                                                                       \
+			bpf_probe_read_kernel(&word_, FIELD(p, field, FIELD_BYTES),                               \
+			                      (void *)(p) + FIELD(p, field, FIELD_OFFSET));                       \
 			word_ = word_ << FIELD(p, field, FIELD_LEFT_SHIFT) >> FIELD(p, field, FIELD_RIGHT_SHIFT); \
-		}                                                                                                \
-		word_;                                                                                           \
+		}                                                                                                 \
+		word_;                                                                                            \
 	})
 
 #define BLAME(key, text) __builtin_memcpy((key)->culprit, (char[16]){text}, 16)
@@ -124,21 +149,21 @@ LENS_INLINE int class_of_wait(struct budget_key *key, u32 state)
 		return KREAD_BIT(bits, in_iowait) ? PART_DISK : PART_MEMORY;
 	}
 	switch (call) {
-	case SYSCALL(202, 98):	/* futex */
-	case 449:		/* futex_waitv */
-	case 455:		/* futex_wait */
-	case SYSCALL(65, 193):	/* semop */
+	case SYSCALL(202, 98):  /* futex */
+	case 449:               /* futex_waitv */
+	case 455:               /* futex_wait */
+	case SYSCALL(65, 193):  /* semop */
 	case SYSCALL(220, 192): /* semtimedop */
 		return PART_LOCK;
 	case SYSCALL(72, 25): /* fcntl */
 	case SYSCALL(73, 32): /* flock */
 		BLAME(key, "a file lock");
 		return PART_LOCK;
-	case SYSCALL(35, 101):	/* nanosleep */
+	case SYSCALL(35, 101):  /* nanosleep */
 	case SYSCALL(230, 115): /* clock_nanosleep */
 	case SYSCALL(128, 137): /* rt_sigtimedwait */
 	case SYSCALL(130, 133): /* rt_sigsuspend */
-	case X86_ONLY(34):	/* pause */
+	case X86_ONLY(34):      /* pause */
 		return PART_SLEEP;
 	case X86_ONLY(7):      /* poll */
 	case SYSCALL(271, 73): /* ppoll */
@@ -149,61 +174,61 @@ LENS_INLINE int class_of_wait(struct budget_key *key, u32 state)
 		return descriptors ? class_of_file(descriptors - 1) : PART_SLEEP;
 	case X86_ONLY(232):    /* epoll_wait */
 	case SYSCALL(281, 22): /* epoll_pwait */
-	case 441:	       /* epoll_pwait2 */
+	case 441:              /* epoll_pwait2 */
 		return PART_NETWORK;
 	case SYSCALL(61, 260): /* wait4 */
 	case SYSCALL(247, 95): /* waitid */
 	case SYSCALL(56, 220): /* clone, as vfork */
 	case X86_ONLY(58):     /* vfork */
-	case 435:	       /* clone3 */
+	case 435:              /* clone3 */
 		BLAME(key, "a child process");
 		return PART_OTHER;
-	case SYSCALL(9, 222):	/* mmap */
-	case SYSCALL(10, 226):	/* mprotect */
-	case SYSCALL(11, 215):	/* munmap */
-	case SYSCALL(12, 214):	/* brk */
-	case SYSCALL(25, 216):	/* mremap */
-	case SYSCALL(28, 233):	/* madvise */
+	case SYSCALL(9, 222):   /* mmap */
+	case SYSCALL(10, 226):  /* mprotect */
+	case SYSCALL(11, 215):  /* munmap */
+	case SYSCALL(12, 214):  /* brk */
+	case SYSCALL(25, 216):  /* mremap */
+	case SYSCALL(28, 233):  /* madvise */
 	case SYSCALL(149, 228): /* mlock */
 		part = PART_MEMORY;
 		break;
-	case SYSCALL(208, 4):	/* io_getevents */
+	case SYSCALL(208, 4):   /* io_getevents */
 	case SYSCALL(333, 292): /* io_pgetevents */
-	case SYSCALL(26, 227):	/* msync */
-	case SYSCALL(162, 81):	/* sync */
+	case SYSCALL(26, 227):  /* msync */
+	case SYSCALL(162, 81):  /* sync */
 		return PART_DISK;
-	case X86_ONLY(2):	/* open */
-	case X86_ONLY(4):	/* stat */
-	case X86_ONLY(6):	/* lstat */
-	case X86_ONLY(82) ... X86_ONLY(89): /* rename to readlink */
-	case SYSCALL(257, 56):	/* openat */
-	case SYSCALL(258, 34):	/* mkdirat */
-	case SYSCALL(262, 79):	/* newfstatat */
-	case SYSCALL(263, 35):	/* unlinkat */
-	case SYSCALL(264, 38):	/* renameat */
-	case SYSCALL(316, 276): /* renameat2 */
-	case SYSCALL(332, 291): /* statx */
-	case 437:		/* openat2 */
+	case X86_ONLY(2):                  /* open */
+	case X86_ONLY(4):                  /* stat */
+	case X86_ONLY(6):                  /* lstat */
+	case X86_ONLY(82)... X86_ONLY(89): /* rename to readlink */
+	case SYSCALL(257, 56):             /* openat */
+	case SYSCALL(258, 34):             /* mkdirat */
+	case SYSCALL(262, 79):             /* newfstatat */
+	case SYSCALL(263, 35):             /* unlinkat */
+	case SYSCALL(264, 38):             /* renameat */
+	case SYSCALL(316, 276):            /* renameat2 */
+	case SYSCALL(332, 291):            /* statx */
+	case 437:                          /* openat2 */
 		return PART_DISK;
-	case SYSCALL(0, 63) ... SYSCALL(1, 64):	      /* read, write */
-	case SYSCALL(17, 65) ... SYSCALL(20, 68):     /* pread64, pwrite64, readv, writev */
-	case SYSCALL(295, 69) ... SYSCALL(296, 70):   /* preadv, pwritev */
-	case SYSCALL(326, 285) ... SYSCALL(328, 287): /* copy_file_range, preadv2, pwritev2 */
-	case SYSCALL(42, 202) ... SYSCALL(43, 203):   /* connect, accept */
-	case SYSCALL(44, 206) ... SYSCALL(45, 207):   /* sendto, recvfrom */
-	case SYSCALL(46, 211) ... SYSCALL(47, 212):   /* sendmsg, recvmsg */
-	case SYSCALL(74, 82) ... SYSCALL(75, 83):     /* fsync, fdatasync */
-	case SYSCALL(288, 242):			      /* accept4 */
-	case SYSCALL(299, 243):			      /* recvmmsg */
-	case SYSCALL(307, 269):			      /* sendmmsg */
-	case SYSCALL(40, 71):			      /* sendfile */
-	case SYSCALL(275, 76):			      /* splice */
-	case SYSCALL(16, 29):			      /* ioctl */
-	case SYSCALL(77, 46):			      /* ftruncate */
-	case SYSCALL(217, 61):			      /* getdents64 */
-	case SYSCALL(277, 84):			      /* sync_file_range */
-	case SYSCALL(285, 47):			      /* fallocate */
-	case SYSCALL(306, 267):			      /* syncfs */
+	case SYSCALL(0, 63)... SYSCALL(1, 64):       /* read, write */
+	case SYSCALL(17, 65)... SYSCALL(20, 68):     /* pread64, pwrite64, readv, writev */
+	case SYSCALL(295, 69)... SYSCALL(296, 70):   /* preadv, pwritev */
+	case SYSCALL(326, 285)... SYSCALL(328, 287): /* copy_file_range, preadv2, pwritev2 */
+	case SYSCALL(42, 202)... SYSCALL(43, 203):   /* connect, accept */
+	case SYSCALL(44, 206)... SYSCALL(45, 207):   /* sendto, recvfrom */
+	case SYSCALL(46, 211)... SYSCALL(47, 212):   /* sendmsg, recvmsg */
+	case SYSCALL(74, 82)... SYSCALL(75, 83):     /* fsync, fdatasync */
+	case SYSCALL(288, 242):                      /* accept4 */
+	case SYSCALL(299, 243):                      /* recvmmsg */
+	case SYSCALL(307, 269):                      /* sendmmsg */
+	case SYSCALL(40, 71):                        /* sendfile */
+	case SYSCALL(275, 76):                       /* splice */
+	case SYSCALL(16, 29):                        /* ioctl */
+	case SYSCALL(77, 46):                        /* ftruncate */
+	case SYSCALL(217, 61):                       /* getdents64 */
+	case SYSCALL(277, 84):                       /* sync_file_range */
+	case SYSCALL(285, 47):                       /* fallocate */
+	case SYSCALL(306, 267):                      /* syncfs */
 		part = class_of_file(lens_syscall_arg(registers, 0));
 	}
 	return KREAD_BIT(bits, in_iowait) ? PART_DISK : part;

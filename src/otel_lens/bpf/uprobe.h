@@ -9,7 +9,9 @@
 #define KEEP_TASK_STACK(ctx) bpf_tail_call_((u64)MAP(no_programs), ctx, 0)
 #else
 KERNEL_TYPES_BEGIN
-struct bpf_prog_aux { void *priv_stack_ptr; };
+struct bpf_prog_aux {
+	void *priv_stack_ptr;
+};
 KERNEL_TYPES_END
 #define KEEP_TASK_STACK(ctx) \
 	(KERNEL_HAS((struct bpf_prog_aux *)0, priv_stack_ptr) ? bpf_tail_call(ctx, MAP(no_programs), 0) : 0)
@@ -31,7 +33,7 @@ KERNEL_TYPES_END
 
 LENS_MAP(no_programs, MAP_PROGRAMS, u32, u32, 1);
 
-#define LENS_USER_PROGRAM(kind, name)         \
+#define LENS_USER_PROGRAM(kind, name)          \
 	LENS_INLINE int name##_body(u64 *ctx); \
 	LENS_PROGRAM(kind "/" #name, name)     \
 	{                                      \

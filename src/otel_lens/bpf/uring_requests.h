@@ -8,27 +8,39 @@
 #include "loader.h"
 
 KERNEL_TYPES_BEGIN
-struct io_ring_ctx { unsigned int flags; };
+struct io_ring_ctx {
+	unsigned int flags;
+};
 struct io_kiocb {
 	struct file *file; /* from 5.18, not yet set at submission; set at completion if the descriptor was good */
 	u8 opcode;
 	unsigned int flags;
 	struct io_ring_ctx *ctx;
-	struct { u64 user_data; } cqe;
+	struct {
+		u64 user_data;
+	} cqe;
 	u64 user_data; /* until 5.19 */
 };
 /* A read or write begins with this. */
-struct kiocb___uring { int ki_flags; };
-struct trace_event_raw_io_uring_submit_sqe { void *req; };
-struct trace_event_raw_io_uring_submit_req { void *req; };
-struct trace_event_raw_io_uring_complete { void *req; };
+struct kiocb___uring {
+	int ki_flags;
+};
+struct trace_event_raw_io_uring_submit_sqe {
+	void *req;
+};
+struct trace_event_raw_io_uring_submit_req {
+	void *req;
+};
+struct trace_event_raw_io_uring_complete {
+	void *req;
+};
 KERNEL_TYPES_END
 
 #define URING_TRACES_REQUEST(tracepoint) KERNEL_HAS((struct trace_event_raw_##tracepoint *)0, req)
 #define URING_SERVED (URING_TRACES_REQUEST(io_uring_submit_sqe) || URING_TRACES_REQUEST(io_uring_submit_req))
 
 /* From the kernel's interface to applications. */
-enum { URING_SKIP_SUCCESS = 1 << 6 };		       /* io_kiocb.flags: it completes only if it fails */
+enum { URING_SKIP_SUCCESS = 1 << 6 };                  /* io_kiocb.flags: it completes only if it fails */
 enum { URING_MORE = 1 << 1, URING_NOTIFIES = 1 << 3 }; /* a completion's flags */
 enum { URING_CANCELLED = -125 };
 
@@ -142,16 +154,30 @@ LENS_INLINE int uring_complete_named(u64 ring, u64 request, u64 user_data, s32 r
 	return uring_complete(ring, request, user_data, result, request ? flags & ~URING_MORE : flags);
 }
 
-LENS_HOOK(io_uring_complete, struct io_ring_ctx *ring, struct io_kiocb *request, struct io_uring_cqe *entry) /* from 6.13 */
+LENS_HOOK(io_uring_complete, struct io_ring_ctx *ring, struct io_kiocb *request,
+          struct io_uring_cqe *entry) /* from 6.13 */
 {
-	struct { u64 user_data; s32 result; u32 flags; } entry;
+	struct {
+		u64 user_data;
+		s32 result;
+		u32 flags;
+	} entry;
 
 	bpf_probe_read_kernel(&entry, sizeof(entry), args->entry);
 	return uring_complete_named((u64)args->ring, (u64)args->request, entry.user_data, entry.result, entry.flags);
 }
-LENS_HOOK(io_uring_complete, struct io_ring_ctx *ring, u64 user_data, s32 result, u32 flags) { return uring_complete((u64)args->ring, 0, args->user_data, args->result, args->flags); } /* until 5.18 */
-LENS_HOOK(io_uring_complete, struct io_ring_ctx *ring, struct io_kiocb *request, u64 user_data, s32 result, u32 flags) { return uring_complete_named((u64)args->ring, (u64)args->request, args->user_data, args->result, args->flags); }
-LENS_HOOK(io_uring_cqe_overflow, struct io_ring_ctx *ring, u64 user_data, s32 result, u32 flags) { return uring_complete((u64)args->ring, 0, args->user_data, args->result, args->flags); }
+LENS_HOOK(io_uring_complete, struct io_ring_ctx *ring, u64 user_data, s32 result, u32 flags)
+{
+	return uring_complete((u64)args->ring, 0, args->user_data, args->result, args->flags);
+} /* until 5.18 */
+LENS_HOOK(io_uring_complete, struct io_ring_ctx *ring, struct io_kiocb *request, u64 user_data, s32 result, u32 flags)
+{
+	return uring_complete_named((u64)args->ring, (u64)args->request, args->user_data, args->result, args->flags);
+}
+LENS_HOOK(io_uring_cqe_overflow, struct io_ring_ctx *ring, u64 user_data, s32 result, u32 flags)
+{
+	return uring_complete((u64)args->ring, 0, args->user_data, args->result, args->flags);
+}
 
 /* When a request with URING_SKIP_SUCCESS fails, those linked after it are cancelled without a completion. */
 LENS_HOOK(io_uring_fail_link, struct io_kiocb *request, struct io_kiocb *link)
@@ -181,8 +207,28 @@ LENS_INLINE int uring_refuse(void *entry, struct io_kiocb *request)
 	return 0;
 }
 
-LENS_HOOK(io_uring_req_failed, struct io_uring_sqe *entry, struct io_kiocb *request, int error) { REQUIRE_ARGUMENT(error); return uring_refuse(args->entry, args->request); }
-LENS_HOOK(io_uring_req_failed, struct io_uring_sqe *entry, struct io_ring_ctx *ring, struct io_kiocb *request, int error) { REQUIRE_ARGUMENT(error); return uring_refuse(args->entry, args->request); }
-LENS_HOOK(io_uring_submit_req, struct io_kiocb *request) { return uring_submit(args->request); } /* from 6.4 */
-LENS_HOOK(io_uring_submit_sqe, struct io_kiocb *request, bool nonblocking) { return uring_submit(args->request); }
-LENS_HOOK(io_uring_submit_sqe, struct io_ring_ctx *ring, struct io_kiocb *request, u64 user_data, u8 opcode, u32 flags, bool nonblocking, bool sq_thread) { REQUIRE_ARGUMENT(sq_thread); return uring_submit(args->request); } /* until 6.0 */
+LENS_HOOK(io_uring_req_failed, struct io_uring_sqe *entry, struct io_kiocb *request, int error)
+{
+	REQUIRE_ARGUMENT(error);
+	return uring_refuse(args->entry, args->request);
+}
+LENS_HOOK(io_uring_req_failed, struct io_uring_sqe *entry, struct io_ring_ctx *ring, struct io_kiocb *request,
+          int error)
+{
+	REQUIRE_ARGUMENT(error);
+	return uring_refuse(args->entry, args->request);
+}
+LENS_HOOK(io_uring_submit_req, struct io_kiocb *request)
+{
+	return uring_submit(args->request);
+} /* from 6.4 */
+LENS_HOOK(io_uring_submit_sqe, struct io_kiocb *request, bool nonblocking)
+{
+	return uring_submit(args->request);
+}
+LENS_HOOK(io_uring_submit_sqe, struct io_ring_ctx *ring, struct io_kiocb *request, u64 user_data, u8 opcode, u32 flags,
+          bool nonblocking, bool sq_thread)
+{
+	REQUIRE_ARGUMENT(sq_thread);
+	return uring_submit(args->request);
+} /* until 6.0 */

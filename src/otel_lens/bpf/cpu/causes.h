@@ -71,7 +71,8 @@ LENS_FUNC u64 blame_quota(u32 round)
 		return rest;
 	lens_note_path((u64)quota.cgroup);
 	blame(lens,
-	      &(struct cause_key){thread->origin.owner, lens_cgroup_id(quota.cgroup), round, REASON_QUOTA, quota.millicpus},
+	      &(struct cause_key){thread->origin.owner, lens_cgroup_id(quota.cgroup), round, REASON_QUOTA,
+	                          quota.millicpus},
 	      ns, NULL);
 	return rest - ns;
 }

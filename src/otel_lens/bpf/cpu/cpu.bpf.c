@@ -39,7 +39,7 @@ LENS_FUNC int follow(u32 pid)
 	if (!thread) {
 		struct lens_process *process = bpf_map_lookup_elem(MAP(processes), &pid);
 		bool from_birth = (process && process->role == ROLE_WATCHED) ||
-				  KREAD((struct task_struct___sched *)task, sched_info.pcount) <= 1;
+		                  KREAD((struct task_struct___sched *)task, sched_info.pcount) <= 1;
 
 		if (!(thread = find_or_add(lens, MAP(cpu_threads), &key)))
 			return 0;
@@ -78,7 +78,7 @@ LENS_INLINE struct thread *watched_thread(struct lens_state *lens)
 }
 
 LENS_INLINE void add_wait(struct lens_state *lens, struct cpu_control *control, struct thread *thread,
-			  struct usage *usage, u32 round, u64 waited, u64 end)
+                          struct usage *usage, u32 round, u64 waited, u64 end)
 {
 	u64 ns = waited - thread->clocks.waited, bucket = ns <= 5000 ? (ns > 1000) + (ns > 2000) : lens_bucket(ns);
 	bool sampled = PASSES(thread->clocks.waited, waited, WAIT_BITS);
@@ -199,7 +199,7 @@ LENS_HOOK(cgroup_attach_task, struct cgroup *cgroup, const char *path, struct ta
 	thread.pid = lens_pid_of(lens, task);
 	thread.owner_changes = lens->owner_changes - 1;
 	thread.clocks = (struct clocks){KREAD(moved, sched_info.run_delay), KREAD(moved, se.sum_exec_runtime),
-					KREAD(moved, utime), KREAD(moved, stime)};
+	                                KREAD(moved, utime), KREAD(moved, stime)};
 	if (bpf_map_lookup_elem(MAP(processes), &thread.pid))
 		bpf_map_update_elem(MAP(cpu_threads), &(u64){(u64)task}, &thread, MAP_IF_NEW);
 	return 0;

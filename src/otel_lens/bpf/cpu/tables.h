@@ -9,8 +9,12 @@
 enum cpu_events { EVENT_WAIT = LENS_EVENT(0) };
 enum cpu_reason { REASON_HOLDER, REASON_OWN_JOB, REASON_KERNEL, REASON_QUOTA, REASON_SYSCALL };
 
-struct cpu_wait { u64 throttled; };
-struct cpu_name { char text[16]; };
+struct cpu_wait {
+	u64 throttled;
+};
+struct cpu_name {
+	char text[16];
+};
 
 LENS_EXPORT(enum, cpu_events);
 LENS_EXPORT(enum, cpu_reason);
@@ -33,13 +37,15 @@ struct thread {
 	u32 process_traced;
 };
 
-struct usage_key { u64 owner, round; };
+struct usage_key {
+	u64 owner, round;
+};
 
 struct usage {
 	struct clocks sums;
 	u64 longest_ns;
 	u32 buckets[LENS_BUCKETS];
-	u32 examples, threads;		     /* those with a sampled wait */
+	u32 examples, threads;               /* those with a sampled wait */
 	u64 thread_pointers[THREAD_SAMPLES]; /* of some of them, but not the main one */
 };
 
@@ -68,7 +74,7 @@ struct history {
 
 LENS_MAP(cpu_control, MAP_ARRAY, u32, struct cpu_control, 1);
 LENS_MAP(cpu_history, MAP_PERCPU_ARRAY, u32, struct history, 1); /* interrupts are off in a switch */
-LENS_MAP(cpu_threads, MAP_HASH, u64, struct thread, 32768);	 /* by task */
+LENS_MAP(cpu_threads, MAP_HASH, u64, struct thread, 32768);      /* by task */
 LENS_MAP(cpu_usage, MAP_HASH, struct usage_key, struct usage, 8192);
 LENS_MAP(cpu_causes, MAP_HASH, struct cause_key, struct cause, 8192);
 

@@ -71,8 +71,12 @@ LENS_MAP(cuda_launchers, MAP_HASH, u64, struct cuda_launcher, 4096); /* by task 
 #define task_struct___cuda task_struct
 #else
 KERNEL_TYPES_BEGIN
-struct sched_entity___cuda { u64 sum_exec_runtime; };
-struct task_struct___cuda { struct sched_entity___cuda se; };
+struct sched_entity___cuda {
+	u64 sum_exec_runtime;
+};
+struct task_struct___cuda {
+	struct sched_entity___cuda se;
+};
 KERNEL_TYPES_END
 #endif
 
@@ -117,15 +121,15 @@ LENS_FUNC int enter_budget(u32 pid, u32 tid)
 	return 0;
 }
 
-#define ENTRY(name, kind, ...)                                                                                   \
-	LENS_UPROBE(name)                                                                                        \
-	{                                                                                                        \
-		struct gpu_call call = {                                                                         \
+#define ENTRY(name, kind, ...)                                                                                        \
+	LENS_UPROBE(name)                                                                                             \
+	{                                                                                                             \
+		struct gpu_call call = {                                                                              \
 			.function = FUNCTION_##name, .operation = OPERATION_##kind, .cpu_ns = cpu_ns(), __VA_ARGS__}; \
-                                                                                                                 \
-		if (gpu_call_open(CALLER_STACK, &call) && OPERATION_##kind <= OPERATION_SYNC)                    \
-			enter_budget(call.pid, call.tid);                                                        \
-		return 0;                                                                                        \
+                                                                                                                      \
+		if (gpu_call_open(CALLER_STACK, &call) && OPERATION_##kind <= OPERATION_SYNC)                         \
+			enter_budget(call.pid, call.tid);                                                             \
+		return 0;                                                                                             \
 	}
 CUDA_CALLS(ENTRY)
 
@@ -158,7 +162,7 @@ LENS_FUNC int learn(u64 start, u64 end)
 		return 0;
 	if (ns < QUICK_NS)
 		state->usual_ns = state->usual_ns ? (7 * state->usual_ns + ns) / 8 : ns;
-	if (thread->last && ns < LOADING_NS) { /* a thread's first launch sets it up */
+	if (thread->last && ns < LOADING_NS) {               /* a thread's first launch sets it up */
 		u64 most = QUICK_NS + 4 * thread->sample_ns; /* only a run of slow launches says that more will be */
 
 		if (state->burst && state->burst != thread->burst) {
@@ -244,8 +248,11 @@ LENS_INLINE int launch(u64 *ctx, u16 function, u64 kernel, u64 stream)
 	return count_launch(function, kernel, stream);
 }
 
-#define LAUNCH(name, kernel, stream) \
-	LENS_UPROBE(name) { return launch(ctx, FUNCTION_##name, kernel, stream); }
+#define LAUNCH(name, kernel, stream)                                 \
+	LENS_UPROBE(name)                                            \
+	{                                                            \
+		return launch(ctx, FUNCTION_##name, kernel, stream); \
+	}
 CUDA_LAUNCHES(LAUNCH)
 
 /* Returns whether an address is the host's or the GPU's, by trying to read it. A copy leaves its host pages
@@ -301,7 +308,8 @@ LENS_INLINE int record(struct gpu_call *call, s16 result, bool timed, bool launc
 	if (!lens || !lens_origin(lens, &origin))
 		return 0;
 	if (!launches && call->operation == OPERATION_NAME)
-		return timed && !result ? report_name(origin.owner, lens_user_word(call->to), call->from, call->handle) : 0;
+		return timed && !result ? report_name(origin.owner, lens_user_word(call->to), call->from, call->handle)
+		                        : 0;
 	lens_begin(&event, LENS_EVENT(call->operation), &origin, call->start);
 	event.key.series.error = result;
 	event.size = result && call->operation == OPERATION_MEMCPY ? 0 : call->size;
@@ -319,7 +327,8 @@ LENS_INLINE int record(struct gpu_call *call, s16 result, bool timed, bool launc
 		if (!(call->direction & (TO_HOST | TO_DEVICE)))
 			call->direction |= end_at(call->to) << 2;
 	}
-	*LENS_DETAIL(&event, struct cuda_detail) = (struct cuda_detail){call->function, call->operation, call->direction, !timed};
+	*LENS_DETAIL(&event, struct cuda_detail) =
+		(struct cuda_detail){call->function, call->operation, call->direction, !timed};
 	*LENS_NOTE(&event, struct cuda_note) = (struct cuda_note){call->handle, call->stream};
 	lens_record(lens, &event);
 	return count_cpu(origin.owner, cpu_ns() - call->cpu_ns);

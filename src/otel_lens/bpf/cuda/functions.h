@@ -3,7 +3,14 @@
 #pragma once
 #include "cuda/gpu_call.h"
 
-enum cuda_operation { OPERATION_LAUNCH, OPERATION_MEMCPY, OPERATION_SYNC, OPERATION_ALLOC, OPERATION_PIN, OPERATION_NAME };
+enum cuda_operation {
+	OPERATION_LAUNCH,
+	OPERATION_MEMCPY,
+	OPERATION_SYNC,
+	OPERATION_ALLOC,
+	OPERATION_PIN,
+	OPERATION_NAME
+};
 
 /* Where one end of a copy is. With neither bit, its address has to tell. */
 enum cuda_end { FROM_HOST = 1, FROM_DEVICE = 2, TO_HOST = 4, TO_DEVICE = 8 };
@@ -25,8 +32,9 @@ LENS_INLINE u32 end_of_type(u32 type)
 	return type == 1 ? FROM_HOST : type == 4 ? 0 : FROM_DEVICE;
 }
 
-#define ENDS(source, target) \
-	.direction = end_of_type(AT(1, source)) | end_of_type(AT(1, target)) << 2, .from = AT(1, source + 16), .to = AT(1, target + 16)
+#define ENDS(source, target)                                                                                   \
+	.direction = end_of_type(AT(1, source)) | end_of_type(AT(1, target)) << 2, .from = AT(1, source + 16), \
+	.to = AT(1, target + 16)
 #define COPY_2D ENDS(16, 72), .size = AT(1, 112) * AT(1, 120)
 #define COPY_3D ENDS(32, 120), .size = AT(1, 176) * AT(1, 184) * AT(1, 192)
 
@@ -69,9 +77,9 @@ LENS_INLINE u64 batch_size(u64 entries, u64 count, u64 stride)
 /* A batch's direction is that of its first entry. An array's handle is in host memory, so a 3D batch's operands are
  * judged by their type and not by their address. */
 #define BATCH .to = AT(1, 0), .from = AT(2, 0), .size = batch_size(ARG(3), ARG(4), 8)
-#define BATCH_3D(n, count)                                                                              \
-	.direction = ((u32)AT(n, 0) == 2 ? FROM_DEVICE : 0) | ((u32)AT(n, 40) == 2 ? TO_DEVICE : 0), \
-	.from = AT(n, 8), .to = AT(n, 48), .size = batch_size(ARG(n), count, OPERATION_3D)
+#define BATCH_3D(n, count)                                                                                             \
+	.direction = ((u32)AT(n, 0) == 2 ? FROM_DEVICE : 0) | ((u32)AT(n, 40) == 2 ? TO_DEVICE : 0), .from = AT(n, 8), \
+	.to = AT(n, 48), .size = batch_size(ARG(n), count, OPERATION_3D)
 
 /* The functions that launch, each with its kernel and its stream. */
 #define CUDA_LAUNCHES(X)                             \
@@ -80,52 +88,52 @@ LENS_INLINE u64 batch_size(u64 entries, u64 count, u64 stride)
 	X(cuLaunchKernelEx, ARG(2), AT(1, 32))       \
 	X(cuGraphLaunch, 0, ARG(2))
 
-#define CUDA_CALLS(X)                                                                \
-	X(cuMemcpy, MEMCPY, BY_ADDRESS, SIZE(3), NO_STREAM)                          \
-	X(cuMemcpyAsync, MEMCPY, BY_ADDRESS, SIZE(3), STREAM(4))                     \
-	X(cuMemcpyWithAttributesAsync, MEMCPY, BY_ADDRESS, SIZE(3), STREAM(5))       \
-	X(cuMemcpyHtoD_v2, MEMCPY, H_TO_D, SIZE(3), NO_STREAM)                       \
-	X(cuMemcpyDtoH_v2, MEMCPY, D_TO_H, SIZE(3), NO_STREAM)                       \
-	X(cuMemcpyDtoD_v2, MEMCPY, D_TO_D, SIZE(3), NO_STREAM)                       \
-	X(cuMemcpyHtoDAsync_v2, MEMCPY, H_TO_D, SIZE(3), STREAM(4))                  \
-	X(cuMemcpyDtoHAsync_v2, MEMCPY, D_TO_H, SIZE(3), STREAM(4))                  \
-	X(cuMemcpyDtoDAsync_v2, MEMCPY, D_TO_D, SIZE(3), STREAM(4))                  \
-	X(cuMemcpyHtoA_v2, MEMCPY, H_TO_D, SIZE(4), NO_STREAM)                       \
-	X(cuMemcpyAtoH_v2, MEMCPY, D_TO_H, SIZE(4), NO_STREAM)                       \
-	X(cuMemcpyDtoA_v2, MEMCPY, D_TO_D, SIZE(4), NO_STREAM)                       \
-	X(cuMemcpyAtoD_v2, MEMCPY, D_TO_D, SIZE(4), NO_STREAM)                       \
-	X(cuMemcpyAtoA_v2, MEMCPY, D_TO_D, SIZE(5), NO_STREAM)                       \
-	X(cuMemcpyHtoAAsync_v2, MEMCPY, H_TO_D, SIZE(4), STREAM(5))                  \
-	X(cuMemcpyAtoHAsync_v2, MEMCPY, D_TO_H, SIZE(4), STREAM(5))                  \
-	X(cuMemcpyPeer, MEMCPY, D_TO_D, SIZE(5), NO_STREAM)                          \
-	X(cuMemcpyPeerAsync, MEMCPY, D_TO_D, SIZE(5), STREAM(6))                     \
-	X(cuMemcpy2D_v2, MEMCPY, COPY_2D, NO_STREAM)                                 \
-	X(cuMemcpy2DUnaligned_v2, MEMCPY, COPY_2D, NO_STREAM)                        \
-	X(cuMemcpy2DAsync_v2, MEMCPY, COPY_2D, STREAM(2))                            \
-	X(cuMemcpy3D_v2, MEMCPY, COPY_3D, NO_STREAM)                                 \
-	X(cuMemcpy3DPeer, MEMCPY, COPY_3D, NO_STREAM)                                \
-	X(cuMemcpy3DAsync_v2, MEMCPY, COPY_3D, STREAM(2))                            \
-	X(cuMemcpy3DPeerAsync, MEMCPY, COPY_3D, STREAM(2))                           \
-	X(cuMemcpyBatchAsync, MEMCPY, BATCH, STREAM(9))                              \
-	X(cuMemcpyBatchAsync_v2, MEMCPY, BATCH, STREAM(8))                           \
-	X(cuMemcpy3DBatchAsync, MEMCPY, BATCH_3D(2, ARG(1)), STREAM(5))              \
-	X(cuMemcpy3DBatchAsync_v2, MEMCPY, BATCH_3D(2, ARG(1)), STREAM(4))           \
-	X(cuMemcpy3DWithAttributesAsync, MEMCPY, BATCH_3D(1, 1), STREAM(3))          \
-	X(cuStreamSynchronize, SYNC, STREAM(1))                                      \
-	X(cuEventSynchronize, SYNC, NO_STREAM)                                       \
-	X(cuCtxSynchronize, SYNC, NO_STREAM)                                         \
-	X(cuCtxSynchronize_v2, SYNC, NO_STREAM)                                      \
-	X(cuMemAlloc_v2, ALLOC, SIZE(2), NO_STREAM)                                  \
-	X(cuMemAllocManaged, ALLOC, SIZE(2), NO_STREAM)                              \
-	X(cuMemCreate, ALLOC, SIZE(2), NO_STREAM)                                    \
-	X(cuMemAllocPitch_v2, ALLOC, .size = ARG(3) * ARG(4), NO_STREAM)             \
-	X(cuMemAllocAsync, ALLOC, SIZE(2), STREAM(3))                                \
-	X(cuMemAllocFromPoolAsync, ALLOC, SIZE(2), STREAM(4))                        \
-	X(cuMemAllocHost_v2, PIN, SIZE(2), NO_STREAM)                                \
-	X(cuMemHostAlloc, PIN, SIZE(2), NO_STREAM)                                   \
-	X(cuMemHostRegister_v2, PIN, SIZE(2), NO_STREAM)                             \
-	X(cuModuleGetFunction, NAME, .to = ARG(1), .from = ARG(3))                   \
-	X(cuLibraryGetKernel, NAME, .to = ARG(1), .from = ARG(3))                    \
+#define CUDA_CALLS(X)                                                          \
+	X(cuMemcpy, MEMCPY, BY_ADDRESS, SIZE(3), NO_STREAM)                    \
+	X(cuMemcpyAsync, MEMCPY, BY_ADDRESS, SIZE(3), STREAM(4))               \
+	X(cuMemcpyWithAttributesAsync, MEMCPY, BY_ADDRESS, SIZE(3), STREAM(5)) \
+	X(cuMemcpyHtoD_v2, MEMCPY, H_TO_D, SIZE(3), NO_STREAM)                 \
+	X(cuMemcpyDtoH_v2, MEMCPY, D_TO_H, SIZE(3), NO_STREAM)                 \
+	X(cuMemcpyDtoD_v2, MEMCPY, D_TO_D, SIZE(3), NO_STREAM)                 \
+	X(cuMemcpyHtoDAsync_v2, MEMCPY, H_TO_D, SIZE(3), STREAM(4))            \
+	X(cuMemcpyDtoHAsync_v2, MEMCPY, D_TO_H, SIZE(3), STREAM(4))            \
+	X(cuMemcpyDtoDAsync_v2, MEMCPY, D_TO_D, SIZE(3), STREAM(4))            \
+	X(cuMemcpyHtoA_v2, MEMCPY, H_TO_D, SIZE(4), NO_STREAM)                 \
+	X(cuMemcpyAtoH_v2, MEMCPY, D_TO_H, SIZE(4), NO_STREAM)                 \
+	X(cuMemcpyDtoA_v2, MEMCPY, D_TO_D, SIZE(4), NO_STREAM)                 \
+	X(cuMemcpyAtoD_v2, MEMCPY, D_TO_D, SIZE(4), NO_STREAM)                 \
+	X(cuMemcpyAtoA_v2, MEMCPY, D_TO_D, SIZE(5), NO_STREAM)                 \
+	X(cuMemcpyHtoAAsync_v2, MEMCPY, H_TO_D, SIZE(4), STREAM(5))            \
+	X(cuMemcpyAtoHAsync_v2, MEMCPY, D_TO_H, SIZE(4), STREAM(5))            \
+	X(cuMemcpyPeer, MEMCPY, D_TO_D, SIZE(5), NO_STREAM)                    \
+	X(cuMemcpyPeerAsync, MEMCPY, D_TO_D, SIZE(5), STREAM(6))               \
+	X(cuMemcpy2D_v2, MEMCPY, COPY_2D, NO_STREAM)                           \
+	X(cuMemcpy2DUnaligned_v2, MEMCPY, COPY_2D, NO_STREAM)                  \
+	X(cuMemcpy2DAsync_v2, MEMCPY, COPY_2D, STREAM(2))                      \
+	X(cuMemcpy3D_v2, MEMCPY, COPY_3D, NO_STREAM)                           \
+	X(cuMemcpy3DPeer, MEMCPY, COPY_3D, NO_STREAM)                          \
+	X(cuMemcpy3DAsync_v2, MEMCPY, COPY_3D, STREAM(2))                      \
+	X(cuMemcpy3DPeerAsync, MEMCPY, COPY_3D, STREAM(2))                     \
+	X(cuMemcpyBatchAsync, MEMCPY, BATCH, STREAM(9))                        \
+	X(cuMemcpyBatchAsync_v2, MEMCPY, BATCH, STREAM(8))                     \
+	X(cuMemcpy3DBatchAsync, MEMCPY, BATCH_3D(2, ARG(1)), STREAM(5))        \
+	X(cuMemcpy3DBatchAsync_v2, MEMCPY, BATCH_3D(2, ARG(1)), STREAM(4))     \
+	X(cuMemcpy3DWithAttributesAsync, MEMCPY, BATCH_3D(1, 1), STREAM(3))    \
+	X(cuStreamSynchronize, SYNC, STREAM(1))                                \
+	X(cuEventSynchronize, SYNC, NO_STREAM)                                 \
+	X(cuCtxSynchronize, SYNC, NO_STREAM)                                   \
+	X(cuCtxSynchronize_v2, SYNC, NO_STREAM)                                \
+	X(cuMemAlloc_v2, ALLOC, SIZE(2), NO_STREAM)                            \
+	X(cuMemAllocManaged, ALLOC, SIZE(2), NO_STREAM)                        \
+	X(cuMemCreate, ALLOC, SIZE(2), NO_STREAM)                              \
+	X(cuMemAllocPitch_v2, ALLOC, .size = ARG(3) * ARG(4), NO_STREAM)       \
+	X(cuMemAllocAsync, ALLOC, SIZE(2), STREAM(3))                          \
+	X(cuMemAllocFromPoolAsync, ALLOC, SIZE(2), STREAM(4))                  \
+	X(cuMemAllocHost_v2, PIN, SIZE(2), NO_STREAM)                          \
+	X(cuMemHostAlloc, PIN, SIZE(2), NO_STREAM)                             \
+	X(cuMemHostRegister_v2, PIN, SIZE(2), NO_STREAM)                       \
+	X(cuModuleGetFunction, NAME, .to = ARG(1), .from = ARG(3))             \
+	X(cuLibraryGetKernel, NAME, .to = ARG(1), .from = ARG(3))              \
 	X(cuKernelGetFunction, NAME, .to = ARG(1), .handle = ARG(2))
 
 #define NUMBER(name, ...) FUNCTION_##name,

@@ -6,12 +6,19 @@
 /* Loops over a batch. OPAQUE keeps the compiler from merging the two bounds, as an older verifier needs the
  * constant one. */
 #define FOR_BATCH(i, count) \
-	NO_UNROLL \
+	NO_UNROLL           \
 	for (int i = 0; i < AIO_BATCH && ({ OPAQUE(count); i < count; }); i++)
 
 /* The kernel's interface to applications. */
-struct aio_request { u64 data, unused; u16 opcode, priority; u32 fd; };
-struct aio_result { u64 data, request; s64 result; };
+struct aio_request {
+	u64 data, unused;
+	u16 opcode, priority;
+	u32 fd;
+};
+struct aio_result {
+	u64 data, request;
+	s64 result;
+};
 #define AIO_RESULT_BYTES 32
 
 LENS_MAP(file_aio, MAP_LRU_HASH, u64, struct file_call, 8192);
@@ -34,10 +41,20 @@ LENS_FUNC int aio_submit(u64 context, u64 pointer)
 		return 0;
 	call = &thread->call;
 	switch (request.opcode) {
-	case PREAD: case PREADV: call->operation = FILE_READ; break;
-	case PWRITE: case PWRITEV: call->operation = FILE_WRITE; break;
-	case FSYNC: case FDSYNC: call->operation = FILE_FSYNC; break;
-	default: return 0;
+	case PREAD:
+	case PREADV:
+		call->operation = FILE_READ;
+		break;
+	case PWRITE:
+	case PWRITEV:
+		call->operation = FILE_WRITE;
+		break;
+	case FSYNC:
+	case FDSYNC:
+		call->operation = FILE_FSYNC;
+		break;
+	default:
+		return 0;
 	}
 	call->target = target_of(lens_open_file(request.fd), call->task);
 	if (!call->target.mount)

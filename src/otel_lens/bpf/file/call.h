@@ -34,7 +34,7 @@ struct file_call {
 	struct lens_origin origin;
 	u64 task, start, end;
 	struct file_target target, source; /* a copy has a source, which it reads */
-	u64 base, text;			   /* the name that it was given, as for name_path() */
+	u64 base, text;                    /* the name that it was given, as for name_path() */
 	u32 operation, for_verdict;
 };
 
@@ -102,11 +102,12 @@ LENS_INLINE void end_call(struct lens_state *lens, struct file_call *call, s64 r
 	if (!call->for_verdict && lens->level < LEVEL_TRACED)
 		return;
 	if (call->target.file && call->target.mount)
-		call->target.path = name_path((u64)&((file_t *)call->target.file)->f_path, 0, call->task, call->for_verdict);
+		call->target.path =
+			name_path((u64) & ((file_t *)call->target.file)->f_path, 0, call->task, call->for_verdict);
 	else if (call->base && !call->target.path)
 		call->target.path = name_path(call->base, call->text, call->task, call->for_verdict);
 	if (call->source.mount)
-		call->source.path = name_path((u64)&((file_t *)call->source.file)->f_path, 0, call->task, FOR_SPAN);
+		call->source.path = name_path((u64) & ((file_t *)call->source.file)->f_path, 0, call->task, FOR_SPAN);
 }
 
 /* Fills in the event of a call's target or source. */

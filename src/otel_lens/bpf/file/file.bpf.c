@@ -3,8 +3,20 @@
 #include "uring_requests.h"
 
 enum {
-	READV = 1, WRITEV, FSYNC, READ_FIXED, WRITE_FIXED, OPENAT = 18, READ = 22, WRITE, OPENAT2 = 28, SPLICE = 30,
-	UNLINKAT = 36, MKDIRAT, READV_FIXED = 60, WRITEV_FIXED
+	READV = 1,
+	WRITEV,
+	FSYNC,
+	READ_FIXED,
+	WRITE_FIXED,
+	OPENAT = 18,
+	READ = 22,
+	WRITE,
+	OPENAT2 = 28,
+	SPLICE = 30,
+	UNLINKAT = 36,
+	MKDIRAT,
+	READV_FIXED = 60,
+	WRITEV_FIXED
 };
 
 /* The first fields of a request that takes a path. The kernel's io_open, io_mkdir and io_unlink agree this far. */
@@ -17,7 +29,10 @@ struct named_request {
 };
 
 KERNEL_TYPES_BEGIN
-struct io_splice { int splice_fd_in; unsigned int flags; };
+struct io_splice {
+	int splice_fd_in;
+	unsigned int flags;
+};
 KERNEL_TYPES_END
 
 LENS_MAP(file_requests, MAP_LRU_HASH, struct uring_key, struct file_call, 8192);
@@ -34,7 +49,8 @@ LENS_INLINE void take_name(struct file_call *call, u8 opcode)
 	else
 		call->operation = opcode == MKDIRAT ? FILE_MKDIR : open_or_create(named.open_flags);
 	call->base = lookup_base(named.folder_fd, call->text);
-	call->target.mount = name_mount(look_up_mount(call->base, call->text, call->operation > FILE_CREATE), call->task);
+	call->target.mount =
+		name_mount(look_up_mount(call->base, call->text, call->operation > FILE_CREATE), call->task);
 	call->target.path = name_path(call->base, call->text, call->task, FOR_REQUEST);
 }
 
@@ -121,7 +137,10 @@ LENS_INLINE void uring_completed(struct uring_completion *completion)
 	bpf_map_delete_elem(MAP(file_requests), &key);
 }
 
-LENS_CALLED(sees_io_uring, u64 unused) { return URING_SERVED; }
+LENS_CALLED(sees_io_uring, u64 unused)
+{
+	return URING_SERVED;
+}
 
 LENS_HOOK(sched_process_exit, struct task_struct *task)
 {

@@ -2,7 +2,9 @@
 #include "file/syscalls.h"
 
 KERNEL_TYPES_BEGIN
-struct nameidata { struct path___file path; };
+struct nameidata {
+	struct path___file path;
+};
 KERNEL_TYPES_END
 
 #define FILE_HOOK(name) LENS_PROGRAM("kprobe/" #name, name)
@@ -19,7 +21,10 @@ FILE_HOOK(file_writes)
 
 	return begin_on_file((u64)file, FILE_WRITE);
 }
-FILE_HOOK(file_returns) { return end_syscall(FUNCTION_RESULT); }
+FILE_HOOK(file_returns)
+{
+	return end_syscall(FUNCTION_RESULT);
+}
 
 /* Reads the system call's arguments, because those of the hooked functions vary by release. */
 FILE_HOOK(file_calls)

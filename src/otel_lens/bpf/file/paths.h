@@ -5,15 +5,46 @@
 #include "syscall.h"
 
 KERNEL_TYPES_BEGIN
-struct file_system_type { const char *name; };
-struct super_block { struct file_system_type *s_type; };
-struct inode { unsigned short i_mode; };
-struct dentry___file { struct dentry___file *d_parent; struct { u64 hash_len; const unsigned char *name; } d_name; };
-struct vfsmount { struct dentry___file *mnt_root; struct super_block *mnt_sb; int mnt_flags; };
-struct path___file { struct vfsmount *mnt; struct dentry___file *dentry; };
-struct file___file { struct path___file f_path; struct inode *f_inode; unsigned int f_mode; };
-struct fs_struct { struct path___file root, pwd; };
-struct task_struct___file { struct fs_struct *fs; struct { unsigned long flags; u32 status; } thread_info; };
+struct file_system_type {
+	const char *name;
+};
+struct super_block {
+	struct file_system_type *s_type;
+};
+struct inode {
+	unsigned short i_mode;
+};
+struct dentry___file {
+	struct dentry___file *d_parent;
+	struct {
+		u64 hash_len;
+		const unsigned char *name;
+	} d_name;
+};
+struct vfsmount {
+	struct dentry___file *mnt_root;
+	struct super_block *mnt_sb;
+	int mnt_flags;
+};
+struct path___file {
+	struct vfsmount *mnt;
+	struct dentry___file *dentry;
+};
+struct file___file {
+	struct path___file f_path;
+	struct inode *f_inode;
+	unsigned int f_mode;
+};
+struct fs_struct {
+	struct path___file root, pwd;
+};
+struct task_struct___file {
+	struct fs_struct *fs;
+	struct {
+		unsigned long flags;
+		u32 status;
+	} thread_info;
+};
 struct mount {
 	struct mount *mnt_parent;
 	struct dentry___file *mnt_mountpoint;
@@ -40,7 +71,7 @@ struct file_path {
 	u32 used;
 	u16 whole; /* it reaches the task's root */
 	u16 last_cut;
-	char filesystem[16];	      /* of a mount point */
+	char filesystem[16];          /* of a mount point */
 	u8 names[PATH_BYTES + CHUNK]; /* from the last to the first, each ending in a null */
 };
 LENS_EXPORT(struct, file_path);

@@ -89,16 +89,16 @@ LENS_FUNC int begin_aio(u32 state, u64 context, u64 array, s64 count)
 LENS_INLINE int begin_syscall(u64 *registers, s32 number)
 {
 	switch (number) {
-	case SYSCALL(0, 63):	/* read */
-	case SYSCALL(17, 67):	/* pread64 */
-	case SYSCALL(19, 65):	/* readv */
-	case SYSCALL(295, 69):	/* preadv */
+	case SYSCALL(0, 63):    /* read */
+	case SYSCALL(17, 67):   /* pread64 */
+	case SYSCALL(19, 65):   /* readv */
+	case SYSCALL(295, 69):  /* preadv */
 	case SYSCALL(327, 286): /* preadv2 */
 		return begin_on_file((u64)lens_open_file(ARG(0)), FILE_READ);
-	case SYSCALL(1, 64):	/* write */
-	case SYSCALL(18, 68):	/* pwrite64 */
-	case SYSCALL(20, 66):	/* writev */
-	case SYSCALL(296, 70):	/* pwritev */
+	case SYSCALL(1, 64):    /* write */
+	case SYSCALL(18, 68):   /* pwrite64 */
+	case SYSCALL(20, 66):   /* writev */
+	case SYSCALL(296, 70):  /* pwritev */
 	case SYSCALL(328, 287): /* pwritev2 */
 		return begin_on_file((u64)lens_open_file(ARG(0)), FILE_WRITE);
 	case SYSCALL(74, 82): /* fsync */
@@ -106,7 +106,7 @@ LENS_INLINE int begin_syscall(u64 *registers, s32 number)
 		return begin_on_file((u64)lens_open_file(ARG(0)), FILE_FSYNC);
 	case SYSCALL(40, 71): /* sendfile */
 		return begin_copy(ARG(1), ARG(0));
-	case SYSCALL(275, 76):	/* splice */
+	case SYSCALL(275, 76):  /* splice */
 	case SYSCALL(326, 285): /* copy_file_range */
 		return begin_copy(ARG(0), ARG(2));
 	case SYSCALL(257, 56): /* openat */
@@ -131,7 +131,7 @@ LENS_INLINE int begin_syscall(u64 *registers, s32 number)
 #endif
 	case SYSCALL(209, 2): /* io_submit. Another thread may have the result before this returns. */
 		return begin_aio(IN_AIO_SUBMIT, ARG(0), ARG(2), ARG(1)) ? aio_submit_all(ARG(0), ARG(2), ARG(1)) : 0;
-	case SYSCALL(208, 4):	/* io_getevents */
+	case SYSCALL(208, 4):   /* io_getevents */
 	case SYSCALL(333, 292): /* io_pgetevents */
 		return begin_aio(IN_AIO_REAP, ARG(0), ARG(3), 0), 0;
 	}
@@ -187,7 +187,8 @@ LENS_INLINE int end_syscall(s64 result)
 	if (state == IN_AIO_SUBMIT) {
 		s64 accepted = result > 0 ? result : 0;
 
-		return aio_refuse_all(thread->aio_context, thread->aio_array + 8 * accepted, thread->aio_count - accepted);
+		return aio_refuse_all(thread->aio_context, thread->aio_array + 8 * accepted,
+		                      thread->aio_count - accepted);
 	}
 	call = &thread->call;
 	call->end = bpf_ktime_get_boot_ns();

@@ -4,8 +4,12 @@
 #include "io_uring/submitter.h"
 
 KERNEL_TYPES_BEGIN
-struct inode___uring { unsigned short i_mode; };
-struct file___uring { struct inode___uring *f_inode; };
+struct inode___uring {
+	unsigned short i_mode;
+};
+struct file___uring {
+	struct inode___uring *f_inode;
+};
 KERNEL_TYPES_END
 
 enum io_uring_events { EVENT_SUBMISSION = LENS_EVENT(0), EVENT_COMPLETION };
@@ -106,7 +110,7 @@ LENS_INLINE void uring_submitted(struct io_kiocb *request, u8 opcode)
 			lens_drop(lens, DROP_PENDING_FULL);
 	}
 	note_submission(pending.origin.owner, ring->in_flight, KREAD(context, flags),
-			is_among(opcode, PLAIN) ? (u64)request : 0, pending.start);
+	                is_among(opcode, PLAIN) ? (u64)request : 0, pending.start);
 }
 
 /* Returns whether a request's duration depends on another party, as that of a read from a socket or a pipe does. */
@@ -202,8 +206,14 @@ LENS_INLINE int queue_bio(struct bio *bio)
 	return 0;
 }
 
-LENS_HOOK(block_bio_queue, struct bio *bio) { return queue_bio(args->bio); }
-LENS_HOOK(block_bio_queue, struct request_queue *queue, struct bio *bio) { return queue_bio(args->bio); }
+LENS_HOOK(block_bio_queue, struct bio *bio)
+{
+	return queue_bio(args->bio);
+}
+LENS_HOOK(block_bio_queue, struct request_queue *queue, struct bio *bio)
+{
+	return queue_bio(args->bio);
+}
 
 /* Forgets an earlier ring at the same address, so that the new one inherits nothing from it. */
 LENS_HOOK(io_uring_create, int fd, struct io_ring_ctx *ring)

@@ -8,9 +8,15 @@
 #include "lens.h"
 
 KERNEL_TYPES_BEGIN
-struct page { u64 unused; };
-struct bio_vec { struct page *bv_page; };
-struct bvec_iter { unsigned int bi_size; };
+struct page {
+	u64 unused;
+};
+struct bio_vec {
+	struct page *bv_page;
+};
+struct bvec_iter {
+	unsigned int bi_size;
+};
 struct bio {
 	struct bvec_iter bi_iter;
 	struct bio_vec *bi_io_vec;

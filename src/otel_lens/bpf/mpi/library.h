@@ -83,7 +83,7 @@ LENS_FUNC int try_library(u64 owner, u64 address, u32 slot, u64 known)
 		if (base % 4096 || (base != known && mark_at(base) != library->mark))
 			continue;
 		bpf_map_update_elem(MAP(mpi_places), &(struct mpi_site){owner, address},
-				    &(struct mpi_place){base, slot, function}, MAP_REPLACE);
+		                    &(struct mpi_place){base, slot, function}, MAP_REPLACE);
 		return 1;
 	}
 	return 0;
@@ -106,7 +106,7 @@ LENS_INLINE u64 mpich_type_size(u32 type, u64 pool)
 	/* Releases differ in how far before `kind` the blocks are. */
 	for (int back = 8; back <= 24 && user_int(object) != type; back += 8)
 		object = lens_user_word(lens_user_word((pool & ~7) - back) + 8 * (type >> 12 & 0x3fff)) +
-			 stride * (type & 0xfff);
+		         stride * (type & 0xfff);
 	return type && user_int(object) == type ? lens_user_word(object + 8) : UNKNOWN;
 }
 

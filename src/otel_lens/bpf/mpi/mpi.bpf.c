@@ -5,8 +5,12 @@
 
 KERNEL_TYPES_BEGIN
 struct task_struct___mpi {
-	struct { u64 sum_exec_runtime; } se;
-	struct { u64 run_delay; } sched_info;
+	struct {
+		u64 sum_exec_runtime;
+	} se;
+	struct {
+		u64 run_delay;
+	} sched_info;
 };
 KERNEL_TYPES_END
 
@@ -33,7 +37,7 @@ struct mpi_thread {
 	u64 stack, start; /* of the open call; `stack` is 0 if there is none */
 	struct mpi_place place;
 	struct lens_origin origin;
-	u64 arguments[16]; /* from 1; the rest are 0 */
+	u64 arguments[16];  /* from 1; the rest are 0 */
 	struct clocks left; /* when it last stopped waiting for other ranks */
 	struct clocks work; /* since its last collective */
 };
@@ -83,7 +87,7 @@ LENS_INLINE u64 named_bytes(struct mpi_thread *thread, struct mpi_function *func
 	if (!count)
 		return UNKNOWN;
 	return bytes_of(function->wide ? ARGUMENT(count) : (u32)ARGUMENT(count), ARGUMENT(count + 1),
-			thread->place.base, thread->place.library);
+	                thread->place.base, thread->place.library);
 }
 
 /* Returns the open call's bytes, shifted left by two, with an `enum mpi_sizing` in the low bits. */
@@ -109,7 +113,8 @@ LENS_FUNC u64 measure(int returned)
 			sizing = SIZING_CAPACITY;
 		}
 	}
-	return function->unsized || sent == UNKNOWN || received == UNKNOWN ? SIZING_UNKNOWN : (sent + received) << 2 | sizing;
+	return function->unsized || sent == UNKNOWN || received == UNKNOWN ? SIZING_UNKNOWN
+	                                                                   : (sent + received) << 2 | sizing;
 }
 
 LENS_FUNC int record_call(u64 end, u64 measured, s32 error)
@@ -126,7 +131,8 @@ LENS_FUNC int record_call(u64 end, u64 measured, s32 error)
 	event.end = end;
 	event.size = measured >> 2;
 	event.key.series.error = error;
-	*LENS_DETAIL(&event, struct mpi_detail) = (struct mpi_detail){thread->origin.owner, thread->place.function, sizing};
+	*LENS_DETAIL(&event, struct mpi_detail) =
+		(struct mpi_detail){thread->origin.owner, thread->place.function, sizing};
 	if (is_file(function))
 		lens_leave(lens, LAYER_CALL, &event);
 	else
@@ -193,7 +199,8 @@ LENS_FUNC int finish(int returned, u32 result)
 	end = returned ? bpf_ktime_get_boot_ns() : thread->start;
 	note_rank(end, library->abi);
 	/* MPICH keeps an error's class in the low bits of its code. The agent needs the ABI to name it. */
-	record_call(end, result ? SIZING_NONE : measure(returned), result ? ERROR_PRESENT | library->abi << ERROR_ABI_SHIFT | (result & ERROR_CLASS_MASK) : 0);
+	record_call(end, result ? SIZING_NONE : measure(returned),
+	            result ? ERROR_PRESENT | library->abi << ERROR_ABI_SHIFT | (result & ERROR_CLASS_MASK) : 0);
 	if (!returned) {
 		thread->left = thread->work = (struct clocks){};
 	} else if (function->kind != KIND_FILE) {
@@ -235,7 +242,8 @@ LENS_FUNC int begin(u64 address, u64 stack, u64 caller)
 		return 0;
 	thread->origin = origin;
 	thread->stack = stack;
-	thread->start = is_file(function) ? lens_enter(lens, LAYER_CALL, thread->place.function) : bpf_ktime_get_boot_ns();
+	thread->start =
+		is_file(function) ? lens_enter(lens, LAYER_CALL, thread->place.function) : bpf_ktime_get_boot_ns();
 	if (function->kind != KIND_FILE && thread->left.own) {
 		struct clocks now = clocks_at(thread->start);
 
@@ -258,7 +266,8 @@ LENS_UPROBE(call_entered)
 			return 0;
 		finish(false, 0); /* left by longjmp(), or its return probe was detached */
 	}
-	if (!begin(INSTRUCTION_POINTER, CALLER_STACK, shared->untimed ? RETURN_ADDRESS : 0) || !(thread = this_thread()))
+	if (!begin(INSTRUCTION_POINTER, CALLER_STACK, shared->untimed ? RETURN_ADDRESS : 0) ||
+	    !(thread = this_thread()))
 		return 0;
 	bpf_probe_read_user(stacked, sizeof(stacked), (void *)CALLER_STACK);
 	UNROLL
@@ -279,7 +288,8 @@ LENS_URETPROBE(call_returned)
 LENS_UPROBE(handler_made)
 {
 	struct lens_state *lens = lens_state();
-	struct mpi_handler handler = {.notice = NOTICE_HANDLER, .pid = lens ? lens_pid(lens) : 0, .function = FUNCTION_ARG(0)};
+	struct mpi_handler handler = {
+		.notice = NOTICE_HANDLER, .pid = lens ? lens_pid(lens) : 0, .function = FUNCTION_ARG(0)};
 
 	if (lens && bpf_ringbuf_output(MAP(notices), &handler, sizeof(handler), RING_AND_WAKE))
 		lens_drop(lens, DROP_RING_FULL);

@@ -77,7 +77,8 @@ LENS_FUNC int note_variable(u64 owner, u64 pointer)
 		u64 differs = 0;
 
 		for (int word = 0; word < 3; word++)
-			differs |= (head[word] ^ wanted->variables[number].text[word]) & wanted->variables[number].mask[word];
+			differs |= (head[word] ^ wanted->variables[number].text[word]) &
+			           wanted->variables[number].mask[word];
 		if (!differs)
 			copy_text(owner, number, text);
 	}

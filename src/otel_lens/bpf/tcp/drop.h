@@ -225,5 +225,11 @@ LENS_INLINE int count_freed(struct sk_buff *packet, u32 reason, u64 receiver)
 	return 0;
 }
 
-LENS_HOOK(kfree_skb, struct sk_buff *packet, void *location, u32 reason) { return count_freed(args->packet, args->reason, 0); }
-LENS_HOOK(kfree_skb, struct sk_buff *packet, void *location, u32 reason, struct sock *receiver) { return count_freed(args->packet, args->reason, (u64)args->receiver); }
+LENS_HOOK(kfree_skb, struct sk_buff *packet, void *location, u32 reason)
+{
+	return count_freed(args->packet, args->reason, 0);
+}
+LENS_HOOK(kfree_skb, struct sk_buff *packet, void *location, u32 reason, struct sock *receiver)
+{
+	return count_freed(args->packet, args->reason, (u64)args->receiver);
+}

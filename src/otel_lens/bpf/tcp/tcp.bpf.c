@@ -10,11 +10,23 @@
 #define IPPROTO_TCP 6
 #define EADDRNOTAVAIL 99
 #define ECANCELED 125
-enum { TCP_ESTABLISHED = 1, TCP_SYN_SENT, TCP_SYN_RECV, TCP_TIME_WAIT = 6, TCP_CLOSE, TCP_LISTEN = 10, TCP_NEW_SYN_RECV = 12 };
+enum {
+	TCP_ESTABLISHED = 1,
+	TCP_SYN_SENT,
+	TCP_SYN_RECV,
+	TCP_TIME_WAIT = 6,
+	TCP_CLOSE,
+	TCP_LISTEN = 10,
+	TCP_NEW_SYN_RECV = 12
+};
 
 KERNEL_TYPES_BEGIN
-struct in6_addr { u8 unused; };
-typedef struct { struct net *net; } possible_net_t;
+struct in6_addr {
+	u8 unused;
+};
+typedef struct {
+	struct net *net;
+} possible_net_t;
 struct sock_common {
 	u32 skc_daddr, skc_rcv_saddr;
 	u16 skc_dport, skc_family;
@@ -22,7 +34,9 @@ struct sock_common {
 	possible_net_t skc_net;
 	struct in6_addr skc_v6_daddr, skc_v6_rcv_saddr;
 };
-struct sock_cgroup_data { u8 unused; };
+struct sock_cgroup_data {
+	u8 unused;
+};
 struct sock {
 	int sk_err;
 	u16 sk_protocol;
@@ -30,9 +44,17 @@ struct sock {
 	atomic_t sk_drops;
 	struct sock_cgroup_data sk_cgrp_data;
 };
-struct inet_sock { u16 inet_sport; };
-struct tcp_sock { u32 total_retrans, segs_out; struct list_head tsorted_sent_queue; };
-struct sk_buff { struct sock *sk; char cb[48]; };
+struct inet_sock {
+	u16 inet_sport;
+};
+struct tcp_sock {
+	u32 total_retrans, segs_out;
+	struct list_head tsorted_sent_queue;
+};
+struct sk_buff {
+	struct sock *sk;
+	char cb[48];
+};
 KERNEL_TYPES_END
 #endif
 
@@ -40,7 +62,7 @@ enum tcp_events { EVENT_CONNECT = LENS_EVENT(0), EVENT_RETRANSMIT, EVENT_DROP, N
 
 struct tcp_peer {
 	u32 address[4]; /* IPv4 is mapped into IPv6 */
-	u16 port;	/* 0 where the peer chose it */
+	u16 port;       /* 0 where the peer chose it */
 	u16 syn_retransmits;
 };
 
@@ -56,7 +78,7 @@ struct connecting {
 
 struct routing {
 	struct connecting connecting; /* only its start, unless it fails */
-	u64 address; /* of the kernel's copy of the sockaddr, which outlasts the call */
+	u64 address;                  /* of the kernel's copy of the sockaddr, which outlasts the call */
 };
 
 struct connection {
@@ -74,8 +96,8 @@ struct listener {
 	u64 sockets; /* several can share a port */
 };
 
-LENS_PENDING(connects, struct connecting, 16384) /* by socket */
-LENS_PENDING(routing, struct routing, 1024)	 /* by task, until its SYN is ready */
+LENS_PENDING(connects, struct connecting, 16384)                /* by socket */
+LENS_PENDING(routing, struct routing, 1024)                     /* by task, until its SYN is ready */
 LENS_MAP(connections, MAP_HASH, u64, struct connection, 65536); /* by socket */
 LENS_MAP(listeners, MAP_HASH, struct listener_key, struct listener, 4096);
 
@@ -231,7 +253,7 @@ LENS_FUNC int accept_socket(u64 socket)
 
 	if (listener && is_tcp(socket)) /* without room it is looked for again, at its first retransmit */
 		bpf_map_update_elem(MAP(connections), &socket,
-				    &(struct connection){listener->owner, KREAD(tcp, total_retrans)}, MAP_REPLACE);
+		                    &(struct connection){listener->owner, KREAD(tcp, total_retrans)}, MAP_REPLACE);
 	else
 		LENS_DISCARD(connections, &socket);
 	return 0;
@@ -256,7 +278,8 @@ LENS_FUNC int open_socket(u64 socket, int listening)
 	} else if (listening) {
 		keep_listener(socket, connecting.origin.owner);
 	} else {
-		struct connection connection = {connecting.origin.owner, 0, __builtin_bswap16(KREAD(common, skc_dport))};
+		struct connection connection = {connecting.origin.owner, 0,
+		                                __builtin_bswap16(KREAD(common, skc_dport))};
 
 		read_address(common, &connecting.peer);
 		connecting.peer.port = connection.port;
@@ -393,8 +416,14 @@ LENS_FUNC int end_routing(int result, int ipv6)
 	return 0;
 }
 
-LENS_RETURN(tcp_v4_connect) { return end_routing(FUNCTION_RESULT, false); }
-LENS_RETURN(tcp_v6_connect) { return end_routing(FUNCTION_RESULT, true); }
+LENS_RETURN(tcp_v4_connect)
+{
+	return end_routing(FUNCTION_RESULT, false);
+}
+LENS_RETURN(tcp_v6_connect)
+{
+	return end_routing(FUNCTION_RESULT, true);
+}
 LENS_ENTRY(tcp_v4_connect)
 {
 	struct sockaddr *peer = (void *)FUNCTION_ARG(1);
