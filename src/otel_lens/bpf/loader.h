@@ -128,7 +128,7 @@ enum bpf_func_id { BPF_FUNC_task_pt_regs = 175 };
 	}                                                      \
 	LENS_INLINE int name##_body(struct name##_args *args)
 
-/* The program is called `<tracepoint>__<count>`. The step between expands the count before it is pasted. */
+/* The program is called `<tracepoint>__<count>`. LENS_HOOK_COUNTED expands the count before it is pasted. */
 #define LENS_HOOK_NAMED(where, name, count, ...) \
 	LENS_TYPED_PROGRAM(where, name##__##count, LENS_FIELDS_##count(__VA_ARGS__))
 #define LENS_HOOK_COUNTED(...) LENS_HOOK_NAMED(__VA_ARGS__)

@@ -97,7 +97,7 @@ def _perf_probe(program_fd: int, source: str, target: str, offset: int, at_retur
 
 
 def defined_kprobe(program_fd: int, number: int) -> int:
-    """Attaches a program to a kprobe that was defined in tracefs. `number` is the content of its `id` file."""
+    """Attaches a program to a kprobe that was defined in tracefs. `number` is in its `id` file."""
     return _perf_event(program_fd, struct.pack("IIQ48x", _PERF_TRACEPOINT, 64, number), "kprobe")
 
 

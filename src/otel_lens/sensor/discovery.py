@@ -65,7 +65,7 @@ class Discovery:
                 self._changed.notify()
 
     def begin(self, running: Iterable[int]) -> None:
-        """Starts the thread, which first searches the mappings of the processes that are `running` already."""
+        """Starts the thread, which first searches the mappings of the processes already `running`."""
         with self._changed:  # Not through `later`, as a host may have more processes than can wait there.
             self._due |= {(self._survey, pid): 0 for pid in (running if self._subscribers else ())}
         self._thread.start()

@@ -98,7 +98,7 @@ class Roster:
         return known[0] if known else None
 
     def user_of(self, workload: Workload) -> dict[str, str]:
-        """Returns the resource attributes that name the owner of a workload's job, as far as they are known."""
+        """Returns the resource attributes that name the owner of a workload's job, as far as known."""
         if not (job := self.job_of(workload)) or job.uid is None:
             return {}
         return {USER_ID: str(job.uid)} | ({USER_NAME: job.user_name} if job.user_name else {})

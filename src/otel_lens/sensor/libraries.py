@@ -117,7 +117,7 @@ class Libraries:
         self._shared.discovery.later(0, self._look, pid)
 
     def pin(self, soname: str, variables: Mapping[str, str]) -> None:
-        """Attaches to the copy that the dynamic linker would find in that environment, until the agent ends."""
+        """Attaches to the copy that the dynamic linker would find in that environment, and stays attached."""
         for path in filter(os.path.isfile, _search(soname, variables)):
             with contextlib.suppress(OSError):
                 for library in self._adopt(open(path, "rb", buffering=0), path):  # noqa: SIM115
@@ -241,7 +241,7 @@ class Libraries:
         return inherited | self._shared.scope.running()
 
     def _drop_rewritten(self) -> None:
-        """Detaches from files that were overwritten in place: an old offset may now be inside an instruction."""
+        """Detaches from files overwritten in place: an old offset may now be inside an instruction."""
         for library in self.known:
             if _version(library.file) != library.version:
                 self._release(library)
@@ -273,7 +273,7 @@ def _search(soname: str, variables: Mapping[str, str]) -> list[str]:
 
 
 def _detach(library: Library) -> None:
-    """Closes a library's links in parallel, since each waits for an RCU grace period and they can share it."""
+    """Closes a library's links in parallel: each waits for an RCU grace period and they can share it."""
     closers = [threading.Thread(target=link.close) for link in library.links.values()]
     library.links = {}
     for closer in closers:

@@ -35,7 +35,7 @@ class _Marked(NamedTuple):
 
 @dataclass
 class _Placeholder:
-    """The ids reserved for the span of an operation that is still running, so that its children can be sent."""
+    """The ids reserved for the span of an unfinished operation, so that its children can be sent."""
 
     #: The real span takes its ids and its parent from this one, which is sent instead if the real one never
     #: comes.

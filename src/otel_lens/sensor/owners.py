@@ -101,7 +101,7 @@ class Owners:
             self._processes[identifier] = process._replace(owner=replace(process.owner, workload=workload))
 
     def forget_departed(self) -> None:
-        """Forgets owners that ended a while ago. Call it after a tick's events have been given their owners."""
+        """Forgets owners that ended a while ago. Call it after a tick's events have their owners."""
         now = time.monotonic()
         if now - self._swept >= _SWEEP_S:
             self._sweep(now)

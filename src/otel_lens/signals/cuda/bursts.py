@@ -21,7 +21,7 @@ LAUNCH_RETURNED = "launch_returned"
 
 
 class Bursts:
-    """Runs the thread that starts and ends bursts. With `always` there is one endless burst, and no thread."""
+    """Runs the thread that starts and ends bursts. With `always` one burst never ends, and no thread runs."""
 
     #: A burst lasts from its first launch, so the first launches after a quiet time are timed.
     length_s = 0.1

@@ -36,7 +36,7 @@ _ABSENT = LensError(
 
 
 def installed() -> bool:
-    """Returns whether the dynamic linker would find NVML. Loading it to see would run its code in the agent."""
+    """Returns whether the dynamic linker would find NVML. Loading it would run its code in the agent."""
     folders = [*filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")), "/usr/lib64", "/usr/lib"]
     if any(os.path.exists(f"{folder}/{_LIBRARY}") for folder in folders):
         return True

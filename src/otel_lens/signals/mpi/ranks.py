@@ -59,7 +59,7 @@ def identify(variables: Mapping[str, str], pid: int) -> Rank:
 
 
 class Ranks:
-    """The MPI ranks that have made a call, by their owner id. `wanted` is the C's list of variables to read."""
+    """The MPI ranks that have made a call, by owner id. `wanted` is the C's list of variables to read."""
 
     def __init__(self, shared: Shared, wanted: Any) -> None:
         self._shared, self._noted = shared, shared.kernel.maps["mpi_ranks"]

@@ -11,7 +11,7 @@ _ALONE = 20
 
 
 def spans(ended: list[ExitedProcess], offset: int) -> list[Interval]:
-    """Returns spans for these processes: one each for the first few, and one for each group of like others."""
+    """Returns a span for each of the first few processes, and one for each group of similar others."""
     ended.sort(key=lambda one: (one.notice.status == 0, one.notice.start - one.notice.end))
     alike = defaultdict(list)
     for one in ended[_ALONE:]:
