@@ -30,7 +30,7 @@ from otel_lens.sensor.scope import Targets
 #: in a pipe.
 BURSTS, EVENTS = 201, 2
 STEADY = 0.005
-#: Each event's probe and signal, and its name in the table.
+#: Each event's probe and kind, and its name in the table.
 KINDS = {
     "request": ("block", block.REQUEST, "a block request"),
     "connect": ("tcp", tcp.CONNECT, "a connect"),

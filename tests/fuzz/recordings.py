@@ -62,10 +62,10 @@ def any_values(data):
     draw, lines = Draw(data), []
     lang = draw.one_of(("en", "ja"))
     while draw:
-        signal, make = draw.one_of((("Metrics", _metric), ("Spans", _span), ("Spans", _verdict)))
-        scoped = {"scope": {"name": common.SCOPE_NAME}, signal.lower(): [make(draw)]}
+        kind, make = draw.one_of((("Metrics", _metric), ("Spans", _span), ("Spans", _verdict)))
+        scoped = {"scope": {"name": common.SCOPE_NAME}, kind.lower(): [make(draw)]}
         resource = {"attributes": _pairs(draw, ("service.name", "host.name"))}
-        lines.append(json.dumps({f"resource{signal}": [{"resource": resource, f"scope{signal}": [scoped]}]}))
+        lines.append(json.dumps({f"resource{kind}": [{"resource": resource, f"scope{kind}": [scoped]}]}))
     any_bytes("\n".join(lines).encode(), lang)
 
 

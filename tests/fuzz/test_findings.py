@@ -22,7 +22,7 @@ def records():
 
 
 @pytest.mark.parametrize(
-    ("signal", "error", "detail"),
+    ("event", "error", "detail"),
     [
         (cuda.CALL, 0, {"function": 255}),
         (nccl.CALL, 0, {"function": 255}),
@@ -32,9 +32,9 @@ def records():
         (memory.RECLAIM, 0, {"cause": 0}),  # a major fault
     ],
 )
-def test_a_number_without_a_name_is_counted_and_the_total_stays_whole(records, signal, error, detail):
+def test_a_number_without_a_name_is_counted_and_the_total_stays_whole(records, event, error, detail):
     for table in ("totals", "spans"):
-        series, sums = records.add(table, signal, ZEROS, **detail)
+        series, sums = records.add(table, event, ZEROS, **detail)
         series.error, sums.count, sums.busy_ns = error, 23, 10**10
     batch, _ = records.tick()
     (tally,) = batch.tallies

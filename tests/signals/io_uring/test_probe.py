@@ -32,10 +32,10 @@ def scenario(name, *arguments):
     return [sys.executable, "-I", "-S", PROGRAMS / "io_uring.py", name, *arguments]
 
 
-def counts(seen, signal):
+def counts(seen, event):
     """By operation, or by operation and error."""
     found = {}
-    for tally in seen.of(signal):
+    for tally in seen.of(event):
         key = " ".join(
             tally.attributes[name] for name in (OPERATION, "error.type") if name in tally.attributes
         )

@@ -29,8 +29,8 @@ def ended(watch, command):
         return watch.read(), int(Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[9])
 
 
-def lost(signal, seconds):
-    return lambda seen: seen.total(signal).busy_ns >= seconds * 1e9 and seen.duration_ns >= 1.5e9
+def lost(event, seconds):
+    return lambda seen: seen.total(event).busy_ns >= seconds * 1e9 and seen.duration_ns >= 1.5e9
 
 
 @pytest.mark.portable
