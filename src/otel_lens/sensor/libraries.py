@@ -57,7 +57,7 @@ def functions(file: BinaryIO, names: Iterable[str]) -> dict[str, int]:
 
 
 @dataclass(eq=False)
-class Library:
+class LibraryFile:
     """One copy of a library, held open, and the uprobes on it."""
 
     file: BinaryIO
@@ -103,7 +103,7 @@ class Libraries:
         self._off: set[str] = set()
         self._logged_reasons: set[str] = set()
         #: Replaced, never changed, so that any thread may read it. Skipped files are here, without links.
-        self.known: tuple[Library, ...] = ()
+        self.known: tuple[LibraryFile, ...] = ()
         for one in self._names:
             self._shared.discovery.subscribe(one, self._look_twice)
         self._shared.held.callback(self._close)
@@ -135,7 +135,7 @@ class Libraries:
                 elif on and library.links and _version(library.file) == library.version:
                     self._attach(library)
 
-    def _attach(self, library: Library) -> None:
+    def _attach(self, library: LibraryFile) -> None:
         for program, places in library.offsets.items():
             if program not in library.links and program not in self._off:
                 library.links[program] = self._shared.kernel.attach_uprobes(
@@ -173,7 +173,7 @@ class Libraries:
             if os.path.basename(mapping.path).startswith(name)
         }
 
-    def _adopt(self, file: BinaryIO, path: str) -> list[Library]:
+    def _adopt(self, file: BinaryIO, path: str) -> list[LibraryFile]:
         """Takes over an open file, attaches to it if it is new, and returns the library that it is.
 
         Snapshots of one file cannot be told apart, so several may be returned.
@@ -187,7 +187,7 @@ class Libraries:
             if len(self.known) >= self._limit:
                 self._shared.losses.add(self._probe.name, "libraries_full", lossy=True)
                 return []
-            library = Library(file, version)
+            library = LibraryFile(file, version)
             try:
                 library.offsets = self._plan(file)
                 self._attach(library)
@@ -224,7 +224,7 @@ class Libraries:
                 if not library.inheritors:
                     self._release(library)
 
-    def _mappers(self, library: Library, pids: Iterable[int]) -> dict[int, mappings.Mapping]:
+    def _mappers(self, library: LibraryFile, pids: Iterable[int]) -> dict[int, mappings.Mapping]:
         """Returns those of the processes that map this library, each with its mapping."""
         found: dict[int, mappings.Mapping] = {}
         for pid in pids:
@@ -248,7 +248,7 @@ class Libraries:
                 for pid in (*library.users, *library.inheritors):
                     self._shared.discovery.later(0, self._look, pid)
 
-    def _release(self, library: Library) -> None:
+    def _release(self, library: LibraryFile) -> None:
         with self._lock:
             self.known = tuple(other for other in self.known if other is not library)
             _detach(library)
@@ -272,7 +272,7 @@ def _search(soname: str, variables: Mapping[str, str]) -> list[str]:
     return [*paths, f"/usr/lib/{platform.machine()}-linux-gnu/{soname}", f"/usr/lib64/{soname}"]
 
 
-def _detach(library: Library) -> None:
+def _detach(library: LibraryFile) -> None:
     """Closes a library's links in parallel: each waits for an RCU grace period and they can share it."""
     closers = [threading.Thread(target=link.close) for link in library.links.values()]
     library.links = {}
@@ -295,7 +295,7 @@ def _version(file: BinaryIO) -> tuple[int, int, int]:
     return found.st_ino & 0xFFFFFFFF, found.st_size, found.st_mtime_ns
 
 
-def _shares_inode(file: BinaryIO, library: Library) -> bool:
+def _shares_inode(file: BinaryIO, library: LibraryFile) -> bool:
     """Returns whether a file has the same underlying inode as a library that is attached.
 
     The kernel does not say which inode lies beneath a file, but it writes breakpoints into every private
