@@ -163,7 +163,7 @@ def test_a_wait_sits_under_the_span_that_it_delayed(tmp_path):
 def test_a_kernel_that_counts_no_waits_turns_the_probe_off(watch, monkeypatch, tmp_path):
     monkeypatch.setattr(probe, "_SCHEDSTAT", tmp_path / "absent")
     with pytest.raises(LensError, match="CONFIG_SCHED_INFO"):
-        probe.Cpu(watch.sensor.shared)
+        probe.CpuProbe(watch.sensor.shared)
 
 
 @pytest.fixture
