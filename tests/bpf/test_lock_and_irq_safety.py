@@ -28,6 +28,8 @@ USER_READERS = {
     "tcp": {"inet_sock_set_state", "tcp_v4_connect", "tcp_v6_connect"},
 }
 
+pytestmark = pytest.mark.system
+
 
 class Reach(NamedTuple):
     map_kinds: set

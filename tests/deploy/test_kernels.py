@@ -35,6 +35,7 @@ def test_the_support_table_lists_the_kernels_that_are_booted():
     assert guests.KERNELS[0] == "{}.{}".format(*host.OLDEST)
 
 
+@pytest.mark.system
 def test_check_says_that_a_kernel_is_too_old():
     backported = findings(OLD, "--probes=tcp")
     assert (backported["kernel"]["status"], backported["probe context"]["status"]) == ("limited", "ok")
@@ -45,6 +46,7 @@ def test_check_says_that_a_kernel_is_too_old():
         assert kernel["remedy"] == "Use Linux 5.10 or later"
 
 
+@pytest.mark.system
 def test_bcc_is_chosen_only_without_btf_and_if_it_is_installed(tmp_path):
     assert "BCC" not in findings((), "--probes=tcp")["kernel"]["detail"]
     chosen = findings(NO_BTF, "--probes=tcp", env={"BCC_KERNEL_SOURCE": str(tmp_path)})["kernel"]
@@ -120,6 +122,7 @@ def test_cap_sys_resource_lifts_the_limit_in_a_nested_pid_namespace_too(users):
     assert refusals_seen(users.folder, prefix) == 3
 
 
+@pytest.mark.extended
 @pytest.mark.timeout(900)
 def test_the_probes_and_the_publisher_build_for_arm64(tmp_path):
     build = runpy.run_path(guests.CHECKOUT / "hatch_build.py")

@@ -21,6 +21,7 @@ def records():
         yield opened
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("event", "error", "detail"),
     [
@@ -42,6 +43,7 @@ def test_a_number_without_a_name_is_counted_and_the_total_stays_whole(records, e
     assert [(lost.reason, lost.count, lost.lossy) for lost in batch.drops] == [("record_malformed", 23, True)]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("reason", "case"), [(1, "listener"), (2, "receiver")])
 def test_a_full_socket_without_a_port_gets_its_verdict(records, reason, case):
     records.add("totals", tcp.DROP, ZEROS, reason=reason)[1].count = 23

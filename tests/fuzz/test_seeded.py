@@ -15,7 +15,12 @@ def changed(chance, seed):
     return bytes(data)
 
 
-@pytest.mark.parametrize("name", TARGETS)
+def case(name):
+    """The kernel's records are read from real maps, which takes root."""
+    return pytest.param(name, marks=pytest.mark.system) if name == "kernel_records" else name
+
+
+@pytest.mark.parametrize("name", [case(name) for name in TARGETS])
 def test_no_input_breaks_it(name):
     chance, seeds = random.Random(name), TARGETS[name].seeds()
     with TARGETS[name].opened() as target:

@@ -15,6 +15,8 @@ POOL = str(compile.PROGRAMS / "cpu_pool.py")
 BUILDS = {"pypi": sys.executable, "debian": "/usr/bin/python3"}
 UNSET = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
 
+pytestmark = pytest.mark.system
+
 
 def openmp(work, threads):
     return load(work, threads, name="openmp")

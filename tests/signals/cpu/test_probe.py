@@ -18,6 +18,8 @@ from otel_lens.signals.cpu.facts import CpuHeld, CpuThrottled, CpuUse, SystemCal
 
 PROBES = ["cpu"]
 
+pytestmark = pytest.mark.system
+
 
 def run_ns(seen):
     return sum(use.user_ns + use.system_ns for use in facts(seen, CpuUse))

@@ -29,6 +29,8 @@ STEPS = """
         print(flush=True)
 """
 
+pytestmark = pytest.mark.system
+
 
 def links():
     targets = holdings.files("self")

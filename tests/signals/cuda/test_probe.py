@@ -25,6 +25,8 @@ PROBES = "cuda"
 SETTINGS = {"cuda.time_launches": True}
 H_TO_D, D_TO_H, D_TO_D = "host_to_device", "device_to_host", "device_to_device"
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(scope="module")
 def env(watch, tmp_path_factory):

@@ -22,6 +22,8 @@ CALLED = (
     *("cuStreamSynchronize", "cuEventSynchronize", "cuCtxSynchronize", "cuMemAlloc", "cuMemHostAlloc"),
 )
 
+pytestmark = pytest.mark.extended
+
 
 def attached(watch, probe, folder, links):
     for soname, name in links.items():

@@ -20,6 +20,8 @@ from otel_lens.sensor import uprobe_support
 PROBES = "cuda,nccl"
 SETTINGS = {"cuda.time_launches": True}
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(scope="module")
 def env(watch, tmp_path_factory):
@@ -37,7 +39,14 @@ def build(source, folder):
     return folder / "program"
 
 
-@pytest.mark.parametrize("source", ["libcuda_cgo.go", "libcuda_throwing.cpp", "libcuda_confined.c"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param("libcuda_cgo.go", marks=pytest.mark.extended),
+        "libcuda_throwing.cpp",
+        "libcuda_confined.c",
+    ],
+)
 def test_a_workload_behaves_the_same_traced_and_untraced(watch, env, tmp_path, source):
     program, both = build(source, tmp_path), {"stderr": subprocess.STDOUT}
     untraced = subprocess.check_output([program], env=cuda.stand_ins(tmp_path), text=True, **both)

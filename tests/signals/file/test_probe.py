@@ -30,6 +30,8 @@ EXPECTED = {
     "rmdir ENOENT": (1, 0),
 }
 
+pytestmark = pytest.mark.system
+
 
 def on(folder, **more):
     return {MOUNT_POINT: str(folder), **more}

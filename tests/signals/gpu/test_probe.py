@@ -19,6 +19,8 @@ from otel_lens.signals.gpu import nvml
 
 GIB = 1 << 30
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture
 def watching(monkeypatch):

@@ -22,6 +22,8 @@ from otel_lens.verdicts.judge import Judge
 DEMO = [sys.executable, "-m", "otel_lens.demo", "trainer"]
 STATES = {"gpu_idle", "gpu_transfer_bound", "gpu_bound", "gpu_mixed", "gpu_cpu_bound", "gpu_waiting"}
 
+pytestmark = pytest.mark.system
+
 
 def of(recording, name):
     return [v for v in recording.verdicts if v["span"].resource["service.name"] == name]

@@ -21,6 +21,8 @@ SIZE = 8192
 everywhere = pytest.mark.portable
 from_6_1 = pytest.mark.portable("6.1", "6.12")
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(scope="module")
 def disk():

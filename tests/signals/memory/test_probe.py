@@ -15,6 +15,8 @@ from otel_lens.semconv.memory import CAUSE, MAJOR_FAULT, RECLAIM
 PROBES = "memory,block"
 FOREVER = 10**9
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture
 def disk():

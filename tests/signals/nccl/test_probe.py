@@ -19,6 +19,8 @@ RANK_STEPS = """
         print(flush=True)
 """
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(scope="module")
 def env(watch, tmp_path_factory):

@@ -20,6 +20,8 @@ PROBES = "process,memory"
 SEGFAULT = python("import ctypes; ctypes.string_at(0)")
 TRACEPARENT = f"00-{'4b' * 16}-{'7c' * 8}-01"
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(autouse=True)
 def _no_core_files():

@@ -23,6 +23,8 @@ from otel_lens.timeline.span_log_layout import END
 PROBES = ["block"]
 APP = [sys.executable, str(compile.PROGRAMS / "time_budget_app.py")]
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(scope="module")
 def disk():

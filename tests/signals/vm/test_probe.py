@@ -91,6 +91,7 @@ def test_a_shutdown_is_no_alarm_and_its_series_expire(watch, tmp_path):
     assert not exported(Batch(later.end_ns + 2 * IDLE_NS, 1)) and not watch.probe("vm")._machines
 
 
+@pytest.mark.system
 def test_a_vm_that_ran_before_the_agent_is_named(tmp_path):
     with (
         qemu(subprocess.Popen, tmp_path, *EMPTY, *NAMED) as process,
@@ -136,6 +137,7 @@ def test_a_vm_that_cannot_start_is_down_and_a_question_is_no_vm(watch, tmp_path)
     assert not facts(watch.read(), VmEnd)
 
 
+@pytest.mark.system
 def test_a_hostile_name_stays_short_and_plain(tmp_path):
     name = os.fsdecode(b"\x1b[2J{vm}\xff\n" + b"x" * 3000)
     command = [*QEMU, *EMPTY, "-name", name, "-device", "no-such-device"]
