@@ -14,7 +14,7 @@
 #define MUST(condition) ((condition) ? (void)0 : err(1, "%s", #condition))
 
 static int disk, server, there[2], back[2];
-static struct sockaddr_in address = { .sin_family = AF_INET };
+static struct sockaddr_in address = {.sin_family = AF_INET};
 static socklen_t size = sizeof(address);
 static int (*cuLaunchKernel)(long, ...);
 
@@ -38,7 +38,7 @@ static void connection(void)
 {
 	int client = socket(AF_INET, SOCK_STREAM, 0);
 
-	MUST(!setsockopt(client, SOL_SOCKET, SO_LINGER, &(struct linger){ 1, 0 }, sizeof(struct linger)));
+	MUST(!setsockopt(client, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger)));
 	MUST(!connect(client, &address, size));
 	MUST(!close(accept(server, NULL, NULL)) && !close(client));
 }
@@ -59,7 +59,10 @@ static void context_switch(void)
 		MUST(write(there[1], &byte, 1) == 1 && read(back[0], &byte, 1) == 1);
 }
 
-static void launch(void) { cuLaunchKernel(1L, 1, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL); }
+static void launch(void)
+{
+	cuLaunchKernel(1L, 1, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL);
+}
 
 /* A launch-bound loop: nothing overlaps the launch, so all that is added to it is lost. */
 static void step(void)
@@ -74,8 +77,11 @@ int main(int argc, char **argv)
 	static const struct {
 		const char *name;
 		void (*cause)(void);
-	} events[] = { { "request", request }, { "connect", connection }, { "switch", context_switch },
-		       { "launch", launch },   { "step", step } };
+	} events[] = {{"request", request},
+	              {"connect", connection},
+	              {"switch", context_switch},
+	              {"launch", launch},
+	              {"step", step}};
 	char clock_name[8], name[16];
 	pthread_t other;
 	int count;

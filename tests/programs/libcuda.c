@@ -6,7 +6,15 @@
 #include <signal.h>
 
 #define API __attribute__((noipa)) int
-#define TWINS(name, twin, parameters, body) API name parameters { return body; } API name##twin parameters { return body; }
+#define TWINS(name, twin, parameters, body) \
+	API name parameters                 \
+	{                                   \
+		return body;                \
+	}                                   \
+	API name##twin parameters           \
+	{                                   \
+		return body;                \
+	}
 #define OUT_OF_MEMORY 2
 #define ALLOCATIONS 4096
 
@@ -17,13 +25,28 @@ static struct gpu *gpu;
 static u64 *held, sizes[ALLOCATIONS], allocations, handles = 0x1000, bytes_a_second = 2000000000;
 static int next_result, next_waits_for = -1, blocking;
 
-void standInBandwidth(u64 bytes) { bytes_a_second = bytes; }
-void standInBlockingSync(void) { blocking = 1; }
-void standInFailNext(int result) { next_result = result; }
+void standInBandwidth(u64 bytes)
+{
+	bytes_a_second = bytes;
+}
+void standInBlockingSync(void)
+{
+	blocking = 1;
+}
+void standInFailNext(int result)
+{
+	next_result = result;
+}
 /* The next call does not return until that descriptor can be read. */
-void standInHangNext(int fd) { next_waits_for = fd; }
+void standInHangNext(int fd)
+{
+	next_waits_for = fd;
+}
 
-static int gone(u64 pid) { return !pid || kill(pid, 0); }
+static int gone(u64 pid)
+{
+	return !pid || kill(pid, 0);
+}
 
 API cuInit(u32 flags)
 {
@@ -120,7 +143,7 @@ static int handle(u64 *out)
 #define LAUNCH (void *f, u32 gx, u32 gy, u32 gz, u32 bx, u32 by, u32 bz, u32 shared, void *stream, void **p, void **e)
 TWINS(cuLaunchKernel, _ptsz, LAUNCH, launch(gx))
 TWINS(cuLaunchCooperativeKernel, _ptsz, LAUNCH, launch(gx))
-TWINS(cuLaunchKernelEx, _ptsz, (u32 *config, void *f, void **p, void **e), launch(config[0]))
+TWINS(cuLaunchKernelEx, _ptsz, (u32 * config, void *f, void **p, void **e), launch(config[0]))
 TWINS(cuGraphLaunch, _ptsz, (void *graph, void *stream), launch(0))
 
 #define COPY (u64 to, u64 from, u64 bytes)
@@ -135,27 +158,46 @@ TWINS(cuMemcpyDtoHAsync_v2, _ptsz, ASYNC_COPY, copy(bytes))
 TWINS(cuMemcpyDtoDAsync_v2, _ptsz, ASYNC_COPY, begin())
 
 /* These take no time, whatever their arguments. */
-#define INSTANT(name) API name(void) { return begin(); }
-INSTANT(cuMemcpyPeer) INSTANT(cuMemcpyPeerAsync)
-INSTANT(cuMemcpyHtoA_v2) INSTANT(cuMemcpyAtoH_v2) INSTANT(cuMemcpyHtoAAsync_v2) INSTANT(cuMemcpyAtoHAsync_v2)
-INSTANT(cuMemcpyDtoA_v2) INSTANT(cuMemcpyAtoD_v2) INSTANT(cuMemcpyAtoA_v2)
-INSTANT(cuMemcpy2D_v2) INSTANT(cuMemcpy2DUnaligned_v2) INSTANT(cuMemcpy2DAsync_v2)
-INSTANT(cuMemcpy3D_v2) INSTANT(cuMemcpy3DAsync_v2) INSTANT(cuMemcpy3DPeer) INSTANT(cuMemcpy3DPeerAsync)
-INSTANT(cuMemcpyBatchAsync) INSTANT(cuMemcpyBatchAsync_v2)
-INSTANT(cuMemcpy3DBatchAsync) INSTANT(cuMemcpy3DBatchAsync_v2)
-INSTANT(cuMemcpyWithAttributesAsync) INSTANT(cuMemcpy3DWithAttributesAsync)
-INSTANT(cuMemAllocHost_v2) INSTANT(cuMemHostAlloc) INSTANT(cuMemHostRegister_v2)
+#define INSTANT(name)           \
+	API name(void)          \
+	{                       \
+		return begin(); \
+	}
+INSTANT(cuMemcpyPeer)
+INSTANT(cuMemcpyPeerAsync) INSTANT(cuMemcpyHtoA_v2) INSTANT(cuMemcpyAtoH_v2) INSTANT(cuMemcpyHtoAAsync_v2) INSTANT(
+	cuMemcpyAtoHAsync_v2) INSTANT(cuMemcpyDtoA_v2) INSTANT(cuMemcpyAtoD_v2) INSTANT(cuMemcpyAtoA_v2)
+	INSTANT(cuMemcpy2D_v2) INSTANT(cuMemcpy2DUnaligned_v2) INSTANT(cuMemcpy2DAsync_v2) INSTANT(cuMemcpy3D_v2)
+		INSTANT(cuMemcpy3DAsync_v2) INSTANT(cuMemcpy3DPeer) INSTANT(cuMemcpy3DPeerAsync)
+			INSTANT(cuMemcpyBatchAsync) INSTANT(cuMemcpyBatchAsync_v2) INSTANT(cuMemcpy3DBatchAsync)
+				INSTANT(cuMemcpy3DBatchAsync_v2) INSTANT(cuMemcpyWithAttributesAsync)
+					INSTANT(cuMemcpy3DWithAttributesAsync) INSTANT(cuMemAllocHost_v2)
+						INSTANT(cuMemHostAlloc) INSTANT(cuMemHostRegister_v2)
 
-TWINS(cuStreamSynchronize, _ptsz, (void *stream), copy(0))
-TWINS(cuCtxSynchronize, _v2, (void), copy(0))
-API cuEventSynchronize(void *event) { return copy(0); }
+							TWINS(cuStreamSynchronize, _ptsz, (void *stream), copy(0))
+								TWINS(cuCtxSynchronize, _v2, (void), copy(0)) API
+	cuEventSynchronize(void *event)
+{
+	return copy(0);
+}
 
-API cuMemAlloc_v2(u64 *pointer, u64 bytes) { return allocate(pointer, bytes); }
-API cuMemAllocManaged(u64 *pointer, u64 bytes) { return allocate(pointer, bytes); }
-API cuMemCreate(u64 *pointer, u64 bytes) { return allocate(pointer, bytes); }
-API cuMemAllocPitch_v2(u64 *pointer, u64 *pitch, u64 width, u64 height) { return allocate(pointer, width * height); }
-TWINS(cuMemAllocAsync, _ptsz, (u64 *pointer, u64 bytes), allocate(pointer, bytes))
-TWINS(cuMemAllocFromPoolAsync, _ptsz, (u64 *pointer, u64 bytes), allocate(pointer, bytes))
+API cuMemAlloc_v2(u64 *pointer, u64 bytes)
+{
+	return allocate(pointer, bytes);
+}
+API cuMemAllocManaged(u64 *pointer, u64 bytes)
+{
+	return allocate(pointer, bytes);
+}
+API cuMemCreate(u64 *pointer, u64 bytes)
+{
+	return allocate(pointer, bytes);
+}
+API cuMemAllocPitch_v2(u64 *pointer, u64 *pitch, u64 width, u64 height)
+{
+	return allocate(pointer, width * height);
+}
+TWINS(cuMemAllocAsync, _ptsz, (u64 * pointer, u64 bytes), allocate(pointer, bytes))
+TWINS(cuMemAllocFromPoolAsync, _ptsz, (u64 * pointer, u64 bytes), allocate(pointer, bytes))
 
 API cuMemFree_v2(u64 pointer)
 {
@@ -163,6 +205,15 @@ API cuMemFree_v2(u64 pointer)
 	return 0;
 }
 
-API cuModuleGetFunction(u64 *function, void *module, const char *name) { return handle(function); }
-API cuLibraryGetKernel(u64 *kernel, void *library, const char *name) { return handle(kernel); }
-API cuKernelGetFunction(u64 *function, void *kernel) { return handle(function); }
+API cuModuleGetFunction(u64 *function, void *module, const char *name)
+{
+	return handle(function);
+}
+API cuLibraryGetKernel(u64 *kernel, void *library, const char *name)
+{
+	return handle(kernel);
+}
+API cuKernelGetFunction(u64 *function, void *kernel)
+{
+	return handle(function);
+}

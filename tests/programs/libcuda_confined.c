@@ -13,7 +13,10 @@ int cuInit(unsigned), cuStreamSynchronize(void *), cuGraphLaunch(void *, void *)
 int main(void)
 {
 	struct sock_filter rules[] = {
-		BPF_STMT(BPF_LD | BPF_ABS, 0), ALLOW(write), ALLOW(clock_gettime), ALLOW(exit_group),
+		BPF_STMT(BPF_LD | BPF_ABS, 0),
+		ALLOW(write),
+		ALLOW(clock_gettime),
+		ALLOW(exit_group),
 		BPF_STMT(BPF_RET, SECCOMP_RET_KILL_PROCESS),
 	};
 	struct sock_fprog filter = {sizeof(rules) / sizeof(*rules), rules};

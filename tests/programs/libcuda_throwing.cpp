@@ -5,7 +5,10 @@
 extern "C" int cuInit(unsigned), cuStreamSynchronize(void *), cuGraphLaunch(void *, void *);
 
 struct Waits {
-	~Waits() { cuStreamSynchronize(nullptr); }
+	~Waits()
+	{
+		cuStreamSynchronize(nullptr);
+	}
 };
 
 [[gnu::noinline]] static void step()

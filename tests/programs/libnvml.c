@@ -13,7 +13,10 @@ typedef unsigned u32;
 typedef struct gpu *device;
 
 static struct gpu *gpus;
-static struct { u64 at, busy; u32 percent; } last[GPUS];
+static struct {
+	u64 at, busy;
+	u32 percent;
+} last[GPUS];
 
 static const char *file(const char *name, int number)
 {
@@ -36,8 +39,14 @@ static long steered(const char *name)
 }
 
 /* These files hold a mask of GPUs. */
-static int is(const char *name, device gpu) { return steered(name) >> (gpu - gpus) & 1; }
-static int alive(u64 pid) { return pid && !kill(pid, 0); }
+static int is(const char *name, device gpu)
+{
+	return steered(name) >> (gpu - gpus) & 1;
+}
+static int alive(u64 pid)
+{
+	return pid && !kill(pid, 0);
+}
 #define ANSWER(out, value) return is("lost", gpu) ? LOST : (*(out) = (value), 0)
 
 static void misbehave(void)
@@ -62,12 +71,30 @@ int nvmlInitWithFlags(u32 flags)
 	return 0;
 }
 
-int nvmlShutdown(void) { return unlink(file("client", getpid())); }
-int nvmlSystemGetDriverVersion(char *text, u32 size) { return !strcpy(text, "580.0"); }
-int nvmlDeviceGetCount_v2(u32 *count) { return *count = steered("count"), 0; }
-int nvmlDeviceGetHandleByIndex_v2(u32 index, device *gpu) { return *gpu = gpus + index, 0; }
-int nvmlDeviceGetName(device gpu, char *text, u32 size) { return !strcpy(text, "Stand-in 16GB"); }
-int nvmlDeviceGetUUID(device gpu, char *text, u32 size) { return !sprintf(text, "GPU-%d", (int)(gpu - gpus)); }
+int nvmlShutdown(void)
+{
+	return unlink(file("client", getpid()));
+}
+int nvmlSystemGetDriverVersion(char *text, u32 size)
+{
+	return !strcpy(text, "580.0");
+}
+int nvmlDeviceGetCount_v2(u32 *count)
+{
+	return *count = steered("count"), 0;
+}
+int nvmlDeviceGetHandleByIndex_v2(u32 index, device *gpu)
+{
+	return *gpu = gpus + index, 0;
+}
+int nvmlDeviceGetName(device gpu, char *text, u32 size)
+{
+	return !strcpy(text, "Stand-in 16GB");
+}
+int nvmlDeviceGetUUID(device gpu, char *text, u32 size)
+{
+	return !sprintf(text, "GPU-%d", (int)(gpu - gpus));
+}
 
 /* Over the time since it was last asked, but no less than a sixth of a second. */
 int nvmlDeviceGetUtilizationRates(device gpu, u32 *rates)
@@ -102,7 +129,11 @@ int nvmlDeviceGetMemoryInfo_v2(device gpu, u64 *memory)
 	return result;
 }
 
-struct process { u32 pid; u64 memory; u32 instances[2]; };
+struct process {
+	u32 pid;
+	u64 memory;
+	u32 instances[2];
+};
 
 int nvmlDeviceGetComputeRunningProcesses_v3(device gpu, u32 *count, struct process *processes)
 {
@@ -111,11 +142,16 @@ int nvmlDeviceGetComputeRunningProcesses_v3(device gpu, u32 *count, struct proce
 	*count = 0;
 	for (int i = 0; i < GPU_USERS; i++)
 		if (alive(gpu->users[i].pid) && (*count)++ < room)
-			processes[*count - 1] = (struct process){gpu->users[i].pid + steered("pid_shift"), gpu->users[i].memory};
+			processes[*count - 1] =
+				(struct process){gpu->users[i].pid + steered("pid_shift"), gpu->users[i].memory};
 	return is("lost", gpu) ? LOST : *count > room ? TOO_SMALL : 0;
 }
 
-struct use { u32 pid; u64 microseconds; u32 percents[4]; };
+struct use {
+	u32 pid;
+	u64 microseconds;
+	u32 percents[4];
+};
 
 /* It is all the first process's. */
 int nvmlDeviceGetProcessUtilization(device gpu, struct use *uses, u32 *count, u64 since)
@@ -140,17 +176,32 @@ int nvmlDeviceGetCurrentClocksEventReasons(device gpu, u64 *mask)
 	return steered("old") ? NO_FUNCTION : nvmlDeviceGetCurrentClocksThrottleReasons(gpu, mask);
 }
 
-int nvmlDeviceGetTemperature(device gpu, u32 sensor, u32 *celsius) { ANSWER(celsius, is("hot", gpu) ? 93 : 41); }
+int nvmlDeviceGetTemperature(device gpu, u32 sensor, u32 *celsius)
+{
+	ANSWER(celsius, is("hot", gpu) ? 93 : 41);
+}
 
 int nvmlDeviceGetTemperatureV(device gpu, u32 *fields)
 {
 	return steered("old") ? NO_FUNCTION : nvmlDeviceGetTemperature(gpu, 0, fields + 2);
 }
 
-int nvmlDeviceGetPowerUsage(device gpu, u32 *milliwatts) { ANSWER(milliwatts, 71500); }
-int nvmlDeviceGetEnforcedPowerLimit(device gpu, u32 *milliwatts) { ANSWER(milliwatts, 700000); }
-int nvmlDeviceGetTotalEnergyConsumption(device gpu, u64 *energy) { ANSWER(energy, steered("millijoules")); }
-int nvmlDeviceGetClockInfo(device gpu, u32 clock, u32 *mhz) { ANSWER(mhz, clock == 1 ? 1980 : 2619); }
+int nvmlDeviceGetPowerUsage(device gpu, u32 *milliwatts)
+{
+	ANSWER(milliwatts, 71500);
+}
+int nvmlDeviceGetEnforcedPowerLimit(device gpu, u32 *milliwatts)
+{
+	ANSWER(milliwatts, 700000);
+}
+int nvmlDeviceGetTotalEnergyConsumption(device gpu, u64 *energy)
+{
+	ANSWER(energy, steered("millijoules"));
+}
+int nvmlDeviceGetClockInfo(device gpu, u32 clock, u32 *mhz)
+{
+	ANSWER(mhz, clock == 1 ? 1980 : 2619);
+}
 
 int nvmlDeviceGetTotalEccErrors(device gpu, u32 uncorrected, u32 counter, u64 *errors)
 {

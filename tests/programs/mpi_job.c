@@ -33,7 +33,8 @@ static void messages(void)
 	MPI_Request requests[2];
 	MPI_Status status;
 
-	TIMES(23) {
+	TIMES(23)
+	{
 		MPI_Isend(out, own, MPI_DOUBLE, peer, 0, WORLD, requests);
 		MPI_Recv(in, 1000, MPI_DOUBLE, peer, 0, WORLD, &status);
 		MPI_Wait(requests, MPI_STATUS_IGNORE);

@@ -9,4 +9,7 @@ __thread char publisher_ballast[65536 + 3];
 __thread char publisher_ballast[3];
 #endif
 
-void **publisher_variable(void) { return &otel_thread_ctx_v1; }
+void **publisher_variable(void)
+{
+	return &otel_thread_ctx_v1;
+}
