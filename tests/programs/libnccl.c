@@ -68,11 +68,20 @@ API ncclCommSplit(void *parent, int color, int key, void **communicator)
 		return begin(); \
 	}
 INSTANT(ncclAllReduce)
-INSTANT(ncclReduceScatter) INSTANT(ncclBroadcast) INSTANT(ncclGather) INSTANT(ncclScatter) INSTANT(ncclReduce)
-	INSTANT(ncclAllGather) INSTANT(ncclAlltoAll) INSTANT(ncclSend) INSTANT(ncclRecv) INSTANT(ncclGroupEnd)
-		INSTANT(ncclCommDestroy) INSTANT(ncclCommAbort)
+INSTANT(ncclReduceScatter)
+INSTANT(ncclBroadcast)
+INSTANT(ncclGather)
+INSTANT(ncclScatter)
+INSTANT(ncclReduce)
+INSTANT(ncclAllGather)
+INSTANT(ncclAlltoAll)
+INSTANT(ncclSend)
+INSTANT(ncclRecv)
+INSTANT(ncclGroupEnd)
+INSTANT(ncclCommDestroy)
+INSTANT(ncclCommAbort)
 
-			API ncclBcast(void)
+API ncclBcast(void)
 {
 	return ncclBroadcast();
 }
