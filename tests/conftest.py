@@ -1,6 +1,7 @@
 import contextlib
 import os
 import warnings
+from pathlib import Path
 
 import pytest
 from _pytest.runner import runtestprotocol
@@ -12,6 +13,7 @@ GUEST = os.environ.get("LENS_TEST_GUEST")
 LOADER = os.environ.get("LENS_TEST_LOADER", "libbpf")
 
 lens.forget_users_settings()
+os.environ["GIT_CONFIG_GLOBAL"] = str(Path(__file__).with_name("lab") / "gitconfig")
 
 
 @pytest.fixture

@@ -16,8 +16,8 @@ def changed(chance, seed):
 
 
 def case(name):
-    """The kernel's records are read from real maps, which takes root."""
-    return pytest.param(name, marks=pytest.mark.system) if name == "kernel_records" else name
+    """The kernel's records are read from real maps, and the ELF seeds are made by gcc."""
+    return pytest.param(name, marks=pytest.mark.system) if name in ("kernel_records", "elf") else name
 
 
 @pytest.mark.parametrize("name", [case(name) for name in TARGETS])

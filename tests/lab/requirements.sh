@@ -25,5 +25,6 @@ fi
 
 if [ -n "$missing" ]; then
 	echo "These tests need:$missing" >&2
+	[ -z "${SUDO_USER:-}" ] || echo 'sudo resets PATH. To keep yours: sudo env "PATH=$PATH" make ...' >&2
 	exit 1
 fi
