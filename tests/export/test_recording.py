@@ -87,7 +87,7 @@ def test_lines_are_otlp_that_the_collector_can_replay(start, path):
     lines = path.read_bytes().splitlines()
     assert max(map(len, lines)) < 2**20
     first, *_ = [parse_json("traces" if b"resourceSpans" in line else "metrics", line) for line in lines]
-    (version,) = first.resource_spans[0].scope_spans[0].scope.attributes
+    version, _ = first.resource_spans[0].scope_spans[0].scope.attributes
     assert (version.key, version.value.int_value) == ("lens.recording.version", 1)
     assert sum(isinstance(each, Interval) for each in read(path)) == 5000
 

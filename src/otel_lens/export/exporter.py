@@ -73,9 +73,8 @@ class Exporter:
 
     def export(self, batch: Batch, verdicts: Sequence[Verdict]) -> None:
         """Queues a batch's spans and verdicts, adds it to the metrics, and queues those if they are due."""
-        if self._recording and self._clock_offset_ns is None:
-            first_line = otlp_json.first_line({**self._shared, **self._agent.resource})
-            self._recording.put(EncodedRequest("traces", first_line, 0, high_priority=True))
+        if self._rotation and self._clock_offset_ns is None:
+            self._rotation.begin({**self._shared, **self._agent.resource}, batch.end_ns - batch.duration_ns)
         elif self._rotation and self._rotation.due:
             self._begin_part(self._rotation)
         self._clock_offset_ns = batch.end_ns - time.monotonic_ns()
@@ -109,6 +108,8 @@ class Exporter:
         for outbox in self._outboxes:
             outbox.begin_shutdown()
         for position, outbox in enumerate(self._outboxes):
+            if self._rotation and outbox is self._recording:
+                self._rotation.end()
             outbox.close(deadline - timeout_s * 0.1 * (len(self._outboxes) - position))
             if self._count_losses():
                 self._send_metrics(self._now_ns(), drops_only=True)
@@ -123,8 +124,7 @@ class Exporter:
         """Rotates the recording. Call it only with a batch at hand, so the newest part is never empty."""
         if self._uncollected_ns:
             self._send_metrics(self._latest_ns)
-        agent = {**self._shared, **self._agent.resource}
-        rotation.begin_part(agent, self._packer(otlp_json), self._running, self._latest_ns)
+        rotation.begin_part(self._packer(otlp_json), self._running, self._latest_ns)
 
     def _packer(self, encoding: Encoding) -> Packer:
         return Packer(encoding, self._shared, DELTA if self._delta else CUMULATIVE, self._extra_resource)

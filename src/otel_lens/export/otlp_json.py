@@ -22,7 +22,7 @@ from otel_lens.model import Attributes, Interval, SpanRef, Totals, Value
 from otel_lens.model.records import Point
 from otel_lens.semconv import Metric
 from otel_lens.semconv.common import ERROR_TYPE, EXECUTABLE, PID, SCOPE_NAME, VERDICT_EVENT
-from otel_lens.semconv.recording import BASELINE_TIME, FORMAT, FORMAT_VERSION
+from otel_lens.semconv.recording import BASELINE_TIME, CONTINUED, FORMAT, FORMAT_VERSION, LINES, START_TIME
 
 _SCOPE = f'"name":"{SCOPE_NAME}","version":"{__version__}"'
 _BOUNDS = ",".join(map(repr, BOUNDS_S))
@@ -129,11 +129,19 @@ def request(otlp_signal: OtlpSignal, resources: list[bytes]) -> bytes:
     )
 
 
-def first_line(agent: Attributes, baseline_ns: int = 0) -> bytes:
+def first_line(agent: Attributes, start_ns: int, baseline_ns: int = 0) -> bytes:
     """Returns a recording's first line: a request with no spans, whose scope gives the format's version.
 
     In a rotated part, `baseline_ns` is the time of the running totals that are repeated from the part before.
     """
-    facts = {FORMAT_VERSION: FORMAT} | ({BASELINE_TIME: baseline_ns} if baseline_ns else {})
-    scope = f"{_SCOPE},{_attributes(facts)}"
-    return request("traces", [resource("traces", agent, [], scope)])
+    facts = {FORMAT_VERSION: FORMAT, START_TIME: start_ns}
+    return _mark(agent, facts | ({BASELINE_TIME: baseline_ns} if baseline_ns else {}))
+
+
+def last_line(agent: Attributes, start_ns: int, lines: int, continued: bool = False) -> bytes:
+    """Returns the line that ends a recording or part, by which a reader knows whether it has all of it."""
+    return _mark(agent, {START_TIME: start_ns, LINES: lines, CONTINUED: continued})
+
+
+def _mark(agent: Attributes, facts: Attributes) -> bytes:
+    return request("traces", [resource("traces", agent, [], f"{_SCOPE},{_attributes(facts)}")])

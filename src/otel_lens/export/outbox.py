@@ -48,8 +48,8 @@ class Outbox:
         self._logged: dict[str, float] = {}
         self._lost: Counter[str] = Counter()
         self._lost_in_all: Counter[str] = Counter()
-        #: The size of all requests that were ever queued.
-        self.accepted_bytes = 0
+        #: The number and the size of all requests that were ever queued.
+        self.accepted = self.accepted_bytes = 0
 
     def put(self, request: EncodedRequest) -> None:
         """Queues a request without blocking. A full queue drops its oldest, those of high priority last."""
@@ -58,6 +58,7 @@ class Outbox:
                 return
             self._queue.append((time.monotonic(), request))
             self._size += len(request.body)
+            self.accepted += 1
             self.accepted_bytes += len(request.body)
             while self._size > self._limit:
                 oldest = next((n for n, (_, queued) in enumerate(self._queue) if not queued.high_priority), 0)

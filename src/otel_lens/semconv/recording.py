@@ -11,3 +11,14 @@ BASELINE_TIME = attribute(
     "int",
     "On that scope in a rotated recording: points of this Unix time in nanoseconds repeat the part before.",
 )
+START_TIME = attribute(
+    "lens.recording.start_time",
+    "int",
+    "When a recording or part began, in Unix nanoseconds. It is on the scope in its first and last lines.",
+)
+LINES = attribute(
+    "lens.recording.lines", "int", "On the scope in the last line: how many lines belong between those two."
+)
+CONTINUED = attribute(
+    "lens.recording.continued", "boolean", "On the scope in the last line: whether another part follows."
+)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from otel_lens.export.encoding import EncodedRequest
 from otel_lens.export.outbox import LOG_EVERY_S
-from otel_lens.export.recording.writer import append
+from otel_lens.export.recording.writer import append, lock
 from otel_lens.model import LensError
 from otel_lens.model.jobs import Job
 from otel_lens.model.text import printable
@@ -115,7 +115,9 @@ class JobsFolder:
 
     def _create(self, name: str) -> int:
         """Creates a file and returns its descriptor. It never follows a link or opens an existing file."""
-        return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600, dir_fd=self._folder)
+        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600, dir_fd=self._folder)
+        lock(fd)  # By this `report` knows that the file is still being written.
+        return fd
 
     def _open(self, job: Job) -> _JobFile:
         stem = f"{job.workload.name}.{socket.gethostname().replace('/', '_')}"

@@ -1,4 +1,4 @@
-"""Decides when a recording rotates, and begins each new part with what it needs to be read alone."""
+"""Decides when a recording rotates, and begins and ends each part with what it needs to be read alone."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -21,6 +21,9 @@ class Rotation:
         self._outbox, self._size = outbox, size
         self._due_at = size
         self._incidents: dict[object, VerdictSpan] = {}
+        self._agent: Attributes = {}
+        #: When the current part began, and how many lines had been queued up to its first, or 0 before that.
+        self._start_ns = self._first_line = 0
 
     @property
     def due(self) -> bool:
@@ -34,18 +37,37 @@ class Rotation:
             elif INCIDENT_ID in event:
                 self._incidents[event[INCIDENT_ID]] = span, event
 
-    def begin_part(self, agent: Attributes, packer: Packer, running: list[Point], now_ns: int) -> None:
-        """Queues the start of a new part.
+    def begin(self, agent: Attributes, now_ns: int) -> None:
+        """Queues the recording's first line."""
+        self._agent = agent
+        self._put_first_line(otlp_json.first_line(agent, now_ns), now_ns)
+
+    def end(self, *, continued: bool = False) -> None:
+        """Queues the current part's last line. It counts every line that was queued, written or not."""
+        if self._first_line:
+            lines = self._outbox.accepted - self._first_line
+            last = otlp_json.last_line(self._agent, self._start_ns, lines, continued)
+            self._outbox.put(EncodedRequest("traces", last, 0, high_priority=True))
+
+    def begin_part(self, packer: Packer, running: list[Point], now_ns: int) -> None:
+        """Ends the current part, and queues the start of a new one.
 
         That is a header, the running totals that closed the part before, for a reader to subtract, and the
         incidents that are still open.
         """
+        self.end(continued=True)
         began_at = self._outbox.accepted_bytes
-        first = EncodedRequest("traces", PartHeader(otlp_json.first_line(agent, baseline_ns=now_ns)), 0)
+        self._put_first_line(
+            PartHeader(otlp_json.first_line(self._agent, now_ns, baseline_ns=now_ns)), now_ns
+        )
         repeated: Iterator[EncodedRequest] = chain(
             packer.points(running), packer.spans(self._incidents.values())
         )
-        for request in first, *repeated:
+        for request in repeated:
             self._outbox.put(request._replace(high_priority=True))
         # However much is repeated, at least half of the part will be new data.
         self._due_at = began_at + max(self._size, 2 * (self._outbox.accepted_bytes - began_at))
+
+    def _put_first_line(self, line: bytes, start_ns: int) -> None:
+        self._outbox.put(EncodedRequest("traces", line, 0, high_priority=True))
+        self._start_ns, self._first_line = start_ns, self._outbox.accepted

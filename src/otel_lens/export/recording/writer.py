@@ -20,7 +20,11 @@ class PartHeader(bytes):
 
 
 def append(fd: int, lines: bytes, length: int) -> None:
-    """Appends all of `lines` to a file that is `length` long, or else none of them and raises OSError."""
+    """Appends all of `lines` to a file that is `length` long, or else none of them and raises OSError.
+
+    A failure makes the file's lock a shared one. That still keeps other writers out, and tells `report` that
+    the file is no longer all that has been recorded so far.
+    """
     try:
         rest = memoryview(lines)
         while rest:
@@ -28,6 +32,8 @@ def append(fd: int, lines: bytes, length: int) -> None:
     except OSError:
         with contextlib.suppress(OSError):  # Half a line would spoil the next one, once there is room.
             os.ftruncate(fd, length)
+        with contextlib.suppress(OSError):
+            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
         raise
 
 
@@ -44,6 +50,8 @@ class Writer:
         self._keep, self._rotating = keep, rotating
         self._created = not os.path.lexists(path)
         self._length: int | None = None
+        #: The current part's first line, until there has been room for it.
+        self._header = b""
         self._warned = False
         try:
             # Without O_NONBLOCK, opening a pipe that nobody reads would hang.
@@ -57,22 +65,23 @@ class Writer:
             ) from None
         os.set_blocking(self._fd, True)
         self.regular = stat.S_ISREG(os.fstat(self._fd).st_mode)
-        if self.regular and not _lock(self._fd):
+        if self.regular and not lock(self._fd):
             os.close(self._fd)
             raise LensError(f"Another process is recording to {self._name}", "Give --output another file")
 
     def send(self, body: bytes) -> None:
         try:
             if self._length is None:
-                self._length = 0
+                self._length, self._header, body = 0, body, b""
                 if self.regular:
                     self._prepare_first_write()
                 if self._length:  # It could not be rotated, and a crash may have cut off its last line.
-                    body = b"\n" + body
+                    self._header = b"\n" + self._header
             elif isinstance(body, PartHeader):
+                self._header, body = body, b""
                 self._rotate()
-            append(self._fd, body, self._length)
-            self._length += len(body)
+            append(self._fd, lines := self._header + body, self._length)
+            self._length, self._header = self._length + len(lines), b""
         except OSError as error:
             raise ExportError(
                 "write_failed",
@@ -109,7 +118,7 @@ class Writer:
                 fd = os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
                 on_error.callback(os.close, fd)
                 on_error.callback(fresh.unlink)
-                _lock(fd)
+                lock(fd)
                 self._shift()
                 fresh.replace(self._path)
                 on_error.pop_all()
@@ -136,7 +145,7 @@ class Writer:
         return self._path.with_name(f"{self._path.name}.{suffix}")
 
 
-def _lock(fd: int) -> bool:
+def lock(fd: int) -> bool:
     """Locks the file. Returns False only if another process holds the lock."""
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
