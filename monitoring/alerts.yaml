@@ -18,12 +18,12 @@ groups:
         annotations: *incident
 
       # A counter first appears with its first drops in it, which increase() cannot see. The span budget
-      # drops by design, and changes no total.
+      # and the limits on series drop by design, and change no total.
       - alert: LensDropping
         expr: |
           sum by (host_name, lens_probe, lens_drop_reason) (
-            (lens_agent_dropped_total{lens_drop_reason!="span_budget"} unless last_over_time(lens_agent_dropped_total[5m] offset 10m))
-            or increase(lens_agent_dropped_total{lens_drop_reason!="span_budget"}[10m])
+            (lens_agent_dropped_total{lens_drop_reason!~"span_budget|metric_overflow"} unless last_over_time(lens_agent_dropped_total[5m] offset 10m))
+            or increase(lens_agent_dropped_total{lens_drop_reason!~"span_budget|metric_overflow"}[10m])
           ) > 0
         labels:
           severity: warning

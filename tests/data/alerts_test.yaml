@@ -26,12 +26,14 @@ tests:
             exp_annotations: *incident
       - {eval_time: 5m, alertname: LensWarning}
 
-  - name: the first drops alert, and later ones, but neither an old total nor the span budget
+  - name: the first drops alert, and later ones, but neither an old total nor drops by design
     interval: 1m
     input_series:
       - series: lens_agent_dropped_total{host_name="a", lens_probe="block", lens_drop_reason="pending_full"}
         values: _x20 7x19 9x20
       - series: lens_agent_dropped_total{host_name="a", lens_probe="block", lens_drop_reason="span_budget"}
+        values: 0+1000x60
+      - series: lens_agent_dropped_total{host_name="a", lens_probe="export", lens_drop_reason="metric_overflow"}
         values: 0+1000x60
     alert_rule_test:
       - {eval_time: 19m, alertname: LensDropping}

@@ -1,9 +1,12 @@
+from io import StringIO
+
 from export.samples import AGENT, NOW, OWNER, READ, REFUSED, SECOND, batch, interval, tally, workload
 
 from otel_lens.export import metrics as limits
 from otel_lens.export.metrics import Metrics
 from otel_lens.model import Batch, Owner, Reading
-from otel_lens.semconv import METRICS, Metric, block, tcp
+from otel_lens.report import Report
+from otel_lens.semconv import METRICS, Metric, block, common, process, tcp
 
 OVERFLOW = {"otel.metric.overflow": True}
 
@@ -80,6 +83,76 @@ def test_totals_stay_whole_past_every_limit_and_room_returns():
     (point,) = totals_after(metrics, batch(602, tallies=[tally(tcp.RETRANSMIT, REFUSED)]), tcp.RETRANSMITS)
     assert (point.workload, point.start_ns) == (OWNER.workload, NOW + 601 * SECOND)
     assert point.attributes[tcp.PEER_PORT] == 6379
+
+
+def connects(ports, count=1, **more):
+    return [
+        tally(tcp.CONNECT, {tcp.PEER_ADDRESS: "10.0.0.1", tcp.PEER_PORT: port, **more}, count)
+        for port in ports
+    ]
+
+
+def test_failures_past_the_limit_keep_their_error_and_are_counted_and_reported():
+    metrics, report, text = Metrics(AGENT), Report(), StringIO()
+    refused = {common.ERROR_TYPE: "ECONNREFUSED"}
+    metrics.add_batch(batch(tallies=connects(range(1, 251)) + connects([999], 100, **refused)))
+    points, _ = metrics.collect(NOW)
+    assert [(p.attributes, p.value.count) for p in points if OVERFLOW.keys() & p.attributes] == [
+        (OVERFLOW, 50),
+        (OVERFLOW | refused, 100),
+    ]
+    for point in points:
+        report.add(point)
+    report.print(text)
+    rows = [line.split() for line in text.getvalue().splitlines()]
+    assert ["(others)", "150", "100", "ECONNREFUSED"] in [row[:4] for row in rows]
+    assert ["export", "metric_overflow", "150"] in rows
+
+
+def test_kinds_of_failure_in_overflow_are_bounded_and_stay_failures():
+    failures = [one for n in range(500) for one in connects([1], **{common.ERROR_TYPE: str(n)})]
+    points = totals_after(Metrics(AGENT), batch(tallies=failures), tcp.CONNECT_DURATION)
+    assert len(points) == 221
+    assert (points[-1].attributes, points[-1].value.count) == (OVERFLOW | {"error.type": "_OTHER"}, 280)
+
+
+def test_a_crash_in_a_workload_past_the_limit_is_still_a_crash(monkeypatch):
+    monkeypatch.setattr(limits, "WORKLOADS", 0)
+    crash = tally(process.EXIT, {process.OUTCOME: "crash", process.SIGNAL: "SIGSEGV"})
+    (point,) = totals_after(Metrics(AGENT), batch(tallies=[crash]), process.LIFETIME)
+    assert (point.workload, point.attributes) == (AGENT, OVERFLOW | {process.OUTCOME: "crash"})
+
+
+def test_the_kernels_overflow_is_an_overflow_series_and_is_not_counted_again():
+    metrics, attributes = Metrics(AGENT), OVERFLOW | {common.ERROR_TYPE: "ETIMEDOUT"}
+    metrics.add_batch(batch(tallies=[tally(tcp.CONNECT, attributes)]))
+    assert [point.attributes for point in metrics.collect(NOW)[0]] == [attributes]
+
+
+def test_verdicts_and_the_agents_own_series_are_never_capped_and_take_no_room(monkeypatch):
+    for name in "WORKLOADS", "SERIES", "SERIES_OF_ONE_METRIC":
+        monkeypatch.setattr(limits, name, 1)
+    readings = [
+        Reading(metric, owner, dict.fromkeys(metric.by, label), 3)
+        for metric, owner in [
+            (common.INCIDENTS_OPEN, workload("early")),
+            (common.INCIDENTS_OPEN, workload("w0")),
+            (common.INCIDENTS_OPEN, workload("late")),
+            (common.VERDICTS, workload("late")),
+            (common.DROPPED, AGENT),
+        ]
+        for label in "ab"
+    ]
+    metrics = Metrics(AGENT)
+    metrics.add_batch(batch(0, readings=readings[:2]))
+    metrics.add_batch(batch(1, tallies=retransmits(2, 1), readings=readings[2:]))
+    points, _ = metrics.collect(NOW + SECOND)
+    found = [Reading(p.metric, p.workload, p.attributes, p.value) for p in points]
+    assert all(reading in found for reading in readings)
+    assert {p.workload.name: len(p.attributes) for p in points if p.metric is tcp.RETRANSMITS} == {
+        "w0": 2,
+        "otel-lens": 1,
+    }
 
 
 def test_each_bucket_keeps_its_longest_exemplar_until_collected():

@@ -16,7 +16,7 @@ from otel_lens.export.recording.writer import Writer
 from otel_lens.export.verdict_span import to_span
 from otel_lens.model import Batch, Verdict, Workload
 from otel_lens.model.records import Point, Record
-from otel_lens.semconv.common import DROP_REASON, DROPPED, PROBE, VERDICT_KIND, VERDICT_LEVEL, VERDICTS
+from otel_lens.semconv.common import DROPPED, VERDICT_KIND, VERDICT_LEVEL, VERDICTS
 
 
 class Exporter:
@@ -89,7 +89,7 @@ class Exporter:
             by = {VERDICT_KIND: verdict.kind, VERDICT_LEVEL: verdict.level}
             self._metrics.add(VERDICTS, verdict.owner.workload, by, 1)
         for drop in batch.drops:
-            self._count_drop(drop.probe, drop.reason, drop.count)
+            self._metrics.count_drop(drop.probe, drop.reason, drop.count)
         self._count_losses()
         self._uncollected_ns += batch.duration_ns
         # at the tick nearest the due time
@@ -138,15 +138,11 @@ class Exporter:
             for record in records:
                 self._listener(record)
 
-    def _count_drop(self, probe: str, reason: str, count: int) -> None:
-        if count:
-            self._metrics.add(DROPPED, self._agent, {PROBE: probe, DROP_REASON: reason}, count)
-
     def _count_losses(self) -> bool:
         """Adds what the outboxes have lost to the metric of drops, and returns whether they lost anything."""
         losses = [loss for outbox in self._outboxes for loss in outbox.take_losses().items()]
         for reason, count in losses:
-            self._count_drop("export", reason, count)
+            self._metrics.count_drop("export", reason, count)
         return bool(losses)
 
     def _send(

@@ -8,18 +8,42 @@ from dataclasses import dataclass, field, replace
 from otel_lens.model import Attributes, Batch, Interval, Totals, Value, Workload
 from otel_lens.model.records import Exemplar, Point
 from otel_lens.semconv import METRICS, Metric
-from otel_lens.semconv.common import BOUNDS_NS, OVERFLOW
+from otel_lens.semconv.agent import OWN_METRICS
+from otel_lens.semconv.common import (
+    BOUNDS_NS,
+    DROP_REASON,
+    DROPPED,
+    INCIDENTS_OPEN,
+    OVERFLOW,
+    PROBE,
+    VERDICTS,
+)
 
 #: Past any of these three limits, new data goes to an overflow series.
 WORKLOADS = 1000
 SERIES = 8000
 SERIES_OF_ONE_METRIC = 200
+#: Overflow series tell kinds of failure apart, until the metric or the host has this many series more.
+FAILURES_OF_ONE_METRIC, FAILURES = 20, 2000
+#: OpenTelemetry's `error.type` for a failure that has no name of its own.
+OTHER_FAILURE = "_OTHER"
+#: Alerts rest on these metrics, so no limit applies to them, and they take no room from others.
+_NEVER_CAPPED = frozenset(metric.name for metric in (VERDICTS, INCIDENTS_OPEN, *OWN_METRICS))
 #: A series that is not added to for this long is removed.
 IDLE_NS = 600 * 10**9
 
 Amount = int | float | Totals
-#: The values of a metric's `by`, or None for the overflow series.
-_Key = tuple[Value | None, ...] | None
+
+
+@dataclass(frozen=True, slots=True)
+class _Overflow:
+    """The key of an overflow series. `failure` is the value of the metric's attribute for failures."""
+
+    failure: Value | None
+
+
+#: The values of a metric's `by`, unless the series is an overflow series.
+_Key = tuple[Value | None, ...] | _Overflow
 
 _MEASURES: dict[str, Callable[[Totals], Amount]] = {
     "count": lambda totals: totals.count,
@@ -58,12 +82,18 @@ class _Resource:
     retired: bool = False
 
 
+def _overflow_key(metric: Metric, attributes: Attributes) -> _Overflow:
+    return _Overflow(attributes.get(metric.failure) if metric.failure in metric.by else None)
+
+
 class Metrics:
     """The series of all workloads. Callers add to them, and `collect` them once an export interval."""
 
     def __init__(self, agent: Workload) -> None:
         self._agent = agent
         self._resources: dict[str, _Resource] = {}
+        #: The workloads that count towards `WORKLOADS`, and how many series count towards `SERIES`.
+        self._slots: set[str] = set()
         self._series_count = 0
         #: The sum of the batches' durations: a clock that never steps.
         self._age_ns = 0
@@ -77,16 +107,29 @@ class Metrics:
         """Adds each tally to the metrics that its event feeds, and each reading to its own metric."""
         self._age_ns += batch.duration_ns
         self._collected_ns = self._collected_ns or batch.end_ns - batch.duration_ns
+        overflowed = 0
         for tally in batch.tallies:
+            whole = True
             for metric in self._fed_by[tally.event]:
                 if all(key in tally.attributes for key in metric.requires):
                     amount = _MEASURES[metric.measure](tally.totals)
-                    self.add(metric, tally.owner.workload, tally.attributes, amount)
+                    whole &= self.add(metric, tally.owner.workload, tally.attributes, amount)
+            if not whole and OVERFLOW not in tally.attributes:  # The sensor has counted its own overflow.
+                overflowed += tally.totals.count
         for reading in batch.readings:
-            self.add(reading.metric, reading.workload, reading.attributes, reading.value)
+            overflowed += not self.add(reading.metric, reading.workload, reading.attributes, reading.value)
+        self.count_drop("export", "metric_overflow", overflowed)
 
-    def add(self, metric: Metric, workload: Workload, attributes: Attributes, amount: Amount) -> None:
-        """Adds an amount to a series. A gauge keeps the last, and an up-down counter the last batch's sum."""
+    def count_drop(self, probe: str, reason: str, count: int) -> None:
+        """Adds to the metric of what the agent dropped."""
+        if count:
+            self.add(DROPPED, self._agent, {PROBE: probe, DROP_REASON: reason}, count)
+
+    def add(self, metric: Metric, workload: Workload, attributes: Attributes, amount: Amount) -> bool:
+        """Adds an amount to its series and returns True, or to an overflow series and returns False.
+
+        A gauge keeps the last amount, and an up-down counter the last batch's sum.
+        """
         series = self._series(metric, workload, attributes)
         if metric.instrument == "gauge" or (
             metric.instrument == "updowncounter" and series.touched_ns != self._age_ns
@@ -94,6 +137,7 @@ class Metrics:
             series.fresh = None
         series.fresh = _plus(series.fresh, amount)
         series.touched_ns = self._age_ns
+        return OVERFLOW not in series.attributes
 
     def add_exemplars(self, intervals: Iterable[Interval]) -> None:
         """Keeps the longest event of each bucket, in the series that the span's attributes select."""
@@ -103,7 +147,8 @@ class Metrics:
                 if metric.instrument != "histogram" or not resource or metric.name not in resource.metrics:
                     continue
                 known = resource.metrics[metric.name][1]
-                if series := known.get(tuple(map(interval.attributes.get, metric.by))) or known.get(None):
+                own = known.get(tuple(map(interval.attributes.get, metric.by)))
+                if series := own or known.get(_overflow_key(metric, interval.attributes)):
                     bucket = bisect_left(BOUNDS_NS, interval.longest_ns)
                     kept = series.exemplars.get(bucket)
                     if not kept or kept.duration_ns < interval.longest_ns:
@@ -151,29 +196,46 @@ class Metrics:
         """Removes the series that are idle or retired, and the workloads that have none left."""
         for instance_id, resource in list(self._resources.items()):
             idle_ns = -1 if resource.retired else IDLE_NS
-            for _, known in resource.metrics.values():
+            for name, (_, known) in list(resource.metrics.items()):
                 for key in [k for k, series in known.items() if self._age_ns - series.touched_ns > idle_ns]:
                     del known[key]
-                    self._series_count -= 1
-            if not any(known for _, known in resource.metrics.values()):
+                    self._series_count -= name not in _NEVER_CAPPED
+                if not known:
+                    del resource.metrics[name]
+            if resource.metrics.keys() <= _NEVER_CAPPED:
+                self._slots.discard(instance_id)
+            if not resource.metrics:
                 del self._resources[instance_id]
 
+    def _take_slot(self, workload: Workload) -> bool:
+        """Returns whether a workload may have series of its own, and counts it if so."""
+        if len(self._slots) < WORKLOADS and workload != self._agent:
+            self._slots.add(workload.instance_id)
+        return workload.instance_id in self._slots or workload == self._agent
+
     def _series(self, metric: Metric, workload: Workload, attributes: Attributes) -> _SeriesState:
-        """Returns the series for these attributes, made if need be, or the overflow series at a limit."""
-        key: _Key = tuple(map(attributes.get, metric.by))
+        """Returns the series for these attributes, made if need be, or an overflow series at a limit."""
+        capped, overflows = metric.name not in _NEVER_CAPPED, OVERFLOW in attributes
+        if capped and workload.instance_id not in self._slots and not self._take_slot(workload):
+            workload, overflows = self._agent, True
         resource = self._resources.get(workload.instance_id)
         if not resource:
-            if len(self._resources) >= WORKLOADS and workload != self._agent:
-                workload, key = self._agent, None
-            resource = self._resources.setdefault(workload.instance_id, _Resource(workload))
+            resource = self._resources[workload.instance_id] = _Resource(workload)
         resource.workload, resource.retired = workload, False
         _, known = resource.metrics.setdefault(metric.name, (metric, {}))
+        key: _Key = tuple(map(attributes.get, metric.by))
+        if key in known and not overflows:
+            return known[key]
+        chosen = {name: attributes[name] for name in metric.by if name in attributes}
+        host_room = SERIES - (0 if workload == self._agent else self._series_count)
+        metric_room = SERIES_OF_ONE_METRIC - len(known)
+        if overflows or (capped and min(host_room, metric_room) <= 0):
+            key, chosen = _overflow_key(metric, attributes), {OVERFLOW: True}
+            if key.failure is not None:
+                full = min(host_room + FAILURES, metric_room + FAILURES_OF_ONE_METRIC) <= 0
+                failure = OTHER_FAILURE if full and key not in known else key.failure
+                key, chosen[metric.failure] = _Overflow(failure), failure
         if key not in known:
-            host_is_full = self._series_count >= SERIES and workload != self._agent
-            if host_is_full or len(known) >= SERIES_OF_ONE_METRIC:
-                key = None
-        if key not in known:
-            chosen = {name: attributes[name] for name in metric.by if name in attributes}
-            known[key] = _SeriesState({OVERFLOW: True} if key is None else chosen, self._collected_ns)
-            self._series_count += 1
+            known[key] = _SeriesState(chosen, self._collected_ns)
+            self._series_count += capped
         return known[key]

@@ -28,7 +28,8 @@ class Metric:
     """A metric, with a series for each combination of the attributes in `by`.
 
     With `event`, its value is `measure` summed over that event's tallies, leaving out any that lacks an
-    attribute in `requires`. Without `event`, its values come as readings.
+    attribute in `requires`. Without `event`, its values come as readings. `failure` is the attribute
+    that tells whether and how an event failed, which an overflow series keeps.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Metric:
     event: str | None = None
     measure: Measure = "count"
     requires: tuple[str, ...] = ()
+    failure: str = "error.type"
 
 
 @dataclass(frozen=True)

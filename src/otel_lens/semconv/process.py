@@ -32,6 +32,7 @@ LIFETIME = metric(
         by=(OUTCOME, SIGNAL),
         event=EXIT,
         measure="duration",
+        failure=OUTCOME,
     )
 )
 OOM_KILLS = metric(

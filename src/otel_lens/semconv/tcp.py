@@ -63,6 +63,7 @@ DROPS = metric(
         "Packets that this host dropped for a harmful reason.",
         by=(REASON, LOCAL_ADDRESS, LOCAL_PORT),
         event=DROP,
+        failure=REASON,
     )
 )
 
