@@ -1,17 +1,19 @@
 """Tracks one rule's incidents from opening to closing, so that a lasting fault is reported only once."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from otel_lens.model import IncidentState, Level, Owner, Verdict, Workload
 from otel_lens.model.culprits import Name
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.verdicts.rule import Finding, Rule
+from otel_lens.verdicts.window import Window
 
 #: The limit for each kind. Further findings share one more incident, which reports the worst of them.
 MOST_INCIDENTS = 100
+_MOST_EXCUSES = 64
 
 
 class IncidentKey(NamedTuple):
@@ -59,6 +61,12 @@ class Incident:
     verdict: Verdict | None = None
     #: Since when the condition has been worse than `level`.
     worse_ns: int | None = None
+    #: The excuses of its findings that have not been seen yet, or None if any finding had none.
+    awaited: set[Hashable] | None = field(default_factory=set)
+
+    @property
+    def excused(self) -> bool:
+        return self.awaited == set()
 
 
 class Transition(NamedTuple):
@@ -94,6 +102,12 @@ class Incidents:
         room = key in self.tracked or len(self.tracked) < MOST_INCIDENTS
         return room and not finding.at_once and SEVERITY[finding.level] > SEVERITY[reported or "ok"]
 
+    def excuse(self, window: Window) -> None:
+        """Notes the excuses that have come. `advance` closes an incident that awaits no more."""
+        for incident in self.tracked.values():
+            for kind in set(map(type, incident.awaited or ())):
+                incident.awaited = (incident.awaited or set()).difference(window.facts(kind))
+
     def advance(
         self, found: Mapping[IncidentKey, OwnedFinding], now_ns: int, unix_ns: int
     ) -> Iterator[Transition]:
@@ -117,7 +131,7 @@ class Incidents:
         for key in [key for key in self.tracked if key not in present]:
             incident = self.tracked[key]
             incident.worse_ns = None
-            if incident.level is None or now_ns - incident.last_ns >= self._close_ns:
+            if incident.level is None or incident.excused or now_ns - incident.last_ns >= self._close_ns:
                 del self.tracked[key]
                 if incident.level not in (None, "ok"):
                     yield Transition(incident, "closed", None)
@@ -128,6 +142,9 @@ def _update(
 ) -> Transition | None:
     """Notes a finding in its incident. Returns a transition once it has been worse for the hold time."""
     incident.last_ns = now_ns
+    if incident.awaited is not None:
+        awaited = incident.awaited | finding.excuses
+        incident.awaited = awaited if finding.excuses and len(awaited) <= _MOST_EXCUSES else None
     if incident.level and SEVERITY[finding.level] <= SEVERITY[incident.level]:
         incident.worse_ns = None
         return None

@@ -15,6 +15,7 @@ from otel_lens.verdicts.measures import by_workload, count, culprits, heaviest, 
 from otel_lens.verdicts.rule import Finding, Rule
 from otel_lens.verdicts.tuning import Tuning
 from otel_lens.verdicts.window import OpenIncident, Period, SlidingWindow, WholeLife, Window
+from otel_lens.verdicts.withheld import Withheld
 from otel_lens.verdicts.wording import CLOSED, word
 
 _MOST_REMEMBERED = 4096
@@ -44,6 +45,7 @@ class Judge:
         lifelong = {source for rule in self._rules if rule.whole_life for source in rule.reads}
         skipped = {source for rule in rules for source in rule.reads} - lifelong
         self._life = WholeLife(skipped) if whole_life else None
+        self._withheld = Withheld()
         #: The highest severity reported for each kind, workload and subject. `finish` does not repeat these.
         self._reported: dict[tuple[str, Workload | None, str], int] = {}
         #: The series that `readings` last gave a value above zero.
@@ -67,6 +69,7 @@ class Judge:
         window = self._recent.window()
         findings = self._find(self._rules, window)
         verdicts = [verdict for rule in self._rules for verdict in self._advance(rule, findings, window)]
+        verdicts += self._withheld.due(self._now_ns)
         for rule in self._batch_rules:
             if not period.seen.keys().isdisjoint(rule.reads):
                 newest = Window([period], self._open_incidents())
@@ -92,7 +95,7 @@ class Judge:
         """
         if not self._life:
             return []
-        last, verdicts = self._recent.window(), []
+        last, verdicts = self._recent.window(), self._withheld.rest()
         for window in (last, self._life.window()):
             rules = [rule for rule in self._rules if window is last or rule.whole_life]
             findings = self._find(rules, window)
@@ -132,6 +135,7 @@ class Judge:
         if not findings[rule.kind] and not incidents.tracked:
             return []
         self._end_served_holds(rule, findings[rule.kind], window)
+        incidents.excuse(window)
         for incident, state, finding in incidents.advance(findings[rule.kind], self._now_ns, self._unix_ns):
             if finding:
                 verdict = self._report(rule, OwnedFinding(finding, incident.owner), window, findings)
@@ -140,7 +144,8 @@ class Judge:
                 verdict = self._close(rule, incident)
             if incident.level != "ok":
                 verdict.incident_id, verdict.incident_state = incident.id, state
-            verdicts.append(verdict)
+            if not (self._life and self._withheld.takes(incident, verdict, self._now_ns)):
+                verdicts.append(verdict)
         return verdicts
 
     def _end_served_holds(
@@ -213,6 +218,7 @@ class Judge:
             "peak": Term(str(incident.level)),
             "affected": () if incident.owner is self._agent else (ProcessName.of(incident.owner),),
             "quiet": (self._now_ns - incident.last_ns) / 1e9,
+            **({"excused": True} if incident.excused else {}),
         }
         return self._verdict(rule, "ok", incident.owner, CLOSED, incident.culprit, evidence)
 

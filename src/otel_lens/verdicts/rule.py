@@ -1,7 +1,7 @@
 """What a rule is: a function from a window to findings, with its limits and its wording."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +10,9 @@ from otel_lens.model.culprits import Evidence, Name
 from otel_lens.model.settings import Setting, Settings, boolean, duration, number
 from otel_lens.semconv.timeline import TIME
 from otel_lens.verdicts.window import Source, Window, can_be_summed
+
+#: How long a process may retry before its failures count even if it then succeeds.
+PATIENCE_NS = 30 * 10**9
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,9 @@ class Finding:
     #: Decides whether this finding causes one of a kind that its rule explains. By default it causes those
     #: in its own workload.
     causes: Callable[["Finding"], bool] | None = None
+    #: The facts that, once all have been seen, show this to have been harmless retrying. That closes its
+    #: incident at once. They must come within `PATIENCE_NS`.
+    excuses: frozenset[Hashable] = frozenset()
 
 
 class Limits(NamedTuple):

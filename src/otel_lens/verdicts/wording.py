@@ -19,6 +19,10 @@ _CLOSED = Wording(
     message("The {kind} {peak} for {affected} is over: it has not come back for {quiet:time}."),
     message("Nothing to do now. If it comes back, follow the step in the verdict that opened this incident."),
 )
+_EXCUSED = Wording(
+    message("The {kind} {peak} for {affected} is over: it was retrying, and has now got through."),
+    _CLOSED.next_step,
+)
 _PEAKS = {"caution": message("caution"), "warning": message("warning")}
 
 
@@ -32,7 +36,8 @@ def word(
         values["peak"] = _(_PEAKS[values["peak"]])
     elif kind in PHRASES:
         values |= PHRASES[kind](values, _)
-    summary, next_step = (_(template, **values) for template in (_CLOSED if case == CLOSED else cases[case]))
+    closing = _EXCUSED if evidence.get("excused") else _CLOSED
+    summary, next_step = (_(template, **values) for template in (closing if case == CLOSED else cases[case]))
     if evidence.get("incomplete"):
         summary = _("{clause} (some events were lost, so these figures are incomplete).", clause=summary[:-1])
     return Wording(summary, next_step)

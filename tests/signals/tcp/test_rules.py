@@ -18,7 +18,8 @@ def test_failures_count_only_within_ten_seconds():
     for _ in range(5):
         assert watch.tick(connects(4, REFUSED)) + watch.tick(times=9) == []
     assert watch.finish() == []
-    assert len(watch.tick(connects(4, REFUSED)) + watch.tick(times=8) + watch.tick(connects(1, REFUSED))) == 1
+    told = watch.tick(connects(4, REFUSED)) + watch.tick(times=8) + watch.tick(connects(1, REFUSED))
+    assert len(told + watch.finish()) == 1
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from otel_lens.model import Attributes, Batch, LensError, Tally, Totals, Value
 from otel_lens.semconv import tcp
 from otel_lens.sensor.probe import BpfProbe, EventKind, slow
+from otel_lens.signals.tcp.polling import Polling
 
 _REASONS_UNSEEN = "of dropped packets, only those at a full listener or UDP socket are seen"
 
@@ -48,6 +49,7 @@ class TcpProbe(BpfProbe):
         named = self.object.layouts.named
         self._reasons = named("tcp_drop_reason")
         self._any_crowded = False
+        self._polling = Polling()
         self.shared.owners.id_sources.append(self._socket_owners)
         self.shared.notices.subscribe(
             named("tcp_events").NOTICE_CROWDING, named("tcp_crowding"), self._note_crowding
@@ -63,7 +65,8 @@ class TcpProbe(BpfProbe):
         )
 
     def collect(self, batch: Batch) -> None:
-        """Adds the packets dropped by listeners whose accept queues are nearly full."""
+        """Adds the polls that have ended, and the packets dropped by listeners that are nearly full."""
+        batch.facts += self._polling.answered(batch)
         if not self._any_crowded:
             return
         crowded = list(self.shared.kernel.maps["crowded"].items())

@@ -13,12 +13,14 @@ from otel_lens.semconv.tcp import (
     RETRANSMIT,
     SYN_RETRANSMITS,
 )
+from otel_lens.signals.tcp.facts import REFUSED, Answered
 from otel_lens.signals.tcp.peers import address, blame, peer_names, port
 from otel_lens.verdicts.measures import (
     any_slow,
     count,
     each_workload,
     failures,
+    grouped,
     slower_than,
     slowness,
     tail,
@@ -132,7 +134,7 @@ _FAILS = {
     ),
 }
 _FAIL_CASES = {
-    "ECONNREFUSED": "refused",
+    REFUSED: "refused",
     "ETIMEDOUT": "timed_out",
     "ECANCELED": "abandoned",
     **dict.fromkeys(("ENETUNREACH", "EHOSTUNREACH", "ENETDOWN", "EHOSTDOWN"), "no_route"),
@@ -169,8 +171,36 @@ def _failed(connects: list[Tally]) -> Iterator[Tally]:
         other_localhost = (tally.owner, _OTHER_LOOPBACK.get(host), port(tally)) in accepted
         if error == "ECANCELED":
             yield from slower_than([tally], _PATIENCE_NS)
-        elif not no_ipv6 and not (error == "ECONNREFUSED" and other_localhost):
+        elif not no_ipv6 and not (error == REFUSED and other_localhost):
             yield tally
+
+
+def _unexcused(window: Window) -> list[Tally]:
+    """Returns the connects, without the refusals that the same process's later success has excused."""
+    answered: set[Answered] = set()
+    kept: list[Tally] = []
+    for tick in reversed(window.ticks()):
+        answered.update(tick.facts(Answered))
+        kept[:0] = (
+            tally
+            for tally in tick.tallies(CONNECT)
+            if not (
+                answered and tally.attributes.get(ERROR_TYPE) == REFUSED and Answered.to(tally) in answered
+            )
+        )
+    return kept
+
+
+def _excuses(failed: list[Tally], limits: Limits) -> frozenset[Answered]:
+    """Returns the fewest successes that would bring the failures under the limit, or none if none can."""
+    refused = (tally for tally in failed if tally.attributes[ERROR_TYPE] == REFUSED)
+    left, needed = count(failed), set()
+    for answer, polls in sorted(grouped(refused, Answered.to).items(), key=lambda item: -count(item[1])):
+        needed.add(answer)
+        left -= count(polls)
+        if not left or not limits.level(left):
+            return frozenset(needed)
+    return frozenset()
 
 
 @rule(
@@ -190,9 +220,11 @@ def net_connect_fail(window: Window, limits: Limits) -> list[Finding]:
             return None
         peers, evidence = blame(failed, found.commonest)
         case = _FAIL_CASES.get(found.error, "other")
-        return Finding(found.level, case, peers, evidence | found.evidence, failed, at_once=True)
+        evidence |= found.evidence
+        excuses = _excuses(failed, limits)
+        return Finding(found.level, case, peers, evidence, failed, at_once=True, excuses=excuses)
 
-    return each_workload(list(_failed(window.tallies(CONNECT))), judge)
+    return each_workload(list(_failed(_unexcused(window))), judge)
 
 
 _RETRANS = {
