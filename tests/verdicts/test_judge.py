@@ -78,7 +78,7 @@ def test_a_step_of_the_clock_closes_nothing():
 
 def test_two_fading_incidents_do_not_open_a_third():
     watch = Watch(whole_life=True)
-    both = connects(3, REFUSED), connects(3, REFUSED, NEIGHBOUR)
+    both = connects(3, "ETIMEDOUT"), connects(3, "ETIMEDOUT", NEIGHBOUR)
     assert len(watch.tick(*both, *both) + watch.tick(*both)) == 2
     assert watch.tick(times=9) + watch.finish() == []
 
@@ -127,7 +127,7 @@ def test_overflow_tallies_are_not_judged_but_make_a_verdict_lossy():
         Tally(s, APP, {OVERFLOW: True}, Totals(999)) for s in (block.REQUEST, tcp.CONNECT, tcp.RETRANSMIT)
     ]
     assert watch.tick(*full, times=5) + watch.finish() == []
-    assert watch.tick(connects(6, REFUSED))[0].lossy
+    assert watch.tick(connects(6, "ETIMEDOUT"))[0].lossy
 
 
 def test_examples_are_spans_of_the_events_judged():
@@ -273,7 +273,8 @@ def test_random_batches_give_orderly_incidents_in_every_wording():
             verdicts += watch.tick(
                 *(anything() for _ in range(4)), times=2, ns=pick([0, MS, SECOND, 4 * SECOND])
             )
-        worded |= {(verdict.kind, verdict.case) for verdict in verdicts + watch.finish()}
+        verdicts += watch.finish()
+        worded |= {(verdict.kind, verdict.case) for verdict in verdicts}
         verdicts += watch.tick(times=3, ns=40 * SECOND)
         for incident in {verdict.incident_id for verdict in verdicts} - {None}:
             states = [verdict.incident_state for verdict in verdicts if verdict.incident_id == incident]
