@@ -9,10 +9,13 @@ from otel_lens.model import Level, Tally, Totals, Workload
 from otel_lens.model.culprits import EvidenceValue, Name, ProcessName, Term, WorkloadName
 from otel_lens.semconv.common import BOUNDS_NS, ERROR_TYPE
 from otel_lens.verdicts.rule import Finding, Limits
+from otel_lens.verdicts.window import Window
 
 #: The fewest events from which a p99, and a median, are taken.
 PERCENTILE_SAMPLES = 100
 _MEDIAN_SAMPLES = 5
+#: Slow events count, however few, once they take this share of the window.
+_COSTLY_SHARE = 0.2
 
 Key = TypeVar("Key", bound=Hashable)
 Weight = Callable[[Tally], int]
@@ -85,32 +88,77 @@ def slower_than(tallies: Iterable[Tally], limit_ns: float) -> list[Tally]:
 
 
 class Tail(NamedTuple):
-    """A high percentile of the events' durations."""
+    """How long the slowest events took: a high percentile, or the mean of a few."""
 
     ns: float
-    percentile: int
+    #: The share of all events that it describes.
+    share: float
+    #: The number of events, if `ns` is their mean.
+    few: int = 0
 
     @property
     def evidence(self) -> dict[str, float]:
-        return {f"p{self.percentile}": self.ns / 1e9, "latency": self.ns / 1e9, "slowest": self.share}
-
-    @property
-    def share(self) -> float:
-        """The share of events that took at least this long."""
-        return (100 - self.percentile) / 100
+        which = (
+            {"slow_events": self.few} if self.few else {f"p{round(100 - 100 * self.share)}": self.ns / 1e9}
+        )
+        return {**which, "latency": self.ns / 1e9, "slowest": self.share}
 
 
-def tail(totals: Totals, limits: Limits) -> Tail | None:
-    """Returns the p99, or None if there are too few events.
-
-    Very slow events, one after another, can never be numerous enough in one window. So a few events are
-    judged by their median instead, but only once it is past the limit for a warning.
-    """
+def percentile_tail(totals: Totals, limits: Limits) -> Tail | None:
+    """Returns the p99, or with fewer events a median that is past the limit for a warning, or None."""
     if totals.count >= PERCENTILE_SAMPLES:
-        return Tail(totals.percentile(99), 99)
+        return Tail(totals.percentile(99), 0.01)
     if totals.count >= _MEDIAN_SAMPLES and (median := totals.percentile(50)) >= limits.warning:
-        return Tail(median, 50)
+        return Tail(median, 0.5)
     return None
+
+
+def tail(tallies: list[Tally], limits: Limits, window: Window, added_ns: float = 0) -> Tail | None:
+    """Returns the latency to compare with the limits, or None if there are too few events to tell.
+
+    Slow events, one after another, can never be numerous enough for a percentile. So a few count once they
+    take a fifth of the window. `added_ns` is what the caller adds to a duration before it compares.
+    """
+    usual = percentile_tail(total(tallies), limits)
+    for limit_ns in (limits.warning - added_ns, limits.caution - added_ns):
+        if usual and usual.ns >= limit_ns:
+            break
+        if few := _costly_few(tallies, limit_ns, window):
+            return few
+    return usual
+
+
+def _costly_few(tallies: list[Tally], limit_ns: float, window: Window) -> Tail | None:
+    """Returns the mean of the events that reach the limit, if they are few and take a fifth of the window."""
+    slow = [(tally, *_reaching(tally.totals, limit_ns)) for tally in tallies]
+    few, least_ns = sum(number for _, number, _ in slow), _COSTLY_SHARE * window.seconds * 1e9
+    taken = {id(t): ns + number * t.totals.queue_ns / t.totals.count for t, number, ns in slow if number}
+    if not 0 < few < PERCENTILE_SAMPLES or sum(taken.values()) < least_ns:
+        return None
+    # Events side by side take their time once: no more than the tick that they end in, and the longest.
+    elapsed_ns = 0.0
+    for tick in window.ticks():
+        if own := [tally for tally in tick.tallies(tallies[0].event) if id(tally) in taken]:
+            room_ns = tick.duration_s * 1e9 + max(tally.totals.longest_ns for tally in own)
+            elapsed_ns += min(sum(taken[id(tally)] for tally in own), room_ns)
+    if elapsed_ns < least_ns:
+        return None
+    return Tail(sum(ns for _, _, ns in slow) / few, few / count(tallies), few)
+
+
+def _reaching(totals: Totals, limit_ns: float) -> tuple[int, float]:
+    """Returns the number of events that reach the limit, and their time, estimated from the histogram.
+
+    Every event is put equally far into its bucket, such that they add up to the exact busy time.
+    """
+    if (longest := totals.longest_ns) < limit_ns:
+        return 0, 0
+    edges = zip(totals.buckets, (0, *BOUNDS_NS), (*BOUNDS_NS, longest), strict=True)
+    buckets = [(number, low, max(min(high, longest) - low, 0)) for number, low, high in edges if number]
+    spare_ns = totals.busy_ns - sum(number * low for number, low, _ in buckets)
+    depth = min(max(spare_ns / max(sum(number * width for number, _, width in buckets), 1), 0), 1)
+    slow = [(number, ns) for number, low, width in buckets if (ns := low + depth * width) >= limit_ns]
+    return sum(number for number, _ in slow), sum(number * ns for number, ns in slow)
 
 
 class Slowness(NamedTuple):
@@ -122,9 +170,9 @@ class Slowness(NamedTuple):
     evidence: dict[str, float]
 
 
-def slowness(tallies: list[Tally], limits: Limits) -> Slowness | None:
+def slowness(tallies: list[Tally], limits: Limits, window: Window) -> Slowness | None:
     """Compares the events' tail latency with the limits. Returns None if it is under both."""
-    slowest = tail(total(tallies), limits)
+    slowest = tail(tallies, limits, window)
     if not slowest or not (level := limits.level(slowest.ns)):
         return None
     return Slowness(level, slower_than(tallies, limits.caution) or tallies, slowest.evidence)

@@ -64,6 +64,15 @@ class Wording(NamedTuple):
     next_step: str
 
 
+class NameForm(NamedTuple):
+    """What a rule's devices or peers look like, so that an override that names none can be pointed out."""
+
+    #: Matches the whole of any pattern, `*` included, that may name one.
+    regex: str
+    #: The same in words, with an example.
+    described: str
+
+
 Find = Callable[[Window, Limits], Iterable[Finding]]
 #: Returns every name that an override's `peer` may match in a tally, or none if the tally has no peer.
 PeerNames = Callable[[Tally], tuple[str, ...]]
@@ -91,6 +100,8 @@ class Rule:
     same_peer_only: bool
     device_key: str | None
     peer_names: PeerNames | None
+    name_form: NameForm | None
+    chosen_by_culprit: bool
     find: Find
 
     def __post_init__(self) -> None:
@@ -108,6 +119,11 @@ class Rule:
     def depth(self) -> int:
         """Returns the length of the longest chain of effects, so a cause is deeper than its effects."""
         return max((DECLARED[kind].depth() + 1 for kind in self.effects() if kind in DECLARED), default=0)
+
+    def selectors(self) -> tuple[str, ...]:
+        """Returns the keys by which an override can choose among its findings."""
+        has = {"workload": True, "device": self.device_key, "peer": self.peer_names}
+        return tuple(key for key, declared in has.items() if declared or self.chosen_by_culprit)
 
     def settings(self) -> Iterator[Setting]:
         """Yields the rule's settings: its limits, and the switch that turns it off."""
@@ -150,6 +166,8 @@ def rule(
     same_peer_only: bool = False,
     device_key: str | None = None,
     peer_names: PeerNames | None = None,
+    name_form: NameForm | None = None,
+    chosen_by_culprit: bool = False,
 ) -> Callable[[Find], Find]:
     """Declares the decorated function as the rule for a kind of verdict, in place of any earlier one.
 
@@ -171,6 +189,8 @@ def rule(
         same_peer_only: The fault explains a wait for known peers only if its culprit names one of them.
         device_key: The key of the evidence that an override's `device` is matched with.
         peer_names: Gives the names that an override's `peer` is matched with.
+        name_form: What those devices or peers look like, if not any text.
+        chosen_by_culprit: An override's `device` and `peer` are matched with its findings' culprits.
     """
 
     def declare(find: Find) -> Find:
@@ -193,6 +213,8 @@ def rule(
             same_peer_only=same_peer_only,
             device_key=device_key,
             peer_names=peer_names,
+            name_form=name_form,
+            chosen_by_culprit=chosen_by_culprit,
             find=find,
         )
         return find

@@ -6,7 +6,7 @@
 from dataclasses import replace
 from typing import Any
 
-from otel_lens.lang import ENGLISH, message, translator
+from otel_lens.lang import ENGLISH, Translator, message, translator
 from otel_lens.model import Attributes, Verdict
 from otel_lens.verdicts.catalog import RULES
 from otel_lens.verdicts.phrases import PHRASES
@@ -32,6 +32,8 @@ def word(
     """Returns the summary and the next step. Raises KeyError for a kind or case that is unknown here."""
     _, cases = translator(lang), RULES[kind].wording
     values: dict[str, Any] = {**evidence, "kind": kind, "culprit": culprit}
+    if "slowest" in evidence:
+        values |= _tail_phrases(evidence, _)
     if case == CLOSED:
         values["peak"] = _(_PEAKS[values["peak"]])
     elif kind in PHRASES:
@@ -41,6 +43,16 @@ def word(
     if evidence.get("incomplete"):
         summary = _("{clause} (some events were lost, so these figures are incomplete).", clause=summary[:-1])
     return Wording(summary, next_step)
+
+
+def _tail_phrases(evidence: Attributes, _: Translator) -> dict[str, str]:
+    """Returns the words for a `Tail`: which events were `slow`, and what they `took`."""
+    if "slow_events" in evidence:
+        return {"slow": _("{slow_events:,}", **evidence), "took": _("{latency:time} on average", **evidence)}
+    return {
+        "slow": _("the slowest {slowest:percent}", **evidence),
+        "took": _("{latency:time} or more", **evidence),
+    }
 
 
 def reworded(verdict: Verdict, lang: str) -> Verdict:

@@ -29,7 +29,7 @@ def test_a_slow_device(ms, level, facts):
     "seen",
     [
         (requests(5000, 0.2), load(1)),
-        (requests(995, 0.5), requests(5, 50), load(1)),
+        (requests(995, 0.5), requests(5, 30), load(1)),
         (requests(1, 30), load(1, busy=0.03)),
         (requests(20, 40, op="flush"), requests(20, 150, op="discard"), requests(200, 0.3), load(2)),
         (requests(40, 25, size=4 << 20), load(1)),

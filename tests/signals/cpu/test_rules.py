@@ -36,7 +36,10 @@ def alarms(*seen):
 def test_a_neighbour_is_named(count, ms, level):
     (verdict,) = steady(*second(count, ms))
     assert (verdict.kind, verdict.level, verdict.owner) == ("cpu_wait", level, APP)
-    assert verdict.culprit == ("backup (pid 8)",) and "60% of their time" in verdict.summary
+    assert (
+        verdict.culprit == ("backup (pid 8)",)
+        and "60% of the time that they were ready to run" in verdict.summary
+    )
 
 
 def test_many_short_lived_holders_are_named_by_their_workload():

@@ -37,8 +37,8 @@ def test_the_real_case_names_the_submitter_and_its_pages():
     (verdict,) = steady(thread(), *NVME)
     assert (verdict.kind, verdict.level, verdict.culprit) == ("io_page_pinning", "caution", ("app (pid 7)",))
     assert verdict.summary == (
-        "The submitter is the limit, not the disk: a thread of app (pid 7) is busy 100% of the time with "
-        "direct I/O at 22 GiB/s, and spends 40% of that pinning 5,767,168 pages a second, "
+        "The submitter is the limit, not the disk: a thread of app (pid 7) is busy for 100% of the elapsed "
+        "time with direct I/O at 22 GiB/s, and spends 40% of its busy time pinning 5,767,168 pages a second, "
         "256 for each request."
     )
     assert "io_uring_register_buffers" in verdict.next_step and "huge pages" in verdict.next_step

@@ -77,7 +77,7 @@ def test_culprits_are_regrouped_until_some_stand_out(peers, culprit):
         ),
         (connects(60, REFUSED, to="::1"), connects(60, to="127.0.0.1")),
         (connects(60, REFUSED, to="127.0.0.1"), connects(60, to="::1")),
-        (connects(2, ms=300),),
+        (connects(2, ms=190),),
         (connects(50, ms=150),),
         (retransmits(9),),
     ],

@@ -24,7 +24,7 @@ from otel_lens.verdicts.measures import (
     tail,
     total,
 )
-from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.rule import Finding, Limits, NameForm, Wording, rule
 from otel_lens.verdicts.window import Window
 
 #: A request is allowed the time that its bytes take at 125 MB/s, as on a hard disk or a basic cloud volume.
@@ -33,12 +33,13 @@ _NS_PER_BYTE = 8
 _SHALLOW = 1.5
 #: From this many requests at a time, latency says more about the queue than about the device.
 _DEEP = 4
+_DISKS = NameForm(r"(?!/).+", 'disks by their names, such as "sda"')
 
 #: Other signals add functions here that return the processes whose I/O is limited by their own CPU time.
 #: Such a process takes its completions late, so its requests look slow though the disk is not.
 CPU_BOUND_FINDERS: list[Callable[[Window], set[Owner]]] = []
 
-_SLOWEST = "the slowest {slowest:percent} of {requests:#request} from {affected} took {latency:time} or more"
+_SLOWEST = "{slow} of {requests:#request} from {affected} took {took}"
 _LIMIT_IO = "limit it (io.max in its cgroup, or IOReadBandwidthMax= and IOWriteBandwidthMax= in its unit)"
 _SLOW = {
     "slow_device": Wording(
@@ -82,13 +83,13 @@ class _Disk:
     def __init__(self, name: str, tallies: list[Tally], window: Window) -> None:
         self.name = name
         self._tallies = tallies
-        self._window = window
+        self.window = window
 
     @cached_property
     def _loads(self) -> list[tuple[int, float]]:
         """For each tick, the time that requests spent at the disk, and how many were there at once."""
         loads = []
-        for tick in self._window.ticks():
+        for tick in self.window.ticks():
             known = [load for load in tick.facts(DiskLoad) if load.device == self.name and load.requests]
             for load in known:
                 # A request's whole time falls in the tick where it ends, but the disk's active time does not.
@@ -115,7 +116,7 @@ class _Disk:
 
     @cached_property
     def cpu_bound(self) -> set[Owner]:
-        return {owner for find in CPU_BOUND_FINDERS for owner in find(self._window)}
+        return {owner for find in CPU_BOUND_FINDERS for owner in find(self.window)}
 
     @cached_property
     def issuers(self) -> tuple[Name, ...]:
@@ -135,6 +136,7 @@ class _Disk:
     wording=_SLOW,
     time_parts=("disk",),
     device_key="device",
+    name_form=_DISKS,
 )
 def disk_slow(window: Window, limits: Limits) -> Iterator[Finding]:
     for device, tallies in grouped(window.tallies(REQUEST), _device).items():
@@ -146,7 +148,7 @@ def _slow(disk: _Disk, limits: Limits, tallies: list[Tally]) -> Finding | None:
     """Returns a finding if these requests are slow. Its case says whether the device or a queue is why."""
     # Flushes and discards are slow on healthy disks.
     transfers = [t for t in tallies if IO_DIRECTION in t.attributes and ERROR_TYPE not in t.attributes]
-    if not (found := _latency(transfers, limits)):
+    if not (found := _latency(transfers, limits, disk.window)):
         return None
     level, device_ns, evidence = found
     issuers = disk.issuers
@@ -157,7 +159,7 @@ def _slow(disk: _Disk, limits: Limits, tallies: list[Tally]) -> Finding | None:
     else:
         # A neighbour's queue harms only those who wait, and nobody waits for the kernel's background work.
         transfers = [t for t in transfers if t.owner.pid is not None and WRITEBACK not in t.attributes]
-        if not (found := _latency(transfers, limits)):
+        if not (found := _latency(transfers, limits, disk.window)):
             return None
         level, _, evidence = found
         own = {grouping.text(tally) for tally in tallies for grouping in (by_process, by_workload)}
@@ -172,7 +174,9 @@ def _slow(disk: _Disk, limits: Limits, tallies: list[Tally]) -> Finding | None:
     return Finding(level, case, (device, *issuers), evidence, transfers, subject=disk.name)
 
 
-def _latency(tallies: list[Tally], limits: Limits) -> tuple[Level, float, dict[str, EvidenceValue]] | None:
+def _latency(
+    tallies: list[Tally], limits: Limits, window: Window
+) -> tuple[Level, float, dict[str, EvidenceValue]] | None:
     """Returns None unless the requests are slow.
 
     Otherwise returns the level, the tail latency at the device beyond what the requests' size explains, and
@@ -181,9 +185,9 @@ def _latency(tallies: list[Tally], limits: Limits) -> tuple[Level, float, dict[s
     if not any_slow(tallies, limits.caution):
         return None
     totals = total(tallies)
-    if not (slowest := tail(totals, limits)):
-        return None
     size, queue_ns = totals.size / totals.count, totals.queue_ns / totals.count
+    if not (slowest := tail(tallies, limits, window, queue_ns - size * _NS_PER_BYTE)):
+        return None
     device_ns = slowest.ns - size * _NS_PER_BYTE
     if not (level := limits.level(device_ns + queue_ns)):
         return None
@@ -237,6 +241,7 @@ def _failed(tally: Tally) -> bool:
     whole_life=False,
     time_parts=("disk",),
     device_key="device",
+    name_form=_DISKS,
 )
 def disk_error(window: Window, limits: Limits) -> Iterator[Finding]:
     def judge(failed: list[Tally]) -> Finding | None:

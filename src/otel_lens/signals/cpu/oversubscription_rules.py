@@ -29,9 +29,12 @@ _NOTABLE_CALL_SHARE = 0.05
 
 _SUMMARY = (
     "In {affected}, {processes:#process} × {threads:#thread} share {cpus:#CPU} (by {bound}): "
-    "{library}'s thread pool is too large, and they spend {wait_share:percent} of their time waiting"
+    "{library}'s thread pool is too large, and they wait for a CPU for {wait_share:percent} of the time "
+    "that they are ready to run"
 )
-_SYSTEM = "; {system_share:percent} of their CPU time is system time, in {system_calls:many calls}."
+_SYSTEM = (
+    "; {system_share:percent} of their CPU time is system time, and that goes to {system_calls:many calls}."
+)
 _STEP = "Set {variable}={value} in the workload's environment, before it starts."
 _FEWER = _STEP + " More than {workers:#worker} will still wait for a CPU."
 _WORDING = {

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from otel_lens.model import Owner, Tally, Totals, Workload
 from otel_lens.model.culprits import (
@@ -34,8 +35,8 @@ _LEAST_SHARE = 0.25
 WAIT_READS = (WAIT, CpuHeld, CpuUse)
 
 _WAITED = (
-    "The threads of {affected} spent {wait_share:percent} of their time waiting for a CPU, {latency:time} or "
-    "more in the slowest {slowest:percent} of waits, "
+    "The threads of {affected} waited for a CPU for {wait_share:percent} of the time that they were ready to "
+    "run, {took} in {slow} of {waits:#wait}, "
 )
 WAIT_WORDING = {
     "neighbour": Wording(
@@ -118,7 +119,7 @@ def long_waits(window: Window, limits: Limits, wanted: Callable[[Owner], bool]) 
     findings = []
     for queued in _queued(window, wanted, least_ns).values():
         totals = total(queued.waits)
-        slowest = tail(totals, limits)
+        slowest = tail(queued.waits, limits, window)
         if not slowest or not (level := limits.level(slowest.ns)):
             continue
         ready_ns = queued.wait_ns + queued.run_ns
@@ -159,7 +160,7 @@ def cpu_wait(window: Window, limits: Limits) -> Iterator[Finding]:
     for finding in long_waits(window, limits, lambda owner: not is_vm(owner)):
         load = pool_loads(window).get(finding.tallies[0].owner.workload) if finding.case == "own" else None
         if load and load.ready_per_cpu >= OVERSUBSCRIBED:
-            level = limits.level(total(finding.tallies).percentile(99)) or "caution"
+            level = limits.level(1e9 * cast(float, finding.evidence["latency"])) or "caution"
             evidence = {**finding.evidence, "variable": Term(load.pools[-1].variable)}
             yield replace(finding, level=level, case="pool", evidence=evidence)
         else:
@@ -168,8 +169,8 @@ def cpu_wait(window: Window, limits: Limits) -> Iterator[Finding]:
 
 _THROTTLED = {
     "quota": Wording(
-        "The threads of {affected} spent {throttled_share:percent} of their time held back by the CPU quota "
-        "of cgroup {culprit}, which allows {quota:g} of the host's CPUs.",
+        "For {throttled_share:percent} of the time that the threads of {affected} were ready to run, they "
+        "were held back by the CPU quota of cgroup {culprit}, which allows {quota:g} of the host's CPUs.",
         "Raise the quota (the CPU limit in Kubernetes, `--cpus` in Docker, `CPUQuota=` in systemd, else the "
         "cgroup's `cpu.max`), or run fewer threads. Moving other work away will not help.",
     ),

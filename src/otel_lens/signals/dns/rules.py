@@ -51,8 +51,7 @@ def _blame(lookups: list[Tally]) -> tuple[tuple[Name, ...], dict[str, EvidenceVa
 
 _SLOW = {
     "slow": Wording(
-        "Lookups by {affected} " + _NAMES + " are slow: the slowest {slowest:percent} of {lookups:,} took "
-        "{latency:time} or more.",
+        "Lookups by {affected} " + _NAMES + " are slow: {slow} of {lookups:,} took {took}.",
         "Try " + _TRY + ", and read its /etc/resolv.conf. Whole seconds mean a nameserver that does not "
         "answer. With many search domains, as in Kubernetes, end the name with a dot or lower `ndots`.",
     ),
@@ -72,7 +71,7 @@ _SLOW = {
 )
 def dns_slow(window: Window, limits: Limits) -> list[Finding]:
     def judge(lookups: list[Tally]) -> Finding | None:
-        if not (slow := slowness(lookups, limits)):
+        if not (slow := slowness(lookups, limits, window)):
             return None
         names, evidence = _blame(slow.tallies)
         evidence |= {**slow.evidence, "lookups": count(lookups)}

@@ -37,7 +37,7 @@ from otel_lens.verdicts.measures import (
     slowness,
     total,
 )
-from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.rule import Finding, Limits, NameForm, Wording, rule
 from otel_lens.verdicts.window import Window
 
 _OPENS = ("open", "create")
@@ -50,6 +50,7 @@ _NORMAL_RESULTS = (None, "ENOENT", "ENOTDIR", "ELOOP", "EEXIST", "ENXIO", "EOPNO
 _TINY_BYTES = 4096
 _TINY_FILE_BYTES = 64 * 1024
 _MANY_A_SECOND = 100
+_MOUNTS = NameForm(r"/|[/*](.*[^/])?", 'mount points, such as "/scratch"')
 
 
 def _mount(tally: Tally) -> str:
@@ -100,7 +101,7 @@ def _blame(calls: list[Tally]) -> tuple[tuple[Name, ...], dict[str, EvidenceValu
 _SLOW = {
     "slow": Wording(
         "Calls of fsync by {affected} on {mount}, {culprit_share:mostly}for {culprit:many different files}, "
-        "are slow: the slowest {slowest:percent} of {calls:,} took {latency:time} or more.",
+        "are slow: {slow} of {calls:,} took {took}.",
         "Run `findmnt -T {mount:shell}` where the workload runs to find the disk or server behind it, and "
         "see what else writes there. Sync less often, or move these files to faster storage.",
     ),
@@ -117,10 +118,11 @@ _SLOW = {
     wording=_SLOW,
     time_parts=("disk",),
     device_key="mount",
+    name_form=_MOUNTS,
 )
 def fsync_slow(window: Window, limits: Limits) -> list[Finding]:
     def judge(syncs: list[Tally]) -> Finding | None:
-        if not (slow := slowness(syncs, limits)):
+        if not (slow := slowness(syncs, limits, window)):
             return None
         names, evidence = _blame(slow.tallies)
         evidence |= {**slow.evidence, "calls": count(syncs)}
@@ -177,6 +179,7 @@ _FAIL_CASES = {
     wording=_FAILS,
     whole_life=False,
     device_key="mount",
+    name_form=_MOUNTS,
 )
 def file_fail(window: Window, limits: Limits) -> list[Finding]:
     def judge(failed: list[Tally]) -> Finding | None:
@@ -236,6 +239,7 @@ def _tiny(calls: list[Tally], seconds: float) -> list[Tally]:
     caution=0.25,
     wording=_SMALL,
     device_key="mount",
+    name_form=_MOUNTS,
 )
 def small_io(window: Window, limits: Limits) -> list[Finding]:
     def share(calls: list[Tally]) -> float:

@@ -24,9 +24,9 @@ _CAUTION = 0.25
 
 _WORDING = {
     "pinning": Wording(
-        "The submitter is the limit, not the disk: a thread of {affected} is busy {busy:percent} of the time "
-        "with direct I/O at {throughput:size}/s, and spends {pinning_share:percent} of that pinning "
-        "{pages_per_second:#page} a second, {pages_per_request:,} for each request.",
+        "The submitter is the limit, not the disk: a thread of {affected} is busy for {busy:percent} of the "
+        "elapsed time with direct I/O at {throughput:size}/s, and spends {pinning_share:percent} of its busy "
+        "time pinning {pages_per_second:#page} a second, {pages_per_request:,} for each request.",
         "Register the buffers once with io_uring_register_buffers and use READ_FIXED or WRITE_FIXED (in fio, "
         "--fixedbufs), or put them in huge pages (MAP_HUGETLB or MADV_HUGEPAGE). A deeper queue or a faster "
         "disk will not help.",

@@ -29,21 +29,21 @@ _WORDING = {
     "computing": Wording(
         "Rank {rank}, {affected}, is still computing when the rest of this host's {ranks} ranks are ready, "
         "for {late:time} in each of {collectives:#collective} on average, which keeps them waiting "
-        "{waiting:percent} of the time.",
+        "{waiting:percent} of the {window:time} observed.",
         "Compare `perf top -p {pid}` with another rank's. Give the ranks equal shares of the work, and "
         "spread what only this one does.",
     ),
     "file_io": Wording(
         "Rank {rank}, {affected}, is still reading or writing files when the rest of this host's {ranks} "
         "ranks are ready, for {late:time} in each of {collectives:#collective} on average, which keeps them "
-        "waiting {waiting:percent} of the time.",
+        "waiting {waiting:percent} of the {window:time} observed.",
         "Share the I/O among the ranks with `MPI_File_write_at_all`, or overlap it with "
         "`MPI_File_iwrite_at`. `--probes +mpi,+file` shows the mount point and the slow files.",
     ),
     "blocked": Wording(
         "Rank {rank}, {affected}, is asleep or blocked when the rest of this host's {ranks} ranks are ready, "
         "for {late:time} in each of {collectives:#collective} on average, which keeps them waiting "
-        "{waiting:percent} of the time.",
+        "{waiting:percent} of the {window:time} observed.",
         "See what it waits for with `gdb -p {pid} -batch -ex bt`. `--probes +mpi,+file` shows whether it is "
         "a file.",
     ),

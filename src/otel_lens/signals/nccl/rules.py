@@ -24,7 +24,7 @@ _WORDING = {
     "late": Wording(
         "Rank {rank}, {affected}, was the last of this host's {ranks} ranks to enter {last:percent} of "
         "{collectives:#collective}, typically by {late:time}, which may keep the others waiting "
-        "{waiting:percent} of the time.",
+        "{waiting:percent} of the {window:time} observed.",
         "Compare `py-spy top --pid {pid}` with another rank's. Give the ranks equal work with "
         "`DistributedSampler(dataset, drop_last=True)` and samples of like length, and move logging and "
         "checkpoints off this rank.",

@@ -21,17 +21,21 @@ from otel_lens.verdicts.measures import (
     each_workload,
     failures,
     grouped,
+    percentile_tail,
     slower_than,
     slowness,
-    tail,
     total,
 )
-from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
+from otel_lens.verdicts.rule import Finding, Limits, NameForm, Wording, rule
 from otel_lens.verdicts.window import Window
 
 #: An application that closes a socket sooner than this did not give up: another address answered first.
 _PATIENCE_NS = 200_000_000
 _OTHER_LOOPBACK = {"::1": "127.0.0.1", "127.0.0.1": "::1"}
+_ADDRESSES = NameForm(
+    r"[\d.:/*]+|(?![a-f]+:[\d*]+$)(?=.*[:*])[\da-fA-F:/*\[\]]+",
+    'peers by their addresses, such as "10.0.0.7:6379" or "10.2.0.0/16"',
+)
 
 _PEERS = "{culprit_share:mostly}to {culprit:many different peers}"
 
@@ -44,8 +48,8 @@ _SLOW = {
         "with `mtr -T -P {port} {address:shell}`.",
     ),
     "slow_answer": Wording(
-        "Connections from {affected} " + _PEERS + " are slow to open: the slowest {slowest:percent} of "
-        "{connects:,} took {latency:time} or more, with no packet lost.",
+        "Connections from {affected} " + _PEERS + " are slow to open: {slow} of "
+        "{connects:,} took {took}, with no packet lost.",
         "See where the time goes with `mtr -T -P {port} {address:shell}`. If the peer is just far away, keep "
         "connections open and reuse them, or use a nearer one.",
     ),
@@ -63,12 +67,13 @@ _SLOW = {
     time_parts=("network",),
     same_peer_only=True,
     peer_names=peer_names,
+    name_form=_ADDRESSES,
 )
 def net_connect_slow(window: Window, limits: Limits) -> Iterator[Finding]:
     def lost_syn(connects: list[Tally]) -> Finding | None:
         if not (lost := [tally for tally in connects if SYN_RETRANSMITS in tally.attributes]):
             return None
-        slowest = tail(total(connects), limits)
+        slowest = percentile_tail(total(connects), limits)
         level = (slowest and limits.level(slowest.ns)) or "caution"
         peers, evidence = blame(lost)
         evidence |= {
@@ -79,7 +84,7 @@ def net_connect_slow(window: Window, limits: Limits) -> Iterator[Finding]:
         return Finding(level, "lost_syn", peers, evidence, lost, subject="lost_syn", at_once=True)
 
     def slow_answer(connects: list[Tally]) -> Finding | None:
-        if not (slow := slowness(connects, limits)):
+        if not (slow := slowness(connects, limits, window)):
             return None
         peers, evidence = blame(slow.tallies)
         evidence |= {**slow.evidence, "connects": count(connects)}
@@ -213,6 +218,7 @@ def _excuses(failed: list[Tally], limits: Limits) -> frozenset[Answered]:
     wording=_FAILS,
     whole_life=False,
     peer_names=peer_names,
+    name_form=_ADDRESSES,
 )
 def net_connect_fail(window: Window, limits: Limits) -> list[Finding]:
     def judge(failed: list[Tally]) -> Finding | None:
@@ -248,6 +254,7 @@ _RETRANS = {
     time_parts=("network",),
     same_peer_only=True,
     peer_names=peer_names,
+    name_form=_ADDRESSES,
 )
 def net_retrans(window: Window, limits: Limits) -> list[Finding]:
     def judge(resent: list[Tally]) -> Finding | None:

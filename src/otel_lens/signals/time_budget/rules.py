@@ -107,7 +107,15 @@ def _phrases(evidence: Mapping[str, Any], _: Translator) -> dict[str, object]:
     return {"culprit": culprit, **step}
 
 
-@rule(TIME_BUDGET, probe="time_budget", reads=(SlowSpan,), wording=_WORDING, whole_life=False, per_batch=True)
+@rule(
+    TIME_BUDGET,
+    probe="time_budget",
+    reads=(SlowSpan,),
+    wording=_WORDING,
+    whole_life=False,
+    per_batch=True,
+    chosen_by_culprit=True,
+)
 def time_budget(window: Window, _: Limits) -> Iterator[Finding]:
     """Yields a finding for each slow span that one part dominates, within the limits for a batch.
 

@@ -119,8 +119,8 @@ def vm_down(window: Window, _: Limits) -> Iterator[Finding]:
 
 
 _WAITED = (
-    "The VM {affected} spent {wait_share:percent} of its time waiting for a host CPU, {latency:time} or more "
-    "in the slowest {slowest:percent} of waits, "
+    "The VM {affected} waited for a host CPU for {wait_share:percent} of the time that its threads were "
+    "ready to run, {took} in {slow} of {waits:#wait}, "
 )
 _WAITS = {
     "neighbour": Wording(
