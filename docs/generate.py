@@ -108,6 +108,10 @@ verdicts.net_connect_fail.enabled = false
 | `device` | A disk (`nvme0n1`), a mount point (`/scratch`) or a GPU (`GPU 0`) |
 | `peer` | An address, `address:port`, `[IPv6]:port`, a network, or a name that is looked up |
 
+An override that can never apply to a rule that it names is a mistake: `device` on a network rule, a host name
+on a TCP rule, `/dev/sda` for `sda`, or one that a later override repeats. The file still loads, with a
+warning, and `otel-lens config` fails on it.
+
 ## Reloading
 
 On SIGHUP, `agent` reads its file again and logs what changed. A bad file changes nothing, and the log says

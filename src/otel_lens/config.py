@@ -146,6 +146,16 @@ def resolve(
     return resolved
 
 
+def mistakes(resolved: Mapping[str, ResolvedSetting]) -> list[LensError]:
+    """Returns what is wrong with settings that still load: the overrides that can never apply."""
+    overrides = resolved["overrides"]
+    if not overrides.value:
+        return []
+    from otel_lens.verdicts.idle_overrides import idle_overrides
+
+    return list(idle_overrides(overrides.value, overrides.source))
+
+
 def needs_restart(key: str) -> bool:
     """Returns whether a change to this setting takes effect only after a restart."""
     return not (key.startswith("verdicts.") or key.endswith(".slow") or key in _RELOADABLE)

@@ -134,3 +134,49 @@ def test_the_config_command_names_each_source_and_prints_a_file_that_loads(tmp_p
     assert (sources["spans.level"], sources["block.slow"]) == (str(file), "default")
     assert "http://127.0.0.1:1/v1/traces" in printed and "secret" not in printed
     assert load(printed) == load(FILE + OVERRIDES, variables, lang="ja")
+
+
+def override(where, kind):
+    return f"[[overrides]]\n{where}\nverdicts.{kind}.enabled = false\n"
+
+
+def mistakes(tmp_path, content):
+    (file := tmp_path / "lens.toml").write_text(content)
+    return [str(mistake) for mistake in config.mistakes(config.resolve(file, {}, {}, {}))]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (override("device = 'eth0'", "net_retrans"), "has no `device`. Choose it by `workload` or `peer`"),
+        (override("peer = '10.0.0.7'", "disk_slow"), "has no `peer`"),
+        (override("workload = 'a'\ndevice = '*'", "crash"), "has no `device`"),
+        (override("peer = 'db.internal'", "net_connect_fail"), "by their addresses"),
+        (override("peer = 'db:5432'", "net_connect_fail"), "by their addresses"),
+        (override("device = '/dev/sda'", "disk_slow"), 'such as "sda"'),
+        (override("device = 'sda'", "fsync_slow"), "mount points"),
+        (override("device = '/scratch/'", "small_io"), "mount points"),
+        (override("workload = 'a'", "crash") + override("workload = ['a', 'b']", "crash"), "as override 2"),
+    ],
+)
+def test_an_override_that_can_never_apply_is_a_mistake(tmp_path, content, words):
+    (mistake,) = mistakes(tmp_path, content)
+    assert "override 1 never applies" in mistake and words in mistake
+
+
+def test_overrides_that_can_apply_are_no_mistake(tmp_path):
+    peers = "10.0.0.7", "*:6379", "10.0.*", "[fd00::7]:6379", "fd00::/64", "::1", "fd*"
+    content = [override(f"peer = '{peer}'", "net_connect_fail") for peer in peers]
+    content += [
+        override("device = ['sda', '/']", kind) for kind in ("disk_slow", "fsync_slow", "time_budget")
+    ]
+    content += [override("peer = '*.internal'", "dns_fail"), override("device = 'GPU 0'", "vram_full")]
+    content += [override("workload = ['a', 'b']", "crash"), override("workload = 'a'", "crash")]
+    assert mistakes(tmp_path, "".join(content)) == []
+
+
+def test_such_a_file_loads_with_a_warning_and_fails_the_config_command(tmp_path):
+    (file := tmp_path / "lens.toml").write_text(override("device = 'eth0'", "net_retrans"))
+    checked, used = (lens.call(*words, "--config", file) for words in (["config"], ["explain", "crash"]))
+    assert checked.returncode and not used.returncode
+    assert checked.stderr.count("never applies") == used.stderr.count("never applies") == 1

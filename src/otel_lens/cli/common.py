@@ -137,7 +137,12 @@ def watching_options(command: CommandFunction) -> CommandFunction:
 
 def settings_from(options: Mapping[str, Any], *, launching: bool = False) -> Settings:
     """Returns the settings for a command's options. `launching` selects the defaults of `run`."""
-    return {key: resolved.value for key, resolved in resolved_from(options, launching=launching).items()}
+    from otel_lens import config
+
+    resolved = resolved_from(options, launching=launching)
+    for mistake in config.mistakes(resolved):
+        log.warning("%s", mistake)
+    return {key: setting.value for key, setting in resolved.items()}
 
 
 def resolved_from(options: Mapping[str, Any], *, launching: bool = False) -> dict[str, "ResolvedSetting"]:

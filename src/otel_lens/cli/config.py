@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from otel_lens.cli.common import Command, resolved_from, watching_options
+from otel_lens.cli.common import Command, log, resolved_from, watching_options
 from otel_lens.model.text import printable
 
 
@@ -25,9 +25,14 @@ def config(launching: bool, **options: Any) -> None:
 
 def _lines(options: dict[str, Any], launching: bool) -> Iterator[str]:
     """Yields the output's lines: the settings that are not defaults, the rest, overrides, and endpoints."""
+    from otel_lens.config import mistakes
     from otel_lens.export import endpoint_is_set, environment
 
     resolved = resolved_from(options, launching=launching)
+    if found := mistakes(resolved):
+        for mistake in found[:-1]:
+            log.error("%s", mistake)
+        raise found[-1]
     overrides = resolved.pop("overrides")
     for key, one in sorted(resolved.items(), key=lambda item: item[1].source == "default"):
         yield f"{f'{key} = {_toml(one.written)}':<56}  # {one.source}"
