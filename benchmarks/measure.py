@@ -24,6 +24,7 @@ from lab import lens
 
 if "LENS_BENCHMARK" not in os.environ:  # a benchmark's own children are given settings
     lens.forget_users_settings()
+    lens.fail_fast()
     os.environ |= {"LENS_BENCHMARK": "1", "OTEL_LENS_FILE_HOOKS": "syscalls"}  # function hooks are for guests
 
 

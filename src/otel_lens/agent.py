@@ -9,12 +9,14 @@ import select
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import get_args
 
 from otel_lens import config
 from otel_lens.export import Exporter
 from otel_lens.health.vitals import Vitals
 from otel_lens.jobs import Accounts
-from otel_lens.model import Owner
+from otel_lens.model import Batch, Owner, Verdict
+from otel_lens.model.guard import Part
 from otel_lens.model.records import Record
 from otel_lens.model.settings import Settings
 from otel_lens.run_trace import RunTrace
@@ -31,6 +33,10 @@ _FLUSH_S = 4.0
 #: The first threshold exceeds the objects that a busy tick makes and frees, so the garbage collector runs
 #: only when the heap really grows.
 _GC_THRESHOLDS = 20_000, 2, 2
+
+_LOOP, _JUDGE, _EXPORT = (Part("core", name) for name in ("loop", "judge", "exporter"))
+_VITALS, _RUN_TRACE = Part("core", "health report"), Part("core", "trace of the run")
+_ACCOUNTS = Part("output", "accounting of jobs")
 
 
 class Agent:
@@ -55,7 +61,10 @@ class Agent:
         self._settings = settings = dict(settings)
         self._reloaded: SimpleQueue[Settings] = SimpleQueue()
         self._listener = listener
-        self._judge = Judge(settings, myself, whole_life=launching)
+        #: By the class of record, so that a listener that fails on one still gets the others.
+        self._listener_parts = {
+            kind: Part("output", f"display of {kind.__name__.lower()}s") for kind in get_args(Record)
+        }
         self._stopped = os.eventfd(0)
         self.trace: RunTrace | None = None
         self.sensor = Sensor(settings, targets)
@@ -63,6 +72,8 @@ class Agent:
             on_error.callback(self.sensor.close)
             if self.sensor.failures and all(probe.always for probe in self.sensor.probes):
                 raise next(iter(self.sensor.failures.values()))
+            self._guard = self.sensor.guard
+            self._judge = Judge(settings, myself, whole_life=launching, guard=self._guard)
             self.vitals = Vitals(self.sensor, myself.workload, heartbeat=not launching)
             jobs = self.sensor.shared.owners.jobs
             self._accounts = None if launching else Accounts(settings, jobs)
@@ -105,25 +116,25 @@ class Agent:
                 if any(fd == self._stopped for fd, _ in ready):
                     return
                 if ready:
-                    self.sensor.serve()
+                    self._guard.run(_LOOP, self.sensor.serve)
                 if (now := time.monotonic()) >= due:
-                    self._tick()
+                    self._guard.run(_LOOP, self._tick)
                     while not self._reloaded.empty():
-                        self._tune(self._reloaded.get())
+                        self._guard.run(_LOOP, self._tune, self._reloaded.get())
                     due += _TICK_S * (1 + (now - due) // _TICK_S)
 
     def finish(self, status: int = 0) -> None:
         """Runs a last tick and closes the agent. `status` is the launched command's exit status."""
         try:
-            self._tick(status)
+            self._guard.run(_LOOP, self._tick, status)
         finally:
             self.close()
 
     def close(self) -> None:
         """Flushes the export queues and detaches the probes, without a last tick."""
-        self._exporter.close(_FLUSH_S)
-        if self._accounts:
-            self._accounts.close()
+        self._guard.run(_EXPORT, self._exporter.close, _FLUSH_S)
+        if self._accounts:  # as the exporter's step, so that its queue is written even if accounting is off
+            self._guard.run(_EXPORT, self._accounts.close)
         self.sensor.close()  # last: before Linux 6.6, each uprobe takes a tenth of a second to detach
 
     def _tune(self, settings: Settings) -> None:
@@ -140,20 +151,26 @@ class Agent:
     def _notify(self, record: Record) -> None:
         self.vitals.count_drops(record)
         if self._listener:
-            self._listener(record)
+            self._guard.run(self._listener_parts[type(record)], self._listener, record)
 
     def _tick(self, last_status: int | None = None) -> None:
         """Reads, judges and exports one batch. `last_status` is given on the final tick only."""
-        batch = self.sensor.read(last=last_status is not None, adopt=self.trace.adopt if self.trace else None)
-        verdicts = self._judge.observe(batch)
-        if last_status is not None:
-            verdicts += self._judge.finish()
-        batch.readings += self._judge.readings() + self.vitals.tick(last=last_status is not None)
+        run, last = self._guard.run, last_status is not None
+        batch = self.sensor.read(last=last, adopt=self.trace.adopt if self.trace else None)
+        verdicts = run(_JUDGE, self._judge.observe, batch) or []
+        if last:
+            verdicts += run(_JUDGE, self._judge.finish) or []
+        batch.readings += self._judge.readings() + (run(_VITALS, self.vitals.tick, last) or [])
         if self.trace and self._settings["spans.level"] != "off":
-            self.trace.adopt_verdicts(verdicts)
-            if last_status is not None:
-                self.trace.end(batch, last_status)
-        ended = self._accounts and self._accounts.observe(batch, verdicts, last=last_status is not None)
-        self._exporter.export(batch, verdicts)
+            run(_RUN_TRACE, self.trace.adopt_verdicts, verdicts)
+            if last:
+                run(_RUN_TRACE, self.trace.end, batch, last_status)
+        ended = run(_ACCOUNTS, self._account, batch, verdicts, last)
+        batch.drops += self._guard.take_drops()
+        run(_EXPORT, self._exporter.export, batch, verdicts)
         if self._accounts and ended:
             self._exporter.retire(self._accounts.is_over)
+
+    def _account(self, batch: Batch, verdicts: list[Verdict], last: bool) -> bool:
+        """Adds a batch to the jobs' accounts, and returns whether any job ended."""
+        return self._accounts is not None and self._accounts.observe(batch, verdicts, last=last)

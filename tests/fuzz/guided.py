@@ -16,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 with atheris.instrument_imports(include=["otel_lens", "fuzz"]):
     from fuzz.targets import TARGETS
+    from lab import lens
 
 name, folder, *options = sys.argv[1:]
 corpus = Path(folder, name)
@@ -23,6 +24,7 @@ corpus.mkdir(parents=True, exist_ok=True)
 for number, seed in enumerate(TARGETS[name].seeds()):
     (corpus / f"seed-{number}").write_bytes(seed)
 logging.disable()
+lens.fail_fast()
 faults = set()
 
 

@@ -39,7 +39,8 @@ def test_a_number_without_a_name_is_counted_and_the_total_stays_whole(records, e
         series.error, sums.count, sums.busy_ns = error, 23, 10**10
     batch, _ = records.tick()
     (tally,) = batch.tallies
-    assert (tally.attributes, tally.totals.count, batch.intervals) == ({OVERFLOW: True}, 23, [])
+    attributes = {OVERFLOW: True, **({"error.type": "_OTHER"} if error else {})}
+    assert (tally.attributes, tally.totals.count, batch.intervals) == (attributes, 23, [])
     assert [(lost.reason, lost.count, lost.lossy) for lost in batch.drops] == [("record_malformed", 23, True)]
 
 

@@ -19,10 +19,17 @@ def forget_users_settings():
             del os.environ[name]
 
 
+def fail_fast():
+    """Makes an exception in any part of an agent end it, here and in child processes."""
+    os.environ["LENS_FAIL_FAST"] = "1"
+
+
 def call(*arguments, env=None, prefix=(), **options):
     command = [*prefix, COMMAND, *map(os.fspath, arguments)]
     options = {"capture_output": True, "text": True, "errors": "replace", **options}
-    return subprocess.run(command, env={**os.environ, **(env or {})}, **options)
+    result = subprocess.run(command, env={**os.environ, **(env or {})}, **options)
+    assert "The rest goes on" not in str(result.stderr), result.stderr  # sudo removes LENS_FAIL_FAST
+    return result
 
 
 def run(folder, command, *options, env=None, status=0):

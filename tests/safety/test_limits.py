@@ -112,9 +112,17 @@ def test_the_map_of_processes_fills(shrunk):
 
 @pytest.mark.portable("6.1")
 def test_the_map_of_totals_fills(shrunk):
-    seen = shrunk("totals", 4, "for port in range(2, 25): refused(port)")
-    assert seen.total(CONNECT).count == FIRST + 23
-    assert seen.total(CONNECT, {OVERFLOW: True}).count == lost(seen, "series_full") == 20
+    code = """
+for port in range(2, 25):
+    refused(port)
+with socket.create_server(("127.0.0.1", 7000)):
+    for _ in range(3):
+        socket.create_connection(("127.0.0.1", 7000))
+"""
+    seen = shrunk("totals", 4, code)
+    assert seen.total(CONNECT, REFUSED).count == FIRST + 23
+    assert seen.total(CONNECT, {OVERFLOW: True}).count == lost(seen, "series_full") == 20 + 3
+    assert seen.total(CONNECT, {OVERFLOW: True, **REFUSED}).count == 20
     assert seen.verdict.lossy
 
 

@@ -34,6 +34,7 @@ def main():
             "6.12", command, timeout=None, append="transparent_hugepage=never", live=True
         ).returncode
     lens.forget_users_settings()
+    lens.fail_fast()
 
     def tell(case, result):
         pairs.append((case, result))

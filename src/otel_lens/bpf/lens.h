@@ -73,7 +73,8 @@ LENS_INLINE void *lens_find_or_add(struct lens_state *lens, void *map, void *key
 	return bpf_map_lookup_elem(map, key);
 }
 
-/* Returns a series's totals in this epoch or, if the table is full, those of its kind's overflow series. */
+/* Returns a series's totals in this epoch or, if the table is full, those of the overflow series for its kind
+ * and error. */
 LENS_INLINE struct lens_totals *lens_totals(struct lens_state *lens, struct lens_series *series, u32 epoch)
 {
 	struct lens_totals *sums;
@@ -81,7 +82,7 @@ LENS_INLINE struct lens_totals *lens_totals(struct lens_state *lens, struct lens
 	series->epoch = epoch;
 	sums = lens_find_or_add(lens, MAP(totals), series, epoch);
 	if (!sums) {
-		struct lens_series rest = {.epoch = epoch, .kind = series->kind};
+		struct lens_series rest = {.epoch = epoch, .kind = series->kind, .error = series->error};
 
 		lens_drop(lens, DROP_SERIES_FULL);
 		sums = lens_find_or_add(lens, MAP(overflow), &rest, epoch);

@@ -30,7 +30,7 @@ enum lens_drop {
 	DROP_PENDING_FULL,     /* an event's start could not be kept, so it is in no total */
 	DROP_PROCESSES_FULL,   /* a process could not be tracked */
 	DROP_RING_FULL,        /* a notice did not reach the agent */
-	DROP_SERIES_FULL,      /* an event is in the overflow series, without owner or attributes */
+	DROP_SERIES_FULL,      /* an event is in an overflow series, with only its kind and error */
 	DROP_SPANS_FULL,       /* an event is in no span */
 	DROP_SPAN_BUDGET,      /* the same, because the span budget is spent */
 	DROP_CONTEXT_UNMAPPED, /* an event has no parent, as its thread's context points at nothing */
@@ -213,7 +213,7 @@ LENS_MAP(enclosures, MAP_LRU_HASH, u32, struct lens_enclosures, 8192); /* by len
 LENS_MAP(cgroups, MAP_LRU_HASH, u64, struct lens_cgroup, 2048);
 LENS_MAP(watched_cgroups, MAP_HASH, u64, u8, 256);
 LENS_MAP(totals, MAP_HASH, struct lens_series, struct lens_totals, 16384);
-LENS_MAP(overflow, MAP_HASH, struct lens_series, struct lens_totals, 512);
+LENS_MAP(overflow, MAP_HASH, struct lens_series, struct lens_totals, 2048);
 LENS_MAP(spans, MAP_HASH, struct lens_span_key, struct lens_span, 16384);
 LENS_RING(notices, LENS_RING_BYTES);
 

@@ -57,7 +57,7 @@ def top(pids: tuple[int, ...], cgroups: tuple[Path, ...], **options: Any) -> Non
     in_background(stop_on_signal)
     with ThreadPoolExecutor(1) as thread:
         screen.start_clock()
-        shown = thread.submit(screen.show, Watching(", ".join(watched), probes, agent.sensor.failures))
+        shown = thread.submit(screen.show, Watching(", ".join(watched), probes, dict(agent.sensor.failures)))
         shown.add_done_callback(lambda _: agent.stop())
         try:
             agent.watch()

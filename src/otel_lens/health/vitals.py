@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from otel_lens.loader.libbpf import checked, library
 from otel_lens.model import Attributes, LensError, Reading, Workload
+from otel_lens.model.guard import Part
 from otel_lens.model.records import Point, Record
 from otel_lens.semconv import Metric, agent
 from otel_lens.semconv.common import CPU_MODE, DROP_REASON, DROPPED, PROBE
@@ -53,7 +54,7 @@ class Vitals:
         self._latest = self._snapshot()
         self._reported = _Snapshot(frozenset(), {}, {}, 0)
 
-    def tick(self, *, last: bool) -> list[Reading]:
+    def tick(self, last: bool) -> list[Reading]:
         """Returns this tick's readings: the heartbeat, and on every tenth tick and the last, all the rest."""
         readings = [self._reading(agent.HEARTBEAT, 1, {})] if self._heartbeat else []
         if last or self._ticks % _TICKS_BETWEEN_SNAPSHOTS == 0:
@@ -79,6 +80,7 @@ class Vitals:
         probes: dict[str, dict[str, Any]] = {
             one.probe: {"state": one.state, "reason": one.reason or None, "remedy": one.remedy or None}
             for one in snapshot.states
+            if one.probe != "agent"
         }
         drops: dict[str, dict[str, int]] = {}
         for (probe, reason), count in self._drops.copy().items():
@@ -86,6 +88,11 @@ class Vitals:
         costs = {name: {"seconds": ns / 1e9, "runs": runs} for name, (ns, runs) in snapshot.costs.items()}
         for name, entry in probes.items():
             entry.update(cost=costs.get(name), drops=drops.pop(name, {}))
+        guard = self._sensor.guard
+        failures = {
+            str(part): {"count": failed.times, "error": failed.error, "off": part in guard.off}
+            for part, failed in guard.failures.copy().items()
+        }
         return {
             "probes": dict(sorted(probes.items())),
             "agent": {
@@ -95,6 +102,7 @@ class Vitals:
                 "drops": drops.get("agent", {}),
             },
             "export": {"drops": drops.get("export", {})},
+            "failures": failures,
         }
 
     def _snapshot(self) -> _Snapshot:
@@ -110,12 +118,17 @@ class Vitals:
     def _states(self) -> Iterator[_ProbeState]:
         for name, error in self._sensor.failures.items():
             yield _ProbeState(name, "off", error.cause, error.remedy)
-        for probe in self._sensor.probes:
-            spots = probe.known_blind_spots()
-            reasons, remedies = (spot.cause for spot in spots), dict.fromkeys(spot.remedy for spot in spots)
-            yield _ProbeState(
-                probe.name, "limited" if spots else "on", ". ".join(reasons), ". ".join(remedies)
-            )
+        guard = self._sensor.guard
+        spots = {
+            probe.name: list(guard.run(Part.of_probe(probe.name), probe.known_blind_spots) or ())
+            for probe in self._sensor.probes
+        }
+        for part, error in guard.off.copy().items():
+            if part.probe not in self._sensor.failures:
+                spots.setdefault(part.probe, []).append(error)
+        for name, own in spots.items():
+            reasons, remedies = (spot.cause for spot in own), dict.fromkeys(spot.remedy for spot in own)
+            yield _ProbeState(name, "limited" if own else "on", ". ".join(reasons), ". ".join(remedies))
 
     def _changes(self, before: _Snapshot, now: _Snapshot) -> Iterator[Reading]:
         """Yields the readings between two snapshots. A state that a probe has left gets one reading of 0."""

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from otel_lens.loader import Kernel
 from otel_lens.model import Attributes, Batch, Interval, LensError, Owner
+from otel_lens.model.guard import Guard
 from otel_lens.model.settings import Setting, Settings, duration
 from otel_lens.sensor.discovery import Discovery
 from otel_lens.sensor.losses import Losses
@@ -58,6 +59,7 @@ class Shared:
     notices: Notices
     discovery: Discovery
     losses: Losses
+    guard: Guard
     #: Closed when the agent ends, before the kernel's objects are.
     held: contextlib.ExitStack
     #: Set once threads that use our publisher announce themselves before their first span, as under `run`.
@@ -81,6 +83,9 @@ class Probe:
     5. `finish`, once, before the last tick.
 
     There is no `close`: put what must be released on `shared.held`.
+
+    An exception in any of them, in a notice's callback or in an `EventKind`'s functions is counted, and ends
+    that call alone. A probe that keeps failing is turned off: none of them is called again.
 
     A callback given to `shared.notices` also runs on the loop thread, during a tick or between two. One
     given to `shared.discovery` runs on the discovery thread, which is the place for anything that reads

@@ -6,29 +6,33 @@ from collections.abc import Callable, Mapping
 from otel_lens.loader import Kernel
 from otel_lens.loader.libbpf import trim_heap
 from otel_lens.model import Batch, LensError
+from otel_lens.model.guard import Guard, Part, unexpected
 from otel_lens.model.settings import Settings
 from otel_lens.semconv.common import COUNT
 from otel_lens.sensor.catalog import PROBES
 from otel_lens.sensor.discovery import Discovery
 from otel_lens.sensor.losses import Losses
-from otel_lens.sensor.notices import Notices
+from otel_lens.sensor.notices import TRACKING, Notices
 from otel_lens.sensor.owners import Owners
 from otel_lens.sensor.probe import BpfProbe, Probe, Shared
 from otel_lens.sensor.scope import Scope, Targets
 from otel_lens.sensor.span_budget import SpanBudget
 from otel_lens.sensor.tables import Tables
 
+_NESTING = Part("core", "nesting of spans")
+
 
 class Sensor:
     """All running probes. Only the loop thread may call it.
 
     If a probe that the user named cannot start, its LensError is raised. The errors of other probes are kept
-    in `failures`.
+    in `failures`, which also gains those that are turned off later.
     """
 
     def __init__(self, settings: Settings, targets: Targets) -> None:
         self.probes: list[Probe] = []
         self.failures: dict[str, LensError] = {}
+        self.guard = guard = Guard()
         self._budget = SpanBudget(settings["spans.per_second"])
         with contextlib.ExitStack() as stack:
             kernel = stack.enter_context(contextlib.closing(Kernel(settings["loader"])))
@@ -37,10 +41,12 @@ class Sensor:
             kernel.load_ahead({kind.name: kind.optional_hooks for kind in eager})
             held = stack.enter_context(contextlib.ExitStack())
             self.scope = Scope(kernel, targets)
-            notices, losses = Notices(kernel), Losses()
+            notices, losses = Notices(kernel, guard), Losses()
             discovery = Discovery(kernel, notices)
             owners = Owners(kernel, notices, losses)
-            self.shared = Shared(settings, kernel, self.scope, owners, notices, discovery, losses, held)
+            self.shared = Shared(
+                settings, kernel, self.scope, owners, notices, discovery, losses, guard, held
+            )
             self._tables = Tables(self.shared)
             for name, required in settings["probes"].items():
                 self._load(PROBES[name], required)
@@ -72,7 +78,8 @@ class Sensor:
         """Gets ready for a command that is about to be launched, and returns its environment."""
         result = dict(variables)
         for probe in self.probes:
-            result = probe.environment(result)
+            changed = self.guard.run(Part.of_probe(probe.name), probe.environment, dict(result))
+            result = result if changed is None else changed
         self._tables.begin()
         return result
 
@@ -81,37 +88,51 @@ class Sensor:
 
         `adopt` may give a parent to the spans that have none. Pass `last` on the final tick.
         """
+        run = self.guard.run
         for probe in self.probes if last else ():
-            probe.finish()
+            run(Part.of_probe(probe.name), probe.finish)
         batch = self._tables.drain()
         for probe in self.probes:
-            probe.collect(batch)
-        self.shared.owners.forget_departed()
+            run(Part.of_probe(probe.name), probe.collect, batch)
+        run(TRACKING, self.shared.owners.forget_departed)
 
         batch.intervals, dropped = self._budget.choose(batch.intervals, batch.duration_ns / 1e9)
         self.shared.kernel.state.allowance = self._budget.allowance(self._tables.at_allowance)
         for probe in self.probes if dropped else ():
-            probe.withdraw(batch, dropped)
+            run(Part.of_probe(probe.name), probe.withdraw, batch, dropped)
         for interval in dropped:
             events = int(str(interval.attributes.get(COUNT, 1)))
             self.shared.losses.add((interval.event or "agent").partition(".")[0], "span_budget", events)
-        batch.drops += self.shared.losses.take()
         if adopt:
-            adopt(batch)
-        self._tables.nesting.nest(batch, last=last)
+            run(_NESTING, adopt, batch)
+        run(_NESTING, self._nest, batch, last)
+        batch.drops += self.shared.losses.take() + self.guard.take_drops()
+        for probe in list(self.probes) if self.guard.off else ():
+            if error := self.guard.off.get(Part.of_probe(probe.name)):
+                self.probes.remove(probe)
+                self.failures[probe.name] = error
         return batch
 
+    def _nest(self, batch: Batch, last: bool) -> None:
+        self._tables.nesting.nest(batch, last=last)
+
     def _load(self, kind: type[Probe], required: bool) -> None:
+        part = self.shared.notices.subscriber = Part.of_probe(kind.name)
         try:
             if self.shared.kernel.loader == "bcc" and not kind.bcc:
                 raise LensError(
                     f"The {kind.name} probe needs BTF", "Use the libbpf loader, on a kernel with BTF"
                 )
             probe = kind(self.shared)
+            self._tables.register(probe)
         except LensError as error:
-            if required:
-                raise
-            self.failures[kind.name] = error
+            failure = error
+        except Exception as error:
+            self.guard.note(part, kind, error)
+            failure = unexpected(part, error)
         else:
             self.probes.append(probe)
-            self._tables.register(probe)
+            return
+        if required:
+            raise failure
+        self.failures[kind.name] = self.guard.off[part] = failure

@@ -7,6 +7,7 @@ from typing import Any
 
 from otel_lens.loader.objects import CORE
 from otel_lens.model import Attributes, Batch, Drop, Interval, SpanRef, Tally, Totals
+from otel_lens.model.guard import Part
 from otel_lens.semconv import common
 from otel_lens.sensor.clock import boot_ns, boot_to_unix_ns
 from otel_lens.sensor.nesting import Nesting
@@ -15,12 +16,21 @@ from otel_lens.sensor.probe import BpfProbe, EventKind, Probe, Shared
 
 @dataclass(frozen=True)
 class _RegisteredKind:
-    """A kind of event, with the ctypes classes of its detail and its note, and its probe's number."""
+    """A kind of event, with the ctypes classes of its detail and its note, and its probe."""
 
     kind: EventKind
     detail: Any
     note: Any
     probe: int
+    part: Part
+
+
+def _error_name(kind: EventKind, error: int) -> str | None:
+    """Returns the `error.type` of an error number, or None if the probe has no name for it."""
+    try:
+        return kind.error_name(error)
+    except (LookupError, ValueError):
+        return None
 
 
 class Tables:
@@ -38,6 +48,7 @@ class Tables:
             shared.notices,
             settings,
         )
+        self._guard = shared.guard
         self._probes: list[Probe] = []
         self._state = kernel.state
         self._state.level = kernel.core.layouts.named("lens_level")[
@@ -65,7 +76,8 @@ class Tables:
         self._probe_names[number] = probe.name
         self.tune()
         for kind in probe.event_kinds():
-            known = _RegisteredKind(kind, named(kind.detail), kind.note and named(kind.note[0]), number)
+            layouts = named(kind.detail), kind.note and named(kind.note[0])
+            known = _RegisteredKind(kind, *layouts, number, Part.of_probe(probe.name))
             self._kinds[named(f"{probe.name}_events")[kind.number]] = known
 
     def tune(self) -> None:
@@ -89,7 +101,7 @@ class Tables:
             state.written[epoch] = False
         self._notices.read()
         for probe in self._probes:
-            probe.prepare()
+            self._guard.run(Part.of_probe(probe.name), probe.prepare)
         self.at_allowance = 0
         if written:
             self._take_totals(batch, epoch)
@@ -108,45 +120,66 @@ class Tables:
             return None
         return name, {**attributes, **failure}
 
+    def _running_kind(self, number: int) -> _RegisteredKind | None:
+        """Returns a kind of event, or None if its probe is off. Such a probe's hooks may still record."""
+        known = self._kinds.get(number)
+        return known if known and known.part not in self._guard.off else None
+
     def _take_totals(self, batch: Batch, epoch: int) -> None:
+        run = self._guard.run
         for table in ("totals", "overflow"):
             for series, sums in self._kernel.maps[table].take(lambda series: series.epoch == epoch):
-                attributes: Attributes = {common.OVERFLOW: True}
+                if not (known := self._running_kind(series.kind)):
+                    continue
+                description = None
                 if table == "totals":
-                    if description := self._describe(series.kind, series.error, bytes(series.detail)):
-                        attributes = description[1]
-                    else:
-                        probe = self._probe_names[self._kinds[series.kind].probe]
-                        batch.drops.append(Drop(probe, "record_malformed", sums.count))
+                    description = run(
+                        known.part, self._describe, series.kind, series.error, bytes(series.detail)
+                    )
+                    if not description:
+                        batch.drops.append(Drop(known.part.name, "record_malformed", sums.count))
+                attributes = description[1] if description else self._overflow_attributes(known, series.error)
                 totals = Totals(
                     sums.count, sums.size, sums.busy_ns, sums.queue_ns, sums.longest_ns, sums.buckets[:]
                 )
-                kind = self._kinds[series.kind].kind
-                batch.tallies.append(Tally(kind.name, self._owners[series.owner], attributes, totals))
+                batch.tallies.append(Tally(known.kind.name, self._owners[series.owner], attributes, totals))
+
+    def _overflow_attributes(self, known: _RegisteredKind, error: int) -> Attributes:
+        """Returns the attributes of an overflow series, in which a failure is still a failure."""
+        if not error:
+            return {common.OVERFLOW: True}
+        name = self._guard.run(known.part, _error_name, known.kind, error)
+        return {common.OVERFLOW: True, common.ERROR_TYPE: name or "_OTHER"}
 
     def _take_spans(self, batch: Batch, epoch: int, offset: int) -> None:
         spent = self._state.spent[epoch]
         self.at_allowance = sum(count >= self._state.allowance for count in spent[:] if count)
         ctypes.memset(spent, 0, ctypes.sizeof(spent))
         every_event, slow_ns = self._settings["spans.level"] == "all", self._state.slow_ns[:]
+        run = self._guard.run
 
         for key, span in self._kernel.maps["spans"].take(lambda key: key.series.epoch == epoch):
             series, origin = key.series, key.origin
-            known, owner = self._kinds[series.kind], self._owners[series.owner]
+            if not (known := self._running_kind(series.kind)):
+                continue
+            owner = self._owners[series.owner]
             parent = owner.traceparent if origin.traced else None
             if origin.parent.span_id:
                 identifiers = bytes(origin.parent)
                 parent = SpanRef(identifiers[:16], identifiers[16:])
             if not (parent or every_event or series.error or span.longest_ns > slow_ns[known.probe]):
                 continue  # the kernel does not check that a TRACEPARENT is well formed
-            if not (description := self._describe(series.kind, series.error, bytes(series.detail))):
+            description = run(known.part, self._describe, series.kind, series.error, bytes(series.detail))
+            if not description:
                 continue  # its events are counted with the totals
             name, described = description
             attributes = {**described, common.COUNT: span.count, common.BUSY_TIME: span.busy_ns / 1e9}
             if owner.pid:
                 attributes[common.TID] = origin.tid
             if known.kind.note:
-                attributes |= known.kind.note[1](owner, known.note.from_buffer(key.note))
+                attributes |= (
+                    run(known.part, known.kind.note[1], owner, known.note.from_buffer(key.note)) or {}
+                )
             if known.kind.size:
                 attributes[known.kind.size] = span.size
             if known.kind.queue_time:
@@ -162,7 +195,7 @@ class Tables:
             return
         before, self._drops = self._drops, type(self._drops).from_buffer_copy(self._state.drops)
         for number, probe in self._probe_names.items():
-            for reason in self._reasons:
+            for reason in () if Part.of_probe(probe) in self._guard.off else self._reasons:
                 if count := self._drops[number][reason] - before[number][reason]:
                     name = reason.name.removeprefix("DROP_").lower()
                     batch.drops.append(Drop(probe, name, count, lossy=not self._keeping_totals >> reason & 1))

@@ -1,10 +1,13 @@
 """Runs the rules on each batch, and turns the findings that are new into verdicts."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from otel_lens.model import Batch, Level, Owner, Reading, Verdict, Workload
 from otel_lens.model.culprits import Evidence, Name, ProcessName, Term, plain, texts
+from otel_lens.model.guard import Guard, Part, Result
 from otel_lens.model.settings import Settings
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.semconv.common import INCIDENTS_OPEN, VERDICT_KIND, VERDICT_LEVEL
@@ -19,6 +22,7 @@ from otel_lens.verdicts.withheld import Withheld
 from otel_lens.verdicts.wording import CLOSED, word
 
 _MOST_REMEMBERED = 4096
+_LIFE = Part("core", "summing of the whole run")
 
 #: What the rules find in one window, by kind and then by incident.
 _FoundByKind = dict[str, dict[IncidentKey, OwnedFinding]]
@@ -28,13 +32,16 @@ class Judge:
     """Turns batches into verdicts. Call `observe` on each batch, and `finish` after the last.
 
     `agent` owns the verdicts that belong to no single workload. With `whole_life`, as under `run`, the judge
-    also sums all batches for `finish`.
+    also sums all batches for `finish`. Each rule and its wording run under `guard`.
     """
 
-    def __init__(self, settings: Settings, agent: Owner, whole_life: bool) -> None:
-        self._agent = agent
+    def __init__(
+        self, settings: Settings, agent: Owner, whole_life: bool, guard: Guard | None = None
+    ) -> None:
+        self._agent, self._guard = agent, guard or Guard()
         self.tune(settings)
         rules = RULES.values()
+        self._parts = {rule.kind: Part("rule", rule.kind, rule.probe) for rule in rules}
         self._effects = {rule.kind: rule.effects() for rule in rules}
         self._depths = {rule.kind: rule.depth() for rule in rules}
         #: Effects come before their causes, so that reporting an effect can cut its cause's hold short.
@@ -65,16 +72,23 @@ class Judge:
         period = Period.of(batch)
         self._recent.add(period)
         if self._life:
-            self._life.add(period)
+            self._guard.run(_LIFE, self._life.add, period)
         window = self._recent.window()
         findings = self._find(self._rules, window)
-        verdicts = [verdict for rule in self._rules for verdict in self._advance(rule, findings, window)]
+        verdicts: list[Verdict] = []
+        for rule in self._rules:
+            tracked = self._incidents[rule.kind].tracked
+            if tracked and self._is_blind(rule, window):
+                tracked.clear()  # with no verdict, as nobody knows if they are over
+            elif rule.kind in findings and (findings[rule.kind] or tracked):
+                verdicts += self._run(rule, self._advance, findings, window) or ()
         verdicts += self._withheld.due(self._now_ns)
         for rule in self._batch_rules:
             if not period.seen.keys().isdisjoint(rule.reads):
                 newest = Window([period], self._open_incidents())
-                for found in self._tunings[rule.kind].find(newest, self._owner):
-                    verdicts.append(self._report(rule, found, newest, findings))
+                for found in self._run(rule, self._find_all, newest) or ():
+                    if verdict := self._run(rule, self._report, found, newest, findings):
+                        verdicts.append(verdict)
         return self._causes_first(verdicts)
 
     def readings(self) -> list[Reading]:
@@ -101,12 +115,12 @@ class Judge:
             findings = self._find(rules, window)
             for rule in rules:
                 new = []
-                for key, found in findings[rule.kind].items():
+                for key, found in findings.get(rule.kind, {}).items():
                     reported = self._reported.get((rule.kind, key.workload, key.subject))
                     # Sums over a life are less precise than a window, so they never raise a reported level.
                     if reported is None or (window is last and found.severity > reported):
-                        new.append(self._report(rule, found, window, findings))
-                verdicts += sorted(new, key=lambda verdict: -SEVERITY[verdict.level])[:MOST_INCIDENTS]
+                        new.append(self._run(rule, self._report, found, window, findings))
+                verdicts += sorted(filter(None, new), key=lambda one: -SEVERITY[one.level])[:MOST_INCIDENTS]
         return self._causes_first(verdicts)
 
     def _open_incidents(self) -> list[OpenIncident]:
@@ -117,28 +131,49 @@ class Judge:
             if incident.level and incident.level != "ok"
         ]
 
+    def _run(self, rule: Rule, step: Callable[..., Result], *arguments: Any) -> Result | None:
+        """Returns `step(rule, *arguments)`, or None if that fails or the rule has been turned off."""
+        return self._guard.run(self._parts[rule.kind], step, rule, *arguments)
+
+    def _is_blind(self, rule: Rule, window: Window) -> bool:
+        """Returns whether the rule has been turned off, or has nothing to read because its probe has."""
+        unfed = Part.of_probe(rule.probe) in self._guard.off and window.sources.isdisjoint(rule.reads)
+        return unfed or self._parts[rule.kind] in self._guard.off
+
     def _find(self, rules: list[Rule], window: Window) -> _FoundByKind:
-        """Runs the rules that have something to read, and returns the worst finding for each incident."""
-        findings: _FoundByKind = {rule.kind: {} for rule in rules}
+        """Runs the rules that have something to read. One that fails is left out of the result."""
+        findings: _FoundByKind = {}
         for rule in rules:
-            if not window.sources.isdisjoint(rule.reads):
-                for found in self._tunings[rule.kind].find(window, self._owner):
-                    key = self._incidents[rule.kind].key_of(*found)
-                    worst = findings[rule.kind].get(key)
-                    if not worst or found.severity >= worst.severity:
-                        findings[rule.kind][key] = found
+            idle = window.sources.isdisjoint(rule.reads)
+            if (found := {} if idle else self._run(rule, self._find_worst, window)) is not None:
+                findings[rule.kind] = found
         return findings
+
+    def _find_all(self, rule: Rule, window: Window) -> list[OwnedFinding]:
+        return list(self._tunings[rule.kind].find(window, self._owner))
+
+    def _find_worst(self, rule: Rule, window: Window) -> dict[IncidentKey, OwnedFinding]:
+        """Runs a rule, and returns its worst finding for each incident."""
+        worst: dict[IncidentKey, OwnedFinding] = {}
+        for found in self._find_all(rule, window):
+            key = self._incidents[rule.kind].key_of(*found)
+            if key not in worst or found.severity >= worst[key].severity:
+                worst[key] = found
+        return worst
 
     def _advance(self, rule: Rule, findings: _FoundByKind, window: Window) -> list[Verdict]:
         """Updates one rule's incidents, and returns a verdict for each that opens, rises or closes."""
         incidents, verdicts = self._incidents[rule.kind], []
-        if not findings[rule.kind] and not incidents.tracked:
-            return []
         self._end_served_holds(rule, findings[rule.kind], window)
         incidents.excuse(window)
         for incident, state, finding in incidents.advance(findings[rule.kind], self._now_ns, self._unix_ns):
             if finding:
-                verdict = self._report(rule, OwnedFinding(finding, incident.owner), window, findings)
+                verdict = self._run(
+                    rule, self._report, OwnedFinding(finding, incident.owner), window, findings
+                )
+                if not verdict:  # it is still news, and so is tried again
+                    incident.level = incident.verdict.level if incident.verdict else None
+                    continue
                 incident.verdict = verdict
             else:
                 verdict = self._close(rule, incident)
@@ -237,7 +272,7 @@ class Judge:
         for kind in reversed(findings):
             if rule.kind in self._effects[kind]:
                 for key, cause in findings[kind].items():
-                    if cause.causes(effect):
+                    if self._guard.run(self._parts[kind], OwnedFinding.causes, cause, effect):
                         findings[kind][key] = _without_hold(cause)
                         return kind
         return None

@@ -11,11 +11,13 @@ from otel_lens.model import LensError
 
 
 def _read(path: str) -> str:
-    return Path(path).read_text(errors="replace")
+    """Returns a file's text. Text mode would turn a carriage return in a name into a line break."""
+    return Path(path).read_bytes().decode(errors="replace")
 
 
-def _memberships(process: int | str) -> list[list[str]]:
-    return [line.split(":", 2) for line in _read(f"/proc/{process}/cgroup").split("\n") if line]
+def _memberships(process: int | str) -> list[tuple[str, str, str]]:
+    """Returns the number, controllers and path of each of a process's cgroups."""
+    return re.findall(r"^([0-9]+):([^:\n]*):(.*)", _read(f"/proc/{process}/cgroup"), re.MULTILINE)
 
 
 def cgroups_of(process: int | str) -> dict[str, str]:
@@ -32,7 +34,7 @@ def hierarchy_of(folder: Path) -> int:
     """Returns the number of the hierarchy that a cgroup's folder is in, or raises LensError."""
     with contextlib.suppress(OSError):
         device = (folder / "cgroup.procs").stat().st_dev
-        for line in _read("/proc/self/mountinfo").splitlines():
+        for line in _read("/proc/self/mountinfo").rstrip("\n").split("\n"):
             filesystem, *_, options = line.partition(" - ")[2].split(" ")
             if line.split(" ")[2] == f"{os.major(device)}:{os.minor(device)}":
                 for number, controllers in hierarchies().items():

@@ -68,7 +68,8 @@ class ProcessProbe(BpfProbe):
             return
         level, offset, wanted = self.shared.settings["spans.level"], boot_to_unix_ns(), []
         visible = self.shared.scope.visible_pid
-        for notice in self._ended:
+        notices, self._ended[:] = self._ended[:], []  # first, so that one that raises is not met again
+        for notice in notices:
             owner = self.shared.owners[notice.origin.owner]
             arguments = tuple(self._arguments.pop((owner.pid, owner.started), ()))
             ended = ExitedProcess(
@@ -78,7 +79,6 @@ class ProcessProbe(BpfProbe):
                 self._report(batch, ended, offset)
             if level == "all" or (level == "traced" and ended.parent):
                 wanted.append(ended)
-        self._ended.clear()
         batch.intervals += spans(wanted, offset)
 
     def _report(self, batch: Batch, ended: ExitedProcess, offset: int) -> None:
