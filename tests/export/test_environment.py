@@ -1,4 +1,6 @@
 import pytest
+from export.samples import busy_batch
+from lab.receiver import Answer
 
 from otel_lens.export import check_endpoints, environment
 from otel_lens.model import LensError
@@ -15,21 +17,19 @@ from otel_lens.model import LensError
         ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://a..b"),
         ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1/a b"),
         ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://me:secret@127.0.0.1"),
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://me:secret/secret@127.0.0.1"),
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1/secret@127.0.0.1"),
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:#secret@127.0.0.1"),
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://me:secret"),
+        ("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE", "-----BEGIN PRIVATE KEY-----\nsecret"),
         ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "http://me:secret@127.0.0.1:port"),
-        ("OTEL_EXPORTER_OTLP_PROTOCOL", "thrift\x1b[2J"),
         ("OTEL_EXPORTER_OTLP_HEADERS", "Authorization: Bearer secret"),
         ("OTEL_EXPORTER_OTLP_HEADERS", "a=secret%0D%0Ab: c"),
         ("OTEL_EXPORTER_OTLP_METRICS_HEADERS", "é=secret"),
-        ("OTEL_EXPORTER_OTLP_COMPRESSION", "zip"),
-        ("OTEL_EXPORTER_OTLP_TIMEOUT", "10s"),
-        ("OTEL_EXPORTER_OTLP_TIMEOUT", "-1"),
         ("OTEL_EXPORTER_OTLP_CERTIFICATE", "/no/such.pem"),
         ("OTEL_EXPORTER_OTLP_CERTIFICATE", __file__),
         ("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE", __file__),
         ("OTEL_EXPORTER_OTLP_CLIENT_KEY", __file__),
-        ("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "often"),
-        ("OTEL_METRIC_EXPORT_INTERVAL", "nan"),
-        ("OTEL_RESOURCE_ATTRIBUTES", "a=1,b"),
     ],
 )
 def test_a_bad_value_is_named_at_once_without_its_secret(receiver, start, setenv, tmp_path, name, value):
@@ -41,6 +41,68 @@ def test_a_bad_value_is_named_at_once_without_its_secret(receiver, start, setenv
     assert str(raised.value).isprintable()
     assert list(tmp_path.iterdir()) == []
     assert [str(problem) for _, problem in check_endpoints(1)] == [str(raised.value)]
+
+
+def test_what_the_specification_ignores_is_reported_once_and_counts_as_unset(receiver, start, setenv, caplog):
+    bad = {
+        "OTEL_RESOURCE_ATTRIBUTES": "team=secret,b",
+        "OTEL_EXPORTER_OTLP_PROTOCOL": "thrift\x1b[2J",
+        "OTEL_EXPORTER_OTLP_TRACES_COMPRESSION": "zip",
+        "OTEL_EXPORTER_OTLP_TIMEOUT": "10s",
+        "OTEL_EXPORTER_OTLP_METRICS_TIMEOUT": "-1",
+        "OTEL_EXPORTER_OTLP_INSECURE": "yes",
+        "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": "often",
+        "OTEL_METRIC_EXPORT_INTERVAL": "nan",
+        "OTEL_SDK_DISABLED": "1",
+        "OTEL_TRACES_EXPORTER": "otpl",
+    }
+    setenv(**bad, OTEL_EXPORTER_OTLP_COMPRESSION="gzip")
+    exporter = start()
+    exporter.export(busy_batch(), [])
+    exporter.close(60)
+    assert "team" not in receiver.spans()[0].resource
+    assert receiver.points("lens.block.io")[0].data.aggregation_temporality == 2
+    assert {request.headers["content-encoding"] for request in receiver.requests} == {"gzip"}
+    assert [endpoint.timeout_s for endpoint in environment.endpoints()] == [10, 10]
+    assert sorted(word for line in caplog.messages for word in line.split() if word in bad) == sorted(bad)
+    assert all("ignored" in line and line.isprintable() and "secret" not in line for line in caplog.messages)
+    assert [str(problem) for _, problem in check_endpoints(60)] == [*caplog.messages, "None", "None"]
+
+
+@pytest.mark.parametrize("password", ["secret/x", "1/secret", "?secret"])
+def test_a_proxys_password_is_never_shown_or_taken_for_its_port(start, setenv, password):
+    setenv(OTEL_EXPORTER_OTLP_ENDPOINT="http://127.0.0.2:1", no_proxy="")
+    setenv(http_proxy=f"http://localhost:{password}@127.0.0.1:1")
+    with pytest.raises(LensError, match="http_proxy") as raised:
+        start()
+    assert "secret" not in str(raised.value)
+
+
+ECHO = "bad token-SECRET in k=query%2FSECRET, query/SECRET and long-path-with-a-SECRET from proxy-SECRET"
+
+
+@pytest.mark.parametrize(
+    "protocol, answer",
+    [
+        ("http/protobuf", Answer(400, ECHO.encode())),
+        ("http/protobuf", Answer(400, b"x" * 190 + b"token-SECRET")),
+        (
+            "http/protobuf",
+            Answer(302, headers={"location": "https://me:a/SEC@x/long-path-with-a-SECRET#SEC"}),
+        ),
+        ("http/json", Answer(200, b'{"partialSuccess":{"rejectedSpans":1,"errorMessage":"token-SECRET"}}')),
+        ("grpc", Answer("UNAUTHENTICATED", b"bad token-SECRET from proxy-SECRET")),
+    ],
+)
+def test_a_backend_that_repeats_a_secret_does_not_get_it_logged(receiver, setenv, answer):
+    setenv(
+        OTEL_EXPORTER_OTLP_ENDPOINT=f"{receiver.endpoint}/long-path-with-a-SECRET?k=query%2FSECRET#SECRET",
+        OTEL_EXPORTER_OTLP_HEADERS="authorization=Bearer token-SECRET",
+        https_proxy="http://me:proxy-SECRET@127.0.0.1:1",
+    )
+    receiver.answers["traces"].append(answer)
+    (description, problem), _ = check_endpoints(60)
+    assert "***" in problem.cause and "SEC" not in f"{description} {problem}"
 
 
 def test_http_needs_a_scheme_and_grpc_takes_tls_without_one(setenv):

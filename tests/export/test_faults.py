@@ -1,5 +1,7 @@
 """A backend that refuses, stalls, throttles, redirects and rejects."""
 
+import contextlib
+import socket
 import threading
 import time
 from collections import Counter
@@ -129,7 +131,7 @@ def test_an_unforeseen_error_costs_one_request(receiver, start, losses, monkeypa
     exporter.export(batch(1, intervals=[interval("second")]), [])
     receiver.wait(lambda: receiver.spans("second"))
     exporter.close(60)
-    assert losses == {"spans_rejected": 1} and "no protobuf" in caplog.messages[0]
+    assert losses == {"spans_rejected": 1} and "ImportError in" in caplog.messages[0]
 
 
 @both_transports
@@ -173,6 +175,44 @@ def test_a_request_that_times_out_is_sent_again(receiver, start, setenv, quick_r
     receiver.answers["traces"].append(Answer(after=threading.Event()))
     start().export(busy_batch(), [])
     receiver.wait(lambda: len(receiver.spans()) >= 4)
+
+
+@contextlib.contextmanager
+def bare_server(serve):
+    """Gives a port whose first connection goes to `serve`."""
+
+    def accept():
+        with contextlib.suppress(OSError), server.accept()[0] as connection:
+            serve(connection)
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=accept, daemon=True).start()
+        yield server.getsockname()[1]
+
+
+@pytest.mark.parametrize(
+    "scheme, first, again",
+    [
+        ("http", b"HTTP/1.1 200 OK\r\nx: ", b"x"),
+        ("http", b"HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n", b"x"),
+        ("http", b"", b"HTTP/1.1 100 Continue\r\n\r\n"),
+        ("https", b"HTTP/1.1 200 OK\r\nx: ", b"x"),
+    ],
+    ids=["headers", "body", "continue", "proxy"],
+)
+def test_a_reply_that_trickles_in_for_ever_times_out(setenv, scheme, first, again):
+    def trickle(connection):
+        connection.sendall(first)
+        while True:
+            connection.sendall(again)
+            time.sleep(0.01)
+
+    with bare_server(trickle) as port:
+        host = "127.0.0.2" if scheme == "https" else "127.0.0.1"
+        setenv(OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=f"{scheme}://{host}:{port}", OTEL_EXPORTER_OTLP_TIMEOUT=100)
+        setenv(https_proxy=f"127.0.0.1:{port}", no_proxy="")
+        ((_, problem),) = check_endpoints(20)
+    assert "timed out" in problem.cause and problem.reason == "unreachable"
 
 
 def test_export_resumes_with_whole_totals_when_the_backend_returns(netns, start, quick_retries, monkeypatch):

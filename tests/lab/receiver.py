@@ -28,6 +28,7 @@ REQUESTS = {"traces": ExportTraceServiceRequest, "metrics": ExportMetricsService
 class Answer:
     #: An HTTP status, or the name of a gRPC code. None accepts the request.
     status: int | str | None = None
+    #: Also the message of a gRPC error.
     body: bytes = b""
     #: Headers, or gRPC's trailing metadata.
     headers: dict = field(default_factory=dict)
@@ -177,7 +178,7 @@ class Receiver:
                 answer = self._receive(signal, name, dict(context.invocation_metadata()), body)
                 context.set_trailing_metadata(tuple(answer.headers.items()))
                 if answer.status:
-                    context.abort(grpc.StatusCode[answer.status], "as the test asked")
+                    context.abort(grpc.StatusCode[answer.status], answer.body.decode() or "as the test asked")
                 return answer.body
 
             methods = {"Export": grpc.unary_unary_rpc_method_handler(export)}

@@ -1,11 +1,14 @@
 """Reads the standard OTEL_* variables.
 
-The SDK only logs a bad value, and would log secrets with it. Here a bad value raises LensError.
+A bad number, choice or list of resource attributes counts as unset, as the SDK specification says, and
+`ignored` describes it. A bad endpoint, header or certificate raises LensError. No message shows the value
+of a variable that may hold a secret.
 """
 
 import logging
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -21,6 +24,28 @@ OTLP_SIGNALS: tuple[OtlpSignal, ...] = ("traces", "metrics")
 
 _OTLP = "OTEL_EXPORTER_OTLP"
 _MAX_TIMEOUT_S = 3600
+_RESOURCE = "OTEL_RESOURCE_ATTRIBUTES"
+_INTERVAL = "OTEL_METRIC_EXPORT_INTERVAL"
+_TEMPORALITY = f"{_OTLP}_METRICS_TEMPORALITY_PREFERENCE"
+#: The longer names are what Python's SDK calls them, for an application that shares the variable.
+_OTLP_EXPORTERS = {"otlp", "otlp_proto_http", "otlp_proto_grpc"}
+#: The specification's other exporters, none of which otel-lens has.
+_OTHER_EXPORTERS = {"console", "logging", "otlp/stdout", "prometheus", "zipkin", "jaeger"}
+
+
+def _forms_of(option: str) -> list[str]:
+    """Returns the variables that set an option of the exporter: the general one, and each signal's."""
+    return [f"{_OTLP}_{infix}{option}" for infix in ("", "TRACES_", "METRICS_")]
+
+
+_CHOICES = {
+    "OTEL_SDK_DISABLED": ("false", "true"),
+    _TEMPORALITY: ("cumulative", "delta", "lowmemory"),
+    **dict.fromkeys(_forms_of("PROTOCOL"), ("http/protobuf", "http/json", "grpc")),
+    **dict.fromkeys(_forms_of("COMPRESSION"), ("none", "gzip", "deflate")),
+    **dict.fromkeys(_forms_of("INSECURE"), ("false", "true")),
+}
+_MILLISECONDS = (_INTERVAL, *_forms_of("TIMEOUT"))
 
 
 @dataclass(frozen=True)
@@ -44,11 +69,23 @@ class Endpoint:
         return self.url.hostname in ("localhost", "127.0.0.1", "::1")
 
     def __str__(self) -> str:
-        return self.url._replace(query="").geturl()  # A query may hold a token.
+        """Returns the URL without its query or any long part of its path, where backends put tokens."""
+        return self.url._replace(path=re.sub("[^/]{20,}", "...", self.url.path), query="").geturl()
 
 
 def _get(name: str) -> str:
-    return os.environ.get(name, "").strip()
+    """Returns a variable's value, which is empty if it is unset or ignored."""
+    value = os.environ.get(name, "").strip()
+    return "" if _remedy(name, value) else value
+
+
+def _remedy(name: str, value: str) -> str | None:
+    """Returns how to mend a number or a choice that is not valid, and None for any other value."""
+    if name in _CHOICES and value.lower() not in ("", *_CHOICES[name]):
+        return f"Set it to one of {', '.join(_CHOICES[name])}"
+    if name in _MILLISECONDS and not re.fullmatch(r"(\d{1,19}(\.\d+)?)?", value):
+        return "Set it to a number of milliseconds, such as 10000"
+    return None
 
 
 def _name(otlp_signal: OtlpSignal, option: str) -> str:
@@ -57,17 +94,9 @@ def _name(otlp_signal: OtlpSignal, option: str) -> str:
     return specific if _get(specific) else f"{_OTLP}_{option}"
 
 
-def _choice(name: str, default: str, *others: str) -> str:
-    value = _get(name).lower() or default
-    if value not in (default, *others):
-        raise LensError(f"{name} is {_get(name)!r}", f"Set it to one of {', '.join((default, *others))}")
-    return value
-
-
-def _milliseconds(name: str, default: float) -> float:
-    if _get(name) and not re.fullmatch(r"\d{1,10}(\.\d+)?", _get(name)):
-        raise LensError(f"{name} is {_get(name)!r}", "Set it to a number of milliseconds, such as 10000")
-    return float(_get(name) or default)
+def _choice(name: str) -> str:
+    """Returns a variable's value among its choices, of which the first is the default."""
+    return _get(name).lower() or _CHOICES[name][0]
 
 
 def _pairs(name: str, key_pattern: str, value_pattern: bytes) -> dict[str, bytes]:
@@ -93,7 +122,7 @@ def _headers(name: str, grpc: bool) -> dict[str, bytes]:
 
 def _timeout_s(name: str) -> float:
     """Returns a timeout variable's value in seconds. 0 means the longest allowed."""
-    value = _milliseconds(name, 10_000)
+    value = float(_get(name) or 10_000)
     # The specification says milliseconds, but a Python application that shares the variable reads it as
     # seconds. No export fits in under 100 ms, so such a value is taken as seconds too.
     seconds = value if value < 100 else value / 1000
@@ -104,7 +133,8 @@ def _file(name: str) -> Path | None:
     if not _get(name):
         return None
     if not (os.path.isfile(_get(name)) and os.access(_get(name), os.R_OK)):
-        raise LensError(f"{name} names {_get(name)!r}, which cannot be read", "Set it to a readable PEM file")
+        # The value is not shown, because it may be the key itself.
+        raise LensError(f"{name} names no file that can be read", "Set it to the path of a PEM file")
     return Path(_get(name))
 
 
@@ -114,18 +144,21 @@ def _url(otlp_signal: OtlpSignal, grpc: bool) -> SplitResult:
     example = f"localhost:{4317 if grpc else 4318}"
     text = _get(name) or f"http://{example}"
     if grpc and "://" not in text:
-        insecure = _choice(_name(otlp_signal, "INSECURE"), "false", "true") == "true"
+        insecure = _choice(_name(otlp_signal, "INSECURE")) == "true"
         text = f"{'http' if insecure else 'https'}://{text}"
+    # Anywhere, because a password that holds `/`, `?` or `#` would be parsed as a port and a path.
+    if "@" in text:
+        raise LensError(
+            f"{name} seems to hold a user name or a password",
+            f"Put credentials in {_OTLP}_HEADERS, and write any other @ as %40",
+        )
     try:
-        url = urlsplit(text)
+        url = urlsplit(text)._replace(fragment="")
         valid = url.scheme in ("http", "https") and (url.hostname or "").encode("idna") and url.port != 0
     except ValueError:
         valid = False
     if not valid or not re.fullmatch("[!-~]+", text):
-        shown = re.sub(r"[^/]*@|\?.*", "", _get(name))
-        raise LensError(f"{name} is {shown!r}, which is not a URL", f"Write it like http://{example}")
-    if "@" in url.netloc:
-        raise LensError(f"{name} holds a user name", f"Put credentials in {_OTLP}_HEADERS")
+        raise LensError(f"{name} is not a URL", f"Write it like http://{example}")
     if grpc:
         return url._replace(path="", query="")
     if name == f"{_OTLP}_ENDPOINT":
@@ -134,7 +167,7 @@ def _url(otlp_signal: OtlpSignal, grpc: bool) -> SplitResult:
 
 
 def _endpoint(otlp_signal: OtlpSignal) -> Endpoint:
-    protocol = _choice(_name(otlp_signal, "PROTOCOL"), "http/protobuf", "http/json", "grpc")
+    protocol = _choice(_name(otlp_signal, "PROTOCOL"))
     certificate, key = _name(otlp_signal, "CLIENT_CERTIFICATE"), _name(otlp_signal, "CLIENT_KEY")
     if _get(key) and not _get(certificate):
         raise LensError(f"{key} is set without {certificate}", "Set both, or neither")
@@ -143,7 +176,7 @@ def _endpoint(otlp_signal: OtlpSignal) -> Endpoint:
         protocol,
         _url(otlp_signal, protocol == "grpc"),
         _headers(_name(otlp_signal, "HEADERS"), protocol == "grpc"),
-        _choice(_name(otlp_signal, "COMPRESSION"), "none", "gzip", "deflate"),
+        _choice(_name(otlp_signal, "COMPRESSION")),
         _timeout_s(_name(otlp_signal, "TIMEOUT")),
         _file(_name(otlp_signal, "CERTIFICATE")),
         _file(certificate),
@@ -151,16 +184,42 @@ def _endpoint(otlp_signal: OtlpSignal) -> Endpoint:
     )
 
 
+def _exporters(otlp_signal: OtlpSignal) -> tuple[str, set[str], set[str]]:
+    """Returns the variable that lists a signal's exporters, and its known and unknown words."""
+    name = f"OTEL_{otlp_signal.upper()}_EXPORTER"
+    words = {word.strip() for word in _get(name).lower().split(",")} - {""}
+    known = words & {"none", *_OTLP_EXPORTERS, *_OTHER_EXPORTERS}
+    return name, known, words - known
+
+
 def _wanted(otlp_signal: OtlpSignal) -> bool:
     """Returns whether traces, or metrics, are to be sent. Warns if only other exporters are named."""
-    name = f"OTEL_{otlp_signal.upper()}_EXPORTER"
-    exporters = {word.strip() for word in (_get(name).lower() or "otlp").split(",")}
-    if not any(word.startswith("otlp") or word == "none" for word in exporters):
+    name, known, _ = _exporters(otlp_signal)
+    if known and known <= _OTHER_EXPORTERS:
         log.warning(
             "No %s are sent, because %s is %r. Add otlp to it to send them.", otlp_signal, name, _get(name)
         )
-    chosen = any(word.startswith("otlp") for word in exporters)
+    chosen = not known or bool(known & _OTLP_EXPORTERS)
     return chosen and bool(_get(_name(otlp_signal, "ENDPOINT")) or not endpoint_is_set())
+
+
+def _resource_pairs() -> dict[str, bytes]:
+    return _pairs(_RESOURCE, ".+", rb"(?s).*")
+
+
+def ignored() -> Iterator[LensError]:
+    """Yields what is wrong with each value that is ignored, for the caller to report."""
+    for name in *_CHOICES, *_MILLISECONDS:
+        value = os.environ.get(name, "").strip()
+        if remedy := _remedy(name, value):
+            yield LensError(f"{name} is ignored, because it is {value!r}", remedy)
+    for name, _, unknown in map(_exporters, OTLP_SIGNALS):
+        for word in sorted(unknown):
+            yield LensError(f"{word!r} in {name} is ignored", "Set it to otlp or none")
+    try:
+        _resource_pairs()
+    except LensError as error:
+        yield LensError(f"{error.cause}, so the whole variable is ignored", error.remedy)
 
 
 def endpoint_is_set() -> bool:
@@ -173,23 +232,24 @@ def endpoints() -> list[Endpoint]:
 
     The default endpoint is used only when no endpoint at all is set.
     """
-    if _get("OTEL_SDK_DISABLED").lower() == "true":
+    if _choice("OTEL_SDK_DISABLED") == "true":
         return []
     return [_endpoint(otlp_signal) for otlp_signal in OTLP_SIGNALS if _wanted(otlp_signal)]
 
 
 def resource_attributes() -> dict[str, str]:
-    """Returns the attributes in OTEL_RESOURCE_ATTRIBUTES."""
-    pairs = _pairs("OTEL_RESOURCE_ATTRIBUTES", ".+", rb"(?s).*")
-    return {key: value.decode(errors="replace") for key, value in pairs.items()}
+    """Returns the attributes in OTEL_RESOURCE_ATTRIBUTES, or none if any entry is malformed."""
+    try:
+        return {key: value.decode(errors="replace") for key, value in _resource_pairs().items()}
+    except LensError:
+        return {}
 
 
 def metric_interval_s(default: float) -> float:
     """Returns OTEL_METRIC_EXPORT_INTERVAL in seconds, or `default` if it is not set."""
-    return _milliseconds("OTEL_METRIC_EXPORT_INTERVAL", default * 1000) / 1000
+    return float(_get(_INTERVAL) or default * 1000) / 1000
 
 
 def prefers_delta() -> bool:
     """Returns whether counters and histograms are to be sent as deltas rather than running totals."""
-    name = f"{_OTLP}_METRICS_TEMPORALITY_PREFERENCE"
-    return _choice(name, "cumulative", "delta", "lowmemory") != "cumulative"
+    return _choice(_TEMPORALITY) != "cumulative"

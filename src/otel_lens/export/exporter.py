@@ -1,5 +1,6 @@
 """Hands each batch to the endpoints, the recording and the listener."""
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,8 @@ from otel_lens.export.verdict_span import to_span
 from otel_lens.model import Batch, Verdict, Workload
 from otel_lens.model.records import Point, Record
 from otel_lens.semconv.common import DROPPED, VERDICT_KIND, VERDICT_LEVEL, VERDICTS
+
+log = logging.getLogger(__name__)
 
 
 class Exporter:
@@ -42,6 +45,8 @@ class Exporter:
         keep: int = 0,
         extra_resource: ExtraResource | None = None,
     ) -> None:
+        for problem in environment.ignored():
+            log.warning("%s", problem)
         self._extra_resource = extra_resource
         self._verdict_spans = verdict_spans
         self._agent = agent

@@ -30,15 +30,13 @@ def transport_for(endpoint: Endpoint) -> Transport:
 def check_endpoints(timeout_s: float) -> list[tuple[str, LensError | None]]:
     """Sends each endpoint an empty request, and returns for each a description and its error or None.
 
-    It is no error if a backend takes traces but does not support metrics.
+    It is no error if a backend takes traces but does not support metrics. A variable that is ignored is one.
     """
+    results: list[tuple[str, LensError | None]] = [("OTEL_* variables", one) for one in environment.ignored()]
     try:
-        environment.resource_attributes()
-        environment.metric_interval_s(0)
-        environment.prefers_delta()
         transports = [(endpoint, transport_for(endpoint)) for endpoint in environment.endpoints()]
     except LensError as error:
-        return [("OTEL_* variables", error)]
+        return [*results, ("OTEL_* variables", error)]
     problems: dict[str, LensError | None] = {}
 
     def attempt(endpoint: Endpoint, transport: Transport) -> None:
@@ -55,7 +53,6 @@ def check_endpoints(timeout_s: float) -> list[tuple[str, LensError | None]]:
         thread.start()
     for thread in threads:
         thread.join(deadline - time.monotonic())
-    results: list[tuple[str, LensError | None]] = []
     for endpoint, _ in transports:
         silent = LensError(
             f"{endpoint} gave no answer in {timeout_s:g} s", "Check the address and any firewall"

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from otel_lens import __version__
 from otel_lens.export.environment import Endpoint
-from otel_lens.export.transport import ExportError, check_protobuf_response, quoted
+from otel_lens.export.redaction import quoted
+from otel_lens.export.transport import ExportError, check_protobuf_response
 
 _METHODS = {
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
@@ -104,7 +105,8 @@ class GrpcTransport:
     def _failure(self, error: grpc.RpcError) -> ExportError:
         """Returns the ExportError for a gRPC status. Its reason decides whether the request is retried."""
         code, delay_s = error.code().name, _retry_delay_s(error)
-        cause = f"Export to {self._endpoint} ends in {code}: {quoted(error.details() or 'no reason given')}"
+        details = error.details() or "no reason given"
+        cause = f"Export to {self._endpoint} ends in {code}: {quoted(details, self._endpoint)}"
         if delay_s is not None and code in (*_RETRIED, "RESOURCE_EXHAUSTED"):
             return ExportError("busy", cause, "Check the backend's load and log", retry_after_s=delay_s)
         if code in _RETRIED:

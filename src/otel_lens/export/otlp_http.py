@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import http.client
 import json
+import re
 import ssl
 import time
 import zlib
@@ -15,7 +16,9 @@ from urllib.request import getproxies, proxy_bypass
 from otel_lens import __version__
 from otel_lens.export import tls
 from otel_lens.export.environment import Endpoint
-from otel_lens.export.transport import ExportError, check_protobuf_response, quoted, raise_if_partial
+from otel_lens.export.http_deadline import Deadline
+from otel_lens.export.redaction import quoted
+from otel_lens.export.transport import ExportError, check_protobuf_response, raise_if_partial
 from otel_lens.model import LensError
 
 _RESPONSE_BYTES = 64 * 1024
@@ -35,10 +38,13 @@ def _proxy(endpoint: Endpoint) -> SplitResult | None:
             and (proxy.hostname or "").encode("idna")
             and proxy.port != 0
             and " " not in text
+            # Otherwise a part of its password would be taken for its host.
+            and text.count("@") == proxy.netloc.count("@")
         ):
             return proxy
     raise LensError(
-        f"{url.scheme}_proxy is not an http:// URL", f"Correct it, or add {url.hostname} to no_proxy"
+        f"{url.scheme}_proxy is not an http:// URL",
+        f"Correct it, with any password percent-encoded, or add {url.hostname} to no_proxy",
     )
 
 
@@ -52,7 +58,7 @@ def _retry_after_s(value: str) -> float:
 
 
 def _explanation(response: http.client.HTTPResponse, answer: bytes) -> str:
-    """Returns the reason in an error response's body, to be appended to a message. It may be empty."""
+    """Returns the reason in an error response's body. It may be empty."""
     text = answer.decode(errors="replace")
     if response.headers.get_content_type() == "application/x-protobuf":
         from google.protobuf.message import DecodeError
@@ -60,7 +66,7 @@ def _explanation(response: http.client.HTTPResponse, answer: bytes) -> str:
 
         with contextlib.suppress(DecodeError):
             text = Status.FromString(answer).message
-    return f": {quoted(text)}" if text else ""
+    return text
 
 
 class HttpTransport:
@@ -96,6 +102,8 @@ class HttpTransport:
             if proxy:
                 self._target = url.geturl()
                 self._headers.update(for_proxy)
+        self._deadline = Deadline(endpoint.timeout_s)
+        self._connection.response_class = self._deadline.response_class()
 
     def send(self, body: bytes) -> None:
         if self._endpoint.compression == "gzip":
@@ -111,7 +119,15 @@ class HttpTransport:
         """Returns the response and the start of its body. Reconnects once if a reused connection fails."""
         kept = self._connection.sock is not None
         try:
-            self._connection.request("POST", self._target, body, self._headers)
+            if not kept:
+                self._deadline.restart()  # for a proxy's answer
+                self._connection.connect()
+            self._deadline.restart()
+            pieces = self._deadline.pieces(self._connection.sock, body)
+            headers = {**self._headers, "content-length": str(len(body))}
+            # A server may refuse a large request and hang up without reading it. Its answer is still there.
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
+                self._connection.request("POST", self._target, pieces, headers)
             response = self._connection.getresponse()
             answer = response.read(_RESPONSE_BYTES)
         except (OSError, ValueError, http.client.HTTPException) as error:  # ValueError: a bad chunk size
@@ -123,7 +139,7 @@ class HttpTransport:
                 raise ExportError(
                     "rejected", cause, "For a gRPC port, set OTEL_EXPORTER_OTLP_PROTOCOL=grpc"
                 ) from None
-            why = quoted(getattr(error, "strerror", None) or str(error))
+            why = quoted(getattr(error, "strerror", None) or str(error), self._endpoint)
             remedy = tls.REMEDY if isinstance(error, ssl.SSLError) else _REMEDY
             raise ExportError("unreachable", f"Cannot reach {self._endpoint}: {why}", remedy) from None
         if not response.isclosed():
@@ -133,21 +149,25 @@ class HttpTransport:
     def _check_response(self, response: http.client.HTTPResponse, answer: bytes) -> None:
         """Raises ExportError unless the response says that the whole request was accepted."""
         status = response.status
-        cause = f"{self._endpoint} answers {status} {quoted(response.reason)}"
+        cause = f"{self._endpoint} answers {status} {quoted(response.reason, self._endpoint)}"
         if status in (429, 502, 503, 504):
             wait_s = _retry_after_s(response.getheader("retry-after", ""))
             raise ExportError("busy", cause, "Check the backend's load and log", retry_after_s=wait_s)
         if 300 <= status < 400:
-            location = quoted(response.getheader("location", "").partition("?")[0])
+            location = re.sub(r"(?<=//)[^?#]*@|[?#].*", "", response.getheader("location", ""))
             raise ExportError(
-                "redirected", f"{cause}, to {location}", "Set the endpoint to the final address"
+                "redirected",
+                f"{cause}, to {quoted(location, self._endpoint)}",
+                "Set the endpoint to the final address",
             )
         if status in (401, 403):
             raise ExportError("rejected", cause, "Check the credentials in OTEL_EXPORTER_OTLP_HEADERS")
         if status in (404, 501):
             raise ExportError("unsupported", cause, _REMEDY)
         if status >= 400:
-            raise ExportError("rejected", cause + _explanation(response, answer), "See the backend's log")
+            why = _explanation(response, answer)
+            cause += f": {quoted(why, self._endpoint)}" if why else ""
+            raise ExportError("rejected", cause, "See the backend's log")
         if answer and response.headers.get_content_type() == "text/html":
             raise ExportError("rejected", f"{self._endpoint} answers with a web page", _REMEDY)
         if not self._json:

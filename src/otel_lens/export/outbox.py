@@ -4,10 +4,11 @@ import logging
 import random
 import threading
 import time
+import traceback
 from collections import Counter, deque
 
 from otel_lens.export.encoding import EncodedRequest
-from otel_lens.export.transport import ExportError, Transport, quoted
+from otel_lens.export.transport import ExportError, Transport
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +166,10 @@ class Outbox:
         except ExportError as raised:
             failure = raised
         except Exception as error:  # This thread must outlive any one request.
-            cause = f"A request to {self._where} failed unexpectedly: {quoted(repr(error))}"
+            # Its text is left out, because it may quote a header or the URL.
+            frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
+            origin = f"{type(error).__name__} in {frame.f_globals.get('__name__')}, line {line}"
+            cause = f"A request to {self._where} failed unexpectedly: {origin}"
             failure = ExportError(
                 "write_failed" if self._is_file else "rejected", cause, "Report this as a bug"
             )

@@ -2,8 +2,9 @@
 
 from typing import Literal, Protocol
 
+from otel_lens.export.environment import Endpoint
+from otel_lens.export.redaction import quoted
 from otel_lens.model import LensError
-from otel_lens.model.text import printable
 
 #: A request is retried after `unreachable` or `busy`. For any other reason it is lost.
 ExportErrorReason = Literal["unreachable", "busy", "rejected", "redirected", "unsupported", "write_failed"]
@@ -38,20 +39,15 @@ class Transport(Protocol):
         """Releases the connection or file. It is never called while a `send` is under way."""
 
 
-def quoted(message: str) -> str:
-    """Returns a backend's message, shortened and made safe for one log line."""
-    return printable(message.strip()[:200]).rstrip(".")
-
-
-def raise_if_partial(where: object, rejected: int, message: str) -> None:
+def raise_if_partial(where: Endpoint, rejected: int, message: str) -> None:
     """Raises ExportError if a `partial_success` answer rejects any items or carries a warning."""
     if rejected > 0 or message:
         what = f"rejected {rejected} of a request's items" if rejected > 0 else "warns"
-        cause = f"{where} {what}: {quoted(message) or 'no reason given'}"
+        cause = f"{where} {what}: {quoted(message, where) or 'no reason given'}"
         raise ExportError("rejected", cause, "See the backend's log and limits", items=max(rejected, 0))
 
 
-def check_protobuf_response(where: object, body: bytes) -> None:
+def check_protobuf_response(where: Endpoint, body: bytes) -> None:
     """Raises ExportError if a protobuf export response reports a partial success."""
     if body in (b"", b"\n\0"):  # Plain success, which needs no protobuf runtime.
         return
