@@ -1,6 +1,6 @@
 """The agent while its backend or its disk fails: how long SIGTERM takes, and whether memory stays flat.
 
-sudo .venv/bin/python benchmarks/outage.py [--memory SECONDS]
+sudo .venv/bin/python benchmarks/outage.py [--memory SECONDS [--spans]]
 """
 
 import argparse
@@ -22,7 +22,7 @@ from lab.receiver import Receiver
 
 PROTOCOLS = ("http/protobuf", "grpc")
 PORT = 4300
-SPANS_A_SECOND = 3000
+SPANS_A_SECOND, PEERS = 3000, 190
 HANG_S, MOST_S = 12, 5
 
 
@@ -112,14 +112,15 @@ def is_attached(link):
         return fd is not None
 
 
-def memory(protocol, seconds):
-    """Resident MB at each eighth of an outage in which every span stays queued."""
-    with netns.entered(), backend(protocol, "is silent"), outage.agent(protocol, PORT) as agent:
+def memory(protocol, seconds, spans):
+    """Resident MB through an outage, with a histogram for each peer exported every second."""
+    env = {} if spans else {"OTEL_LENS_SPANS_LEVEL": "off"}
+    with netns.entered(), backend(protocol, "is silent"), outage.agent(protocol, PORT, env=env) as agent:
         sizes, began = [], time.monotonic()
         for second in range(1, seconds + 1):
-            agent.connect(SPANS_A_SECOND)
+            agent.connect(SPANS_A_SECOND if spans else PEERS)
             time.sleep(max(began + second - time.monotonic(), 0))
-            if second % (seconds // 8) == 0:
+            if second == 2 or second % (seconds // 8) == 0:
                 sizes.append(holdings.resident_kib(agent.process.pid) * 1024 / 1e6)
         agent.stop()
         assert "is full" in agent.log, "the queue never filled: give it longer"
@@ -128,11 +129,13 @@ def memory(protocol, seconds):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--memory", type=int, metavar="SECONDS", help="measure memory for so long, not SIGTERM")
-seconds = parser.parse_args().memory
+parser.add_argument("--spans", action="store_true", help="with --memory, fill the queue of spans too")
+arguments = parser.parse_args()
 with ThreadPoolExecutor(4) as pool:
-    if seconds:
-        print(f"Resident MB over {seconds} s of a silent backend, at {SPANS_A_SECOND:,} spans a second")
-        for protocol, sizes in zip(PROTOCOLS, pool.map(memory, PROTOCOLS, [seconds] * 2), strict=True):
+    if seconds := arguments.memory:
+        print(f"Resident MB after 2 s of a silent backend, and after each eighth of {seconds} s")
+        results = pool.map(lambda protocol: memory(protocol, seconds, arguments.spans), PROTOCOLS)
+        for protocol, sizes in zip(PROTOCOLS, results, strict=True):
             print(f"{protocol:14}", *(f"{size:6.1f}" for size in sizes))
         sys.exit()
     faults = ("works", "refuses", "is silent", "stalls", "works, then stalls")

@@ -8,14 +8,16 @@ from collections import Counter
 from email.utils import formatdate
 
 import pytest
-from export.samples import batch, busy_batch, interval, verdict
+from export.samples import OWNER, SECOND, batch, busy_batch, interval, tally, verdict, workload
 from google.protobuf.any_pb2 import Any
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 from lab.receiver import Answer, Receiver
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from otel_lens.export import check_endpoints, otlp_http, outbox
+from otel_lens.export import check_endpoints, environment, metrics, otlp_http, outbox
+from otel_lens.export.transport import ExportError
+from otel_lens.model import Owner
 from otel_lens.model.records import Point
 
 HTTP = "http/protobuf"
@@ -142,9 +144,105 @@ def test_a_backend_that_takes_traces_only_costs_one_line(protocol, start, setenv
         for tick in range(5):
             exporter.export(busy_batch(tick), [])
         exporter.close(60)
-    assert [request.signal for request in receiver.requests].count("metrics") == 1
     assert (len(receiver.spans()), losses) == (10, {})
     assert ["takes no metrics" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("protocol, status", [(HTTP, 404), ("grpc", "UNIMPLEMENTED")])
+@pytest.mark.parametrize("successes", [0, 1])
+def test_one_unsupported_answer_costs_one_export_and_is_counted(receiver, start, losses, status, successes):
+    receiver.answers["metrics"].extend([Answer()] * successes + [Answer(status)])
+    exporter = start(listener=losses.listen)
+    for tick in range(4):
+        exporter.export(batch(tick, tallies=[tally()]), [])
+    exporter.close(60)
+    assert receiver.points("lens.block.duration")[0].value == 4 * 23
+    assert losses == {"points_unsupported": 3}
+
+
+@pytest.mark.parametrize("status, ends", [(503, "retired"), (404, "idle"), (401, "idle and back")])
+def test_a_series_that_ends_in_an_outage_arrives_whole_and_then_stops(
+    receiver, start, monkeypatch, quick_retries, status, ends
+):
+    monkeypatch.setattr(metrics, "IDLE_NS", (600 if ends == "retired" else 1) * SECOND)
+    exporter, ticks = start(), iter(range(1000))
+    steady = tally("tcp.retransmit", owner=Owner(workload("steady")))
+
+    def export(*counts):
+        """Returns once the exporter has given up on the export, or delivered it."""
+        exporter.export(batch(next(ticks), tallies=[steady, *(tally(count=n) for n in counts)]), [])
+        _, box = exporter._outboxes
+        with box._changed:
+            assert box._changed.wait_for(lambda: not (box._queue or box._current), 60)
+
+    export(3)
+    with monkeypatch.context() as outage:
+        outage.setattr(outbox, "GIVE_UP_S", 0.01)
+        receiver.answers["metrics"].extend([Answer(status)] * 1000)
+        export(40)
+        exporter.retire(lambda one: ends == "retired" and one == OWNER.workload)
+        for _ in range(4):
+            export()
+        receiver.answers["metrics"].clear()
+    export(*[1] * (ends == "idle and back"))
+    assert receiver.points("lens.block.duration")[0].value == 43 + (ends == "idle and back")
+    for _ in range(3):
+        export()
+    assert "lens.block" not in str(receiver.requests[-1].message)
+
+
+def test_a_stall_keeps_few_running_totals_and_the_latest_arrive_whole(receiver, start, setenv, monkeypatch):
+    monkeypatch.setattr(outbox, "HISTORY_BYTES", 1)
+    monkeypatch.setattr(outbox, "REQUEST_BYTES", 2000)
+    setenv(OTEL_EXPORTER_OTLP_TIMEOUT=0)
+    tallies = [tally(owner=Owner(workload(f"w{n}"))) for n in range(10)]
+    release = threading.Event()
+    receiver.answers["metrics"].append(Answer(after=release))
+    exporter = start()
+    for tick in range(20):
+        exporter.export(batch(tick, tallies=tallies), [])
+        receiver.wait(lambda: receiver.requests)
+    release.set()
+    exporter.close(60)
+    counts = Counter(
+        metric.histogram.data_points[0].count
+        for request in receiver.requests
+        for resource in request.message.resource_metrics
+        for metric in resource.scope_metrics[0].metrics
+        if metric.HasField("histogram")
+    )
+    assert counts == {23: 10, 20 * 23: 10}
+
+
+@pytest.mark.parametrize("protocol", [HTTP, "http/json", "grpc"])
+def test_a_request_that_is_too_large_is_split_down_to_one_item(protocol, start, setenv, losses):
+    owners = [Owner(workload(f"w{n}")) for n in range(9)]
+    spans = [interval(f"s{n}", owner=owners[n // 4]) for n in range(30)]
+    huge = interval("huge", {"a": "x" * 4000, "b": "x" * 4000})
+    with Receiver(protocol, max_bytes=4000) as receiver:
+        setenv(**receiver.env)
+        exporter = start(listener=losses.listen)
+        exporter.export(batch(tallies=[tally(owner=one) for one in owners], intervals=[*spans, huge]), [])
+        exporter.close(60)
+    assert [(span.name, span.resource["service.name"]) for span in receiver.spans()] == [
+        (span.name, span.owner.workload.name) for span in spans
+    ]
+    for name, value in ("lens.block.duration", 23), ("lens.block.io", 23 * 4096):
+        assert [point.value for point in receiver.points(name)] == [value] * 9
+    assert losses == {"spans_too_large": 1}
+
+
+def test_later_requests_are_made_small_enough(start, setenv):
+    with Receiver(max_bytes=40_000) as receiver:
+        setenv(**receiver.env)
+        exporter = start()
+        exporter.export(batch(intervals=[interval("first")] * 300), [])
+        receiver.wait(lambda: len(receiver.spans()) == 300)
+        refused = [request for request in receiver.requests if not request.accepted]
+        exporter.export(batch(1, intervals=[interval("second")] * 300), [])
+        exporter.close(60)
+    assert len(receiver.spans()) == 600
+    assert [request for request in receiver.requests if not request.accepted] == refused != []
 
 
 @both_transports
@@ -213,6 +311,18 @@ def test_a_reply_that_trickles_in_for_ever_times_out(setenv, scheme, first, agai
         setenv(https_proxy=f"127.0.0.1:{port}", no_proxy="")
         ((_, problem),) = check_endpoints(20)
     assert "timed out" in problem.cause and problem.reason == "unreachable"
+
+
+def test_a_413_is_heard_from_a_server_that_hangs_up_without_reading(setenv):
+    def refuse(connection):
+        connection.recv(100)
+        connection.sendall(b"HTTP/1.1 413 Too Large\r\ncontent-length: 0\r\n\r\n")
+
+    with bare_server(refuse) as port, pytest.raises(ExportError) as raised:
+        setenv(OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{port}")
+        with contextlib.closing(otlp_http.HttpTransport(environment.endpoints()[0])) as transport:
+            transport.send(bytes(16 * 2**20))
+    assert raised.value.reason == "too_large"
 
 
 def test_export_resumes_with_whole_totals_when_the_backend_returns(netns, start, quick_retries, monkeypatch):

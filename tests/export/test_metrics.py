@@ -155,6 +155,17 @@ def test_verdicts_and_the_agents_own_series_are_never_capped_and_take_no_room(mo
     }
 
 
+def test_ended_series_that_never_arrive_are_bounded_and_counted(monkeypatch):
+    monkeypatch.setattr(limits, "ENDED_SERIES", 4)
+    metrics = Metrics(AGENT)
+    metrics.add_batch(batch(tallies=retransmits(10, 1)))
+    metrics.retire(lambda _: True)
+    metrics.collect(NOW, delivered=0)
+    *ended, dropped = metrics.collect(NOW + SECOND, delivered=0)[1]
+    assert [point.workload.name for point in ended] == ["w6", "w7", "w8", "w9"]
+    assert (dropped.attributes[common.DROP_REASON], dropped.value) == ("ended_series_full", 6)
+
+
 def test_each_bucket_keeps_its_longest_exemplar_until_collected():
     spans = [interval(event=block.REQUEST, longest_ns=ns) for ns in (2_100_000, 3_000_000, 2_500_000, 900)]
     other_disk = interval(attributes=READ | {block.DEVICE: "sdb"}, event=block.REQUEST, longest_ns=10**9)

@@ -122,6 +122,8 @@ def test_a_retired_workloads_series_are_sent_once_more(start, path):
         exporter.export(batch(tick, tallies=[tally()] * (tick < 3)), [])
         if tick == 2:
             exporter.retire(lambda workload: workload == OWNER.workload)
+        if tick == 3:
+            assert backends.eventually(lambda: exporter._recording.settled_snapshot == 2)
     exporter.close(60)
     assert bytes_and_ticks(path)[0] == 3 * EACH and path.read_text().count('"lens.block.io"') == 2
 

@@ -57,9 +57,10 @@ def attributes(message):
 
 
 class Receiver:
-    def __init__(self, protocol="http/protobuf", *, port=0, tls=None, traces_only=False):
+    def __init__(self, protocol="http/protobuf", *, port=0, tls=None, traces_only=False, max_bytes=4 * 2**20):
         """`tls` has the paths `certificate` and `key`, and `clients`: their authority, or None."""
         self.protocol, self.port, self._tls, self._traces_only = protocol, port, tls, traces_only
+        self._max_bytes = max_bytes
         #: Given to the next requests, one each.
         self.answers = {signal: deque() for signal in REQUESTS}
         #: Every request, accepted or not.
@@ -125,6 +126,8 @@ class Receiver:
             answer = self.answers[signal].popleft() if self.answers[signal] else Answer()
             if self._traces_only and signal == "metrics":
                 answer = Answer("UNIMPLEMENTED" if self.protocol == "grpc" else 404)
+            if len(body) > self._max_bytes:  # gRPC enforces it by itself.
+                answer = Answer(413)
             request = SimpleNamespace(
                 signal=signal, path=path, headers=headers, size=len(body), message=message
             )
@@ -189,7 +192,8 @@ class Receiver:
             service("metrics", "metrics.v1.MetricsService"),
         ]
         with quiet():
-            server = grpc.server(ThreadPoolExecutor(4), services)
+            limit = [("grpc.max_receive_message_length", self._max_bytes)]
+            server = grpc.server(ThreadPoolExecutor(4), services, options=limit)
         address = f"127.0.0.1:{self.port}"
         if tls := self._tls:
             pair = tls.key.read_bytes(), tls.certificate.read_bytes()

@@ -43,6 +43,14 @@ class Encoding(Protocol):
         """Joins encoded resources into an export request."""
 
 
+class Snapshot(NamedTuple):
+    """One export of all running totals, which may fill several requests. A later one supersedes it."""
+
+    #: Which of the collections of `Metrics` it is.
+    number: int
+    points: int
+
+
 class EncodedRequest(NamedTuple):
     """One OTLP export request, ready to be sent or written."""
 
@@ -52,6 +60,8 @@ class EncodedRequest(NamedTuple):
     items: int
     #: A full queue drops other requests first.
     high_priority: bool = False
+    #: The export of running totals that it is part of, if any.
+    snapshot: Snapshot | None = None
 
 
 def within_limits(value: Value) -> Value:
@@ -77,7 +87,9 @@ class Packer:
         shared: Mapping[str, str],
         temporality: int,
         extra_resource: ExtraResource | None = None,
+        request_bytes: int = REQUEST_BYTES,
     ) -> None:
+        self._request_bytes = request_bytes
         self._extra_resource = extra_resource
         self._encoding = encoding
         self._shared = shared
@@ -101,7 +113,7 @@ class Packer:
         pending: dict[str, tuple[Workload, Groups]] = {}
         size = 0
         for workload, metric, item in items:
-            if pending and size + len(item) > REQUEST_BYTES:
+            if pending and size + len(item) > self._request_bytes:
                 yield self._request(otlp_signal, pending.values())
                 pending, size = {}, 0
             if workload.instance_id not in pending:

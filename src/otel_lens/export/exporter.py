@@ -1,13 +1,23 @@
 """Hands each batch to the endpoints, the recording and the listener."""
 
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from otel_lens.export import environment, otlp_json
-from otel_lens.export.encoding import CUMULATIVE, DELTA, EncodedRequest, Encoding, ExtraResource, Packer
+from otel_lens.export.encoding import (
+    CUMULATIVE,
+    DELTA,
+    REQUEST_BYTES,
+    EncodedRequest,
+    Encoding,
+    ExtraResource,
+    Packer,
+    Snapshot,
+)
 from otel_lens.export.environment import OTLP_SIGNALS, OtlpSignal
 from otel_lens.export.metrics import Metrics
 from otel_lens.export.network import encoding_for, transport_for
@@ -102,7 +112,7 @@ class Exporter:
             self._send_metrics(batch.end_ns)
 
     def retire(self, is_over: Callable[[Workload], bool]) -> None:
-        """Sends the series of the workloads that have ended once more, then frees their room for others."""
+        """Frees the room of the workloads that have ended. Their last values are sent until they arrive."""
         self._metrics.retire(is_over)
 
     def close(self, timeout_s: float) -> None:
@@ -131,8 +141,9 @@ class Exporter:
             self._send_metrics(self._latest_ns)
         rotation.begin_part(self._packer(otlp_json), self._running, self._latest_ns)
 
-    def _packer(self, encoding: Encoding) -> Packer:
-        return Packer(encoding, self._shared, DELTA if self._delta else CUMULATIVE, self._extra_resource)
+    def _packer(self, encoding: Encoding, request_bytes: int = REQUEST_BYTES) -> Packer:
+        temporality = DELTA if self._delta else CUMULATIVE
+        return Packer(encoding, self._shared, temporality, self._extra_resource, request_bytes)
 
     def _now_ns(self) -> int:
         """Returns the Unix time by the clock of the last batch."""
@@ -155,12 +166,13 @@ class Exporter:
         otlp_signal: OtlpSignal,
         pack: Callable[[Packer], Iterable[EncodedRequest]],
         high_priority: bool = False,
+        snapshot: Snapshot | None = None,
     ) -> None:
         """Packs requests once for each encoding in use, and queues them in that encoding's outboxes."""
         for encoding, outboxes in self._routes[otlp_signal].items():
-            for request in pack(self._packer(encoding)):
+            for request in pack(self._packer(encoding, min(outbox.request_bytes for outbox in outboxes))):
                 for outbox in outboxes:
-                    outbox.put(request._replace(high_priority=high_priority))
+                    outbox.put(request._replace(high_priority=high_priority, snapshot=snapshot))
 
     def _send_spans(self, batch: Batch, verdicts: Sequence[Verdict]) -> None:
         if verdicts and self._verdict_spans:
@@ -173,12 +185,17 @@ class Exporter:
 
     def _send_metrics(self, now_ns: int, drops_only: bool = False) -> None:
         self._uncollected_ns = 0
-        deltas, points = self._metrics.collect(now_ns)
+        settled = [outbox.settled_snapshot for some in self._routes["metrics"].values() for outbox in some]
+        deltas, points = self._metrics.collect(
+            now_ns, min(settled) if settled and not self._delta else math.inf
+        )
+        snapshot = None
         if self._delta:
             points = deltas
         elif drops_only:
             points = [point for point in points if point.metric is DROPPED]
-        elif self._rotation:
-            self._running = points
-        self._send("metrics", lambda packer: packer.points(points))
+        else:
+            snapshot = Snapshot(self._metrics.collections, len(points))
+            self._running = points if self._rotation else []
+        self._send("metrics", lambda packer: packer.points(points), snapshot=snapshot)
         self._notify(deltas)

@@ -1,11 +1,13 @@
 """Sums batches into a bounded set of metric series, as `semconv.METRICS` declares them."""
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from otel_lens.model import Attributes, Batch, Interval, Totals, Value, Workload
+from otel_lens.model.bounded import BoundedDict
 from otel_lens.model.records import Exemplar, Point
 from otel_lens.semconv import METRICS, Metric
 from otel_lens.semconv.agent import OWN_METRICS
@@ -31,6 +33,10 @@ OTHER_FAILURE = "_OTHER"
 _NEVER_CAPPED = frozenset(metric.name for metric in (VERDICTS, INCIDENTS_OPEN, *OWN_METRICS))
 #: A series that is not added to for this long is removed.
 IDLE_NS = 600 * 10**9
+#: How many removed series are still sent, because their last values have not been delivered.
+ENDED_SERIES = 8000
+#: The instruments that have running totals.
+_SUMS = ("counter", "histogram")
 
 Amount = int | float | Totals
 
@@ -68,6 +74,8 @@ class _SeriesState:
     attributes: Attributes
     start_ns: int
     touched_ns: int = 0
+    #: The number of the collection in which its total last changed.
+    changed_in: int = 0
     #: `total` is the amount up to the last collection, and `fresh` the amount since.
     total: Amount | None = None
     fresh: Amount | None = None
@@ -98,6 +106,12 @@ class Metrics:
         #: The sum of the batches' durations: a clock that never steps.
         self._age_ns = 0
         self._collected_ns = 0
+        #: How many collections there have been, and so the number of the latest.
+        self.collections = 0
+        self._ended: BoundedDict[tuple[Workload, Metric, _Key], _SeriesState] = BoundedDict(
+            ENDED_SERIES, self._note_forgotten
+        )
+        self._forgotten = 0
         self._fed_by: defaultdict[str | None, list[Metric]] = defaultdict(list)
         for metric in METRICS.values():
             if metric.event:
@@ -161,16 +175,21 @@ class Metrics:
         for resource in self._resources.values():
             resource.retired = resource.retired or is_over(resource.workload)
 
-    def collect(self, now_ns: int) -> tuple[list[Point], list[Point]]:
+    def collect(self, now_ns: int, delivered: float = math.inf) -> tuple[list[Point], list[Point]]:
         """Returns the points in two forms: as deltas since the last collection, and as running totals.
 
-        The next collection changes the histograms among the running totals in place.
+        The next collection changes the histograms among the running totals in place. `delivered` is the
+        number of the latest collection whose running totals arrived. A series that has ended stays among
+        the running totals until its last value is in such a one.
         """
+        self.collections += 1
+        forgotten, self._forgotten = self._forgotten, 0
+        self.count_drop("export", "ended_series_full", forgotten)
         since_ns = min(self._collected_ns, now_ns - 1)
-        deltas, totals = [], []
+        deltas, totals = [], self._undelivered(now_ns, delivered)
         for resource in self._resources.values():
             for metric, known in resource.metrics.values():
-                sums = metric.instrument in ("counter", "histogram")
+                sums = metric.instrument in _SUMS
                 for series in known.values():
                     if series.start_ns >= now_ns:  # The clock was set back: begin again.
                         series.start_ns, series.total = since_ns, None
@@ -183,22 +202,40 @@ class Metrics:
                             replace(point, start_ns=since_ns if sums else series.start_ns, value=series.fresh)
                         )
                         series.total = _plus(series.total if sums else None, series.fresh)
+                        series.changed_in = self.collections
                     if series.total is not None and (sums or series.fresh is not None):
                         point.value = series.total
                         totals.append(point)
                     series.fresh = None
                     series.exemplars.clear()
         self._collected_ns = now_ns
-        self._expire()
+        self._expire(delivered)
         return deltas, totals
 
-    def _expire(self) -> None:
+    def _undelivered(self, now_ns: int, delivered: float) -> list[Point]:
+        """Returns the totals of the ended series that have yet to arrive, and forgets the others."""
+        points = []
+        for (workload, metric, key), series in list(self._ended.items()):
+            if series.total is not None and series.changed_in > delivered and series.start_ns < now_ns:
+                points.append(
+                    Point(metric, workload, series.attributes, series.start_ns, now_ns, series.total)
+                )
+            else:
+                del self._ended[workload, metric, key]
+        return points
+
+    def _note_forgotten(self, _key: object, _series: _SeriesState) -> None:
+        self._forgotten += 1
+
+    def _expire(self, delivered: float) -> None:
         """Removes the series that are idle or retired, and the workloads that have none left."""
         for instance_id, resource in list(self._resources.items()):
             idle_ns = -1 if resource.retired else IDLE_NS
-            for name, (_, known) in list(resource.metrics.items()):
+            for name, (metric, known) in list(resource.metrics.items()):
                 for key in [k for k, series in known.items() if self._age_ns - series.touched_ns > idle_ns]:
-                    del known[key]
+                    series = known.pop(key)
+                    if series.changed_in > delivered and metric.instrument in _SUMS:
+                        self._ended[resource.workload, metric, key] = series
                     self._series_count -= name not in _NEVER_CAPPED
                 if not known:
                     del resource.metrics[name]
@@ -236,6 +273,7 @@ class Metrics:
                 failure = OTHER_FAILURE if full and key not in known else key.failure
                 key, chosen[metric.failure] = _Overflow(failure), failure
         if key not in known:
-            known[key] = _SeriesState(chosen, self._collected_ns)
+            returning = self._ended.pop((workload, metric, key), None)
+            known[key] = returning or _SeriesState(chosen, self._collected_ns)
             self._series_count += capped
         return known[key]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from otel_lens import __version__
 from otel_lens.export.environment import Endpoint
 from otel_lens.export.redaction import quoted
-from otel_lens.export.transport import ExportError, check_protobuf_response
+from otel_lens.export.transport import TOO_LARGE, TOO_LARGE_REMEDY, ExportError, check_protobuf_response
 
 _METHODS = {
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
@@ -109,6 +109,9 @@ class GrpcTransport:
         cause = f"Export to {self._endpoint} ends in {code}: {quoted(details, self._endpoint)}"
         if delay_s is not None and code in (*_RETRIED, "RESOURCE_EXHAUSTED"):
             return ExportError("busy", cause, "Check the backend's load and log", retry_after_s=delay_s)
+        # These codes also stand for quotas, which smaller requests would only strain more.
+        if code in ("RESOURCE_EXHAUSTED", "OUT_OF_RANGE", "UNKNOWN") and TOO_LARGE.search(details):
+            return ExportError("too_large", cause, TOO_LARGE_REMEDY, bad_data=True)
         if code in _RETRIED:
             with_tls = "; without TLS it begins with http://" if self._endpoint.url.scheme == "https" else ""
             return ExportError("unreachable", cause, _REMEDY + with_tls)
@@ -116,4 +119,4 @@ class GrpcTransport:
             return ExportError("unsupported", cause, _REMEDY)
         if code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
             return ExportError("rejected", cause, "Check the credentials in OTEL_EXPORTER_OTLP_HEADERS")
-        return ExportError("rejected", cause, "See the backend's log")
+        return ExportError("rejected", cause, "See the backend's log", bad_data=code == "INVALID_ARGUMENT")

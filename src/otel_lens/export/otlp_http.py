@@ -18,7 +18,13 @@ from otel_lens.export import tls
 from otel_lens.export.environment import Endpoint
 from otel_lens.export.http_deadline import Deadline
 from otel_lens.export.redaction import quoted
-from otel_lens.export.transport import ExportError, check_protobuf_response, raise_if_partial
+from otel_lens.export.transport import (
+    TOO_LARGE,
+    TOO_LARGE_REMEDY,
+    ExportError,
+    check_protobuf_response,
+    raise_if_partial,
+)
 from otel_lens.model import LensError
 
 _RESPONSE_BYTES = 64 * 1024
@@ -167,7 +173,9 @@ class HttpTransport:
         if status >= 400:
             why = _explanation(response, answer)
             cause += f": {quoted(why, self._endpoint)}" if why else ""
-            raise ExportError("rejected", cause, "See the backend's log")
+            if status == 413 or (status == 400 and TOO_LARGE.search(why)):  # A Collector answers 400.
+                raise ExportError("too_large", cause, TOO_LARGE_REMEDY, bad_data=True)
+            raise ExportError("rejected", cause, "See the backend's log", bad_data=status in (400, 422))
         if answer and response.headers.get_content_type() == "text/html":
             raise ExportError("rejected", f"{self._endpoint} answers with a web page", _REMEDY)
         if not self._json:

@@ -7,14 +7,18 @@ import time
 import traceback
 from collections import Counter, deque
 
-from otel_lens.export.encoding import EncodedRequest
+from otel_lens.export.encoding import REQUEST_BYTES, EncodedRequest, Snapshot
 from otel_lens.export.transport import ExportError, Transport
 
 log = logging.getLogger(__name__)
 
 QUEUE_BYTES = 16 * 2**20
+#: Past this size a queue drops superseded running totals. They would only fill a gap in a graph.
+HISTORY_BYTES = 2 * 2**20
+#: A backend's complaints make requests no smaller than this, until each is refused and split.
+LEAST_REQUEST_BYTES = 16 * 1024
 FIRST_BACKOFF_S, MAX_BACKOFF_S = 0.5, 10.0
-#: How long a request is retried, and how long to stop sending to a backend that takes no metrics.
+#: How long a request is retried, and how long a backend has to show that it takes metrics.
 GIVE_UP_S = 300.0
 #: At shutdown, how long to wait for a backend that is not known to work.
 SHUTDOWN_WAIT_S = 2.0
@@ -43,7 +47,13 @@ class Outbox:
         self._thread: threading.Thread | None = None
         #: Whether the destination is known to accept requests, and so is worth waiting for at shutdown.
         self._working = is_file
-        self._muted_until = 0.0
+        #: Until a backend takes metrics, how many points it turned down as unsupported. It may be one for
+        #: traces alone, so they are counted as lost only once it does.
+        self._unsupported_points: int | None = 0
+        self._created_at = time.monotonic()
+        #: The snapshot that is being sent, and how many of its points need not be sent again.
+        self._sending: Snapshot | None = None
+        self._settled_points = 0
         self._shutdown_since: float | None = None
         self._closed = False
         self._logged: dict[str, float] = {}
@@ -51,16 +61,22 @@ class Outbox:
         self._lost_in_all: Counter[str] = Counter()
         #: The number and the size of all requests that were ever queued.
         self.accepted = self.accepted_bytes = 0
+        #: The size of request that the destination is expected to take.
+        self.request_bytes = REQUEST_BYTES
+        #: The number of the latest snapshot that the destination has in whole, or does not want.
+        self.settled_snapshot = 0
 
     def put(self, request: EncodedRequest) -> None:
         """Queues a request without blocking. A full queue drops its oldest, those of high priority last."""
         with self._changed:
-            if self._closed or time.monotonic() < self._muted_until:
+            if self._closed:
                 return
             self._queue.append((time.monotonic(), request))
             self._size += len(request.body)
             self.accepted += 1
             self.accepted_bytes += len(request.body)
+            if request.snapshot and not self._is_file:
+                self._drop_superseded(request.snapshot)
             while self._size > self._limit:
                 oldest = next((n for n, (_, queued) in enumerate(self._queue) if not queued.high_priority), 0)
                 self._count_lost(self._take(oldest)[1], "queue_full")
@@ -118,6 +134,18 @@ class Outbox:
         self._closed = True
         self._changed.notify_all()
 
+    def _drop_superseded(self, latest: Snapshot) -> None:
+        """Drops the oldest snapshots that pass `HISTORY_BYTES`. The caller holds the lock.
+
+        The one being sent stays, or a slow backend would never get the last series of any.
+        """
+        position = 0
+        while self._size > HISTORY_BYTES and position < len(self._queue):
+            if self._queue[position][1].snapshot in (None, latest, self._sending):
+                position += 1
+            else:
+                self._count_lost(self._take(position)[1], "queue_full")
+
     def _take(self, position: int) -> tuple[float, EncodedRequest]:
         entry = self._queue[position]
         del self._queue[position]
@@ -152,17 +180,20 @@ class Outbox:
                     self._changed.notify_all()
                     continue
                 self._current = request
-            while not self._attempt(request, queued_at + GIVE_UP_S, failures):
+                if request.snapshot != self._sending:
+                    self._sending, self._settled_points = request.snapshot, 0
+            while not self._attempt(request, queued_at, failures):
                 failures += 1
             failures = 0 if self._working else failures
         self._transport.close()
 
-    def _attempt(self, request: EncodedRequest, give_up_at: float, failures: int) -> bool:
+    def _attempt(self, request: EncodedRequest, queued_at: float, failures: int) -> bool:
         """Sends a request once. Returns False, after a wait, if it is to be retried, and else True."""
         last_chance = self._shutdown_since is not None
         failure = None
         try:
-            self._transport.send(request.body)
+            if not self._send_or_split(request, queued_at):
+                return True
         except ExportError as raised:
             failure = raised
         except Exception as error:  # This thread must outlive any one request.
@@ -173,29 +204,32 @@ class Outbox:
             failure = ExportError(
                 "write_failed" if self._is_file else "rejected", cause, "Report this as a bug"
             )
-        no_metrics = (
-            failure is not None and failure.reason == "unsupported" and request.otlp_signal == "metrics"
-        )
         if self._closed:
             return True
+        unsupported = failure is not None and failure.reason == "unsupported"
+        no_metrics = unsupported and request.otlp_signal == "metrics" and self._unsupported_points is not None
         if no_metrics:
             message = f"{self._where} takes no metrics. Set OTEL_METRICS_EXPORTER=none if that is expected."
-            self._log("unsupported", message, once=True)
+            self._log("no_metrics", message, once=True)
         elif failure:
             self._log(failure.reason, str(failure), once=self._is_file)
         with self._changed:
             if self._closed:
                 return True
             self._working = not failure or failure.reason != "unreachable"
+            if not failure or failure.bad_data:
+                self._settle(request)
+                self._count_lost(request._replace(items=self._unsupported_points or 0), "unsupported")
+                self._unsupported_points = None
             if no_metrics:
-                self._muted_until = time.monotonic() + GIVE_UP_S
-                while self._queue:
-                    self._take(0)
+                self._unsupported_points = (self._unsupported_points or 0) + request.items
+                if time.monotonic() - self._created_at > GIVE_UP_S:
+                    self._settle(request)
             elif failure and failure.reason not in ("unreachable", "busy"):
                 self._count_lost(request, failure.reason, failure.items)
             elif failure and last_chance and not self._working:
                 self._abandon()
-            elif failure and time.monotonic() < give_up_at:
+            elif failure and time.monotonic() < queued_at + GIVE_UP_S:
                 self._changed.notify_all()
                 self._back_off(failure, failures, last_chance)
                 return self._closed
@@ -204,6 +238,31 @@ class Outbox:
             self._current = None
             self._changed.notify_all()
             return True
+
+    def _send_or_split(self, request: EncodedRequest, queued_at: float) -> bool:
+        """Sends a request and returns True, or returns False if it was too large and its halves are next."""
+        try:
+            self._transport.send(request.body)
+            return True
+        except ExportError as failure:
+            if failure.reason != "too_large" or request.items < 2:
+                raise
+        from otel_lens.export.splitting import halves
+
+        parts = halves(request)
+        with self._changed:
+            self.request_bytes = max(min(self.request_bytes, len(request.body) // 2), LEAST_REQUEST_BYTES)
+            if not self._closed:
+                self._queue.extendleft((queued_at, part) for part in reversed(parts))
+                self._size += sum(len(part.body) for part in parts)
+            self._current, self._working = None, True
+        return False
+
+    def _settle(self, request: EncodedRequest) -> None:
+        """Notes that a request's running totals need not be sent again. The caller holds the lock."""
+        self._settled_points += request.items
+        if request.snapshot and self._settled_points == request.snapshot.points:
+            self.settled_snapshot = request.snapshot.number
 
     def _back_off(self, failure: ExportError, failures: int, shutting_down: bool) -> None:
         """Waits before a retry: as long as the backend asked, or else longer after each failure."""

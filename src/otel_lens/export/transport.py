@@ -1,13 +1,21 @@
 """The interface of whatever delivers a request, and the ways in which delivery can fail."""
 
+import re
 from typing import Literal, Protocol
 
 from otel_lens.export.environment import Endpoint
 from otel_lens.export.redaction import quoted
 from otel_lens.model import LensError
 
-#: A request is retried after `unreachable` or `busy`. For any other reason it is lost.
-ExportErrorReason = Literal["unreachable", "busy", "rejected", "redirected", "unsupported", "write_failed"]
+#: A request is retried after `unreachable` or `busy`, and split after `too_large`. Otherwise it is lost.
+ExportErrorReason = Literal[
+    "unreachable", "busy", "too_large", "rejected", "redirected", "unsupported", "write_failed"
+]
+#: How servers say that a request is too large, where the status alone does not.
+TOO_LARGE = re.compile(
+    r"larger than max|exceeds (the )?max\w* (\w+ )*size|too large|status: 413", re.IGNORECASE
+)
+TOO_LARGE_REMEDY = "Raise its limit on the size of a request"
 
 
 class ExportError(LensError):
@@ -21,12 +29,15 @@ class ExportError(LensError):
         *,
         retry_after_s: float = 0,
         items: int | None = None,
+        bad_data: bool = False,
     ) -> None:
         super().__init__(cause, remedy)
         self.reason = reason
         self.retry_after_s = retry_after_s
         #: How many spans or points were lost, if not all.
         self.items = items
+        #: Whether the backend refused the data itself, so that it would refuse the same series again.
+        self.bad_data = bad_data
 
 
 class Transport(Protocol):
@@ -44,7 +55,9 @@ def raise_if_partial(where: Endpoint, rejected: int, message: str) -> None:
     if rejected > 0 or message:
         what = f"rejected {rejected} of a request's items" if rejected > 0 else "warns"
         cause = f"{where} {what}: {quoted(message, where) or 'no reason given'}"
-        raise ExportError("rejected", cause, "See the backend's log and limits", items=max(rejected, 0))
+        raise ExportError(
+            "rejected", cause, "See the backend's log and limits", items=max(rejected, 0), bad_data=True
+        )
 
 
 def check_protobuf_response(where: Endpoint, body: bytes) -> None:
