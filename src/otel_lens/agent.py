@@ -13,9 +13,10 @@ from typing import get_args
 
 from otel_lens import config
 from otel_lens.export import Exporter
+from otel_lens.health import log as stderr_log
 from otel_lens.health.vitals import Vitals
 from otel_lens.jobs import Accounts
-from otel_lens.model import Batch, Owner, Verdict
+from otel_lens.model import Batch, Drop, Owner, Verdict
 from otel_lens.model.guard import Part
 from otel_lens.model.records import Record
 from otel_lens.model.settings import Settings
@@ -91,6 +92,7 @@ class Agent:
             on_error.pop_all()
         for name, error in self.sensor.failures.items():
             log.warning("The %s probe is off. %s", name, error)
+        stderr_log.flush()  # before a launched command prints
 
     def stop(self) -> None:
         """Makes `watch` return. Any thread may call it."""
@@ -136,6 +138,7 @@ class Agent:
         if self._accounts:  # as the exporter's step, so that its queue is written even if accounting is off
             self._guard.run(_EXPORT, self._accounts.close)
         self.sensor.close()  # last: before Linux 6.6, each uprobe takes a tenth of a second to detach
+        stderr_log.flush()  # before a report is printed
 
     def _tune(self, settings: Settings) -> None:
         """Applies the reloaded settings that can change while running, and warns about the others."""
@@ -167,6 +170,8 @@ class Agent:
                 run(_RUN_TRACE, self.trace.end, batch, last_status)
         ended = run(_ACCOUNTS, self._account, batch, verdicts, last)
         batch.drops += self._guard.take_drops()
+        if unlogged := stderr_log.take_dropped():
+            batch.drops.append(Drop("agent", "log_dropped", unlogged, lossy=False))
         run(_EXPORT, self._exporter.export, batch, verdicts)
         if self._accounts and ended:
             self._exporter.retire(self._accounts.is_over)

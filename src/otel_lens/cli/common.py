@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from otel_lens.cli.completers import alternatives, files, folders, probes
+from otel_lens.health import log as stderr_log
 from otel_lens.model import LensError
 from otel_lens.model.settings import Settings
-from otel_lens.model.text import printable
 
 if TYPE_CHECKING:
     from otel_lens.config import ResolvedSetting
@@ -23,13 +23,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("otel_lens")
 
 CommandFunction = TypeVar("CommandFunction", bound=Callable[..., Any])
-
-
-class _OneLine(logging.Formatter):
-    """Formats a log message as one line, safe to print on a terminal."""
-
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return f"otel-lens: {printable(record.message)}"
 
 
 class Command(click.Command):
@@ -42,9 +35,7 @@ class Command(click.Command):
         self.params.append(click.Option(["--verbose"], is_flag=True, help="Log details, such as libbpf's."))
 
     def invoke(self, ctx: click.Context) -> Any:
-        handler = logging.StreamHandler()
-        handler.setFormatter(_OneLine())
-        logging.basicConfig(handlers=[handler])
+        stderr_log.install()
         log.setLevel(logging.DEBUG if ctx.params.pop("verbose") else logging.INFO)
         try:
             return super().invoke(ctx)

@@ -15,6 +15,7 @@ import click
 from otel_lens.cli.common import Command, block_signals, in_background, log, settings_from, watching_options
 from otel_lens.cli.completers import files
 from otel_lens.cli.page import Reporter, html_option
+from otel_lens.health import log as stderr_log
 from otel_lens.model import LensError, Owner
 from otel_lens.model.settings import Settings
 from otel_lens.model.text import decode
@@ -58,6 +59,7 @@ def run(command: tuple[str, ...], html: Path | None, **options: Any) -> None:
 
 def exit_now(status: int) -> NoReturn:
     """Exits without Python's clean-up, which would change the status if it could not flush the report."""
+    stderr_log.flush()
     os._exit(status)
 
 

@@ -1,4 +1,6 @@
-"""The agent's report on its own health: `vitals` gathers it, and `endpoint` serves it over HTTP."""
+"""The agent's report on its own health: `vitals` gathers it, `endpoint` serves it over HTTP, and `log`
+writes to stderr.
+"""
 
 import re
 
