@@ -3,6 +3,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Without bytecode, each start of the agent compiles it again, which takes a guest a minute.
 export PYTHONDONTWRITEBYTECODE :=
+# Targets with and without sudo take turns in one checkout, so each user has caches of their own.
+CACHES := $(CURDIR)/.venv/caches-$(shell id -u)
+export RUFF_CACHE_DIR := $(CACHES)/ruff
+export MYPY_CACHE_DIR := $(CACHES)/mypy
+PYTEST := $(BIN)/pytest -o cache_dir=$(CACHES)/pytest
 
 DEMO_PACKAGES := libbpf1
 # None of these brings a daemon with it.
@@ -15,6 +20,9 @@ EXTENDED_PACKAGES := $(SYSTEM_PACKAGES) chromium dmsetup fonts-noto-cjk kmod nfs
 # Installs whichever of the named Debian packages are missing. Other distributions are left alone.
 apt-install = if command -v dpkg >/dev/null && ! dpkg -s $(1) >/dev/null 2>&1; then apt-get update -qq && \
 	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(1) >/dev/null; fi
+
+# After sudo has installed, the checkout's owner can still install.
+give-back = [ "$$(id -u)" != 0 ] || chown -R --reference=. .venv
 
 C_SOURCES := $(shell find src -name '*.[ch]')
 ALL_C := $(C_SOURCES) $(shell find tests benchmarks -name '*.[ch]' -o -name '*.cpp')
@@ -39,17 +47,17 @@ format: .venv/.tools
 	@$(BIN)/clang-format -i $(ALL_C)
 
 unit: .venv/.tools
-	$(BIN)/pytest --tier unit --numprocesses auto --maxprocesses 4
+	$(PYTEST) --tier unit --numprocesses auto --maxprocesses 4
 
 test: can-test lint unit system-tools
-	$(BIN)/pytest --tier system
+	$(PYTEST) --tier system
 
 test-all: can-test-all test test-extended
 
 # What `test-all` adds to `test`.
 test-extended: extended-tools
 	$(BIN)/python tests/lab/prepare.py
-	$(BIN)/pytest --tier extended
+	$(PYTEST) --tier extended
 
 can-test:
 	@sh tests/lab/requirements.sh system
@@ -91,13 +99,13 @@ docs: .venv/.tools
 	$(BIN)/python docs/generate.py
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { $(call apt-install,python3-venv); }
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || [ "$$(id -u)" != 0 ] || { $(call apt-install,python3-venv); }
 	$(PYTHON) -m venv .venv
 
 .venv/.product: pyproject.toml hatch_build.py $(C_SOURCES) | $(BIN)/pip
 	$(BIN)/pip install -q -e .
-	@touch $@
+	@touch $@; $(give-back)
 
 .venv/.tools: pyproject.toml hatch_build.py $(C_SOURCES) | $(BIN)/pip
 	$(BIN)/pip install -q -e '.[test]'
-	@touch $@ .venv/.product
+	@touch $@ .venv/.product; $(give-back)

@@ -37,12 +37,12 @@ class Seen(Batch):
             getattr(self, part).extend(getattr(batch, part))
         return self
 
-    def of(self, signal, where=None):
-        return [t for t in self.tallies if t.event == signal and _matches(t.attributes, where)]
+    def of(self, event, where=None):
+        return [t for t in self.tallies if t.event == event and _matches(t.attributes, where)]
 
-    def total(self, signal, where=None, *, owner=lambda owner: True):
+    def total(self, event, where=None, *, owner=lambda owner: True):
         totals = Totals()
-        for tally in self.of(signal, where):
+        for tally in self.of(event, where):
             if owner(tally.owner):
                 totals.add(tally.totals)
         return totals

@@ -13,7 +13,8 @@ def said(kind, *culprit, time=0, level="caution", service="app", **more):
 
 
 def test_every_kind_has_a_case():
-    assert {case.kind or case.state for case in CASES.values()} - {None} == RULES.keys() - LEFT_OUT
+    covered = {case.kind or case.state for case in CASES.values()} - {None}
+    assert covered == RULES.keys() - LEFT_OUT, "docs/scoreboard.md says how to add a case"
 
 
 @pytest.mark.parametrize(

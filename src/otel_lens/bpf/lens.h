@@ -1,7 +1,8 @@
 /* The header that every probe includes. The build defines LENS_PROBE, the signal's number, and LENS_NUMBERING, a
  * checksum of all signals' numbers.
  *
- * A probe calls lens_origin() where an event begins, and lens_begin() and lens_record() where it ends. That adds
+ * A hook first gets the shared state from lens_state(), and returns if that is NULL. With it, a probe
+ * calls lens_origin() where an event begins, and lens_begin() and lens_record() where it ends. That adds
  * the event to the exact totals, and to a span if the span level and the span budget allow it. */
 #pragma once
 #include "owner.h"

@@ -12,7 +12,7 @@ from otel_lens.report.cells import NOTHING
 from otel_lens.report.tables import OTHERS
 from otel_lens.report.top.board import KEPT_S, RECENT_S, CellHistory, PanelRow
 from otel_lens.report.top.columns import Column, Panel
-from otel_lens.report.top.lines import Line, Segment, Style, fitted
+from otel_lens.report.top.lines import Line, Style, StyledText, fitted
 
 BARS = "▁▂▃▄▅▆▇█"
 
@@ -50,19 +50,19 @@ class Grid:
         """Returns the heading, up to `max_rows` rows, and a count of any rows left out."""
         _, names = self._, self.names[:max_rows]
         widths, sparks = self._fit(width - name_width)
-        heading = [Segment(fitted(_(self._panel.title), name_width), "bold")]
+        heading = [StyledText(fitted(_(self._panel.title), name_width), "bold")]
         for column, room in widths.items():
             room += sparks.get(column, 0)
-            heading.append(Segment(fitted(_(column.heading), room, right=True), "faint"))
+            heading.append(StyledText(fitted(_(column.heading), room, right=True), "faint"))
         lines = [heading]
         for name in names:
             level = self._alarmed.get(name)
             shown = fitted(_(name) if name == OTHERS else printable(name), name_width - _GAP)
-            lines.append([Segment(f"{'!' if level else ' '} {shown}", level or "plain")])
+            lines.append([StyledText(f"{'!' if level else ' '} {shown}", level or "plain")])
             for column, room in widths.items():
                 lines[-1] += self._cell(self._rows[name], column, room, sparks.get(column, 0))
         if more := len(self.names) - len(names):
-            lines.append([Segment("  " + _("and {count:,} more", count=more), "faint")])
+            lines.append([StyledText("  " + _("and {count:,} more", count=more), "faint")])
         return lines
 
     def _cell(self, row: PanelRow, column: Column, width: int, spark_width: int) -> Line:
@@ -71,7 +71,7 @@ class Grid:
         value = self._figure(row, column)
         text = fitted(NOTHING if value is None else column.format(value), width - _GAP, right=True)
         style: Style = "faint" if value is None else "caution" if column.statistic == "failures" else "plain"
-        return [Segment(" " * _GAP + spark, "accent"), Segment(text, style)]
+        return [StyledText(" " * _GAP + spark, "accent"), StyledText(text, style)]
 
     def _figure(self, row: PanelRow, column: Column, seconds: int = RECENT_S) -> float | None:
         return row[column].over(self._now, min(seconds, max(self._now, 1))) if column in row else None

@@ -13,7 +13,7 @@ from otel_lens.model.text import printable
 from otel_lens.report import phrases
 from otel_lens.report.top.board import RECENT_S, Board
 from otel_lens.report.top.grid import Grid
-from otel_lens.report.top.lines import Line, Segment, hanging, width_of
+from otel_lens.report.top.lines import Line, StyledText, hanging, width_of
 from otel_lens.report.verdict_groups import VerdictGroup
 
 SHOWN_ALARMS = 20
@@ -62,7 +62,7 @@ class Layout:
         if (crowded := fitting < len(whole)) and not in_full:
             body += [[], *(self._brief(group, width) for group in alarms[fitting:SHOWN_ALARMS])]
         if more := len(alarms[SHOWN_ALARMS:]):
-            body += [[], [Segment(self._("And {count:,} more.", count=more), "faint")]]
+            body += [[], [StyledText(self._("And {count:,} more.", count=more), "faint")]]
         body += self._tables(alarms, now, width, height - len(heading) - len(body))
         notes = sorted((one for one in groups if one.worst.level == "ok"), key=lambda one: -one.began_ns)
         body += [line for group in notes[:SHOWN_NOTES] for line in self._verdict(group, prose)]
@@ -72,13 +72,13 @@ class Layout:
         """Returns the count of open problems, and a second line if the agent itself has trouble."""
         _, watching = self._, self._watching
         headline = phrases.headline(alarms, Counter(), True, _)
-        parts = [Segment(text, level or "plain") for text, level in headline]
+        parts = [StyledText(text, level or "plain") for text, level in headline]
         first = [
-            Segment("otel-lens: ", "bold"),
-            *(parts if alarms else [Segment(_("no open problems"), "ok")]),
+            StyledText("otel-lens: ", "bold"),
+            *(parts if alarms else [StyledText(_("no open problems"), "ok")]),
         ]
         if (spare := width - width_of(first) - cell_len(target := printable(watching.target))) >= 2:
-            first.append(Segment(" " * spare + target, "faint"))
+            first.append(StyledText(" " * spare + target, "faint"))
         troubles = []
         if watching.failures:
             troubles.append(_("Probes off: {names}", names=", ".join(watching.failures)))
@@ -90,7 +90,7 @@ class Layout:
 
     def _level_and_kind(self, verdict: Verdict) -> Line:
         level = phrases.level(verdict.level, self._)
-        return [Segment(f"{level}  ", verdict.level), Segment(f"{verdict.kind}  ", "bold")]
+        return [StyledText(f"{level}  ", verdict.level), StyledText(f"{verdict.kind}  ", "bold")]
 
     def _brief(self, group: VerdictGroup, width: int) -> Line:
         """Returns a verdict cut to one line."""
@@ -98,7 +98,7 @@ class Layout:
         room = max(width - width_of(lead), 1)
         return [
             *lead,
-            Segment(summary if cell_len(summary) <= room else f"{set_cell_size(summary, room - 1)}…"),
+            StyledText(summary if cell_len(summary) <= room else f"{set_cell_size(summary, room - 1)}…"),
         ]
 
     def _verdict(self, group: VerdictGroup, width: int) -> list[Line]:
@@ -106,12 +106,12 @@ class Layout:
         _, verdict, lead = self._, group.worst, self._level_and_kind(group.worst)
         notes = phrases.notes(group, self._board.extent, _)
         if width_of(lead) + cell_len(notes) <= width:
-            lines = [[], [*lead, Segment(notes, "faint")]]
+            lines = [[], [*lead, StyledText(notes, "faint")]]
         else:
-            lines = [[], lead, *hanging([Segment("  ")], notes, "faint", width)]
-        lines += hanging([Segment("  ")], verdict.summary, "plain", width)
+            lines = [[], lead, *hanging([StyledText("  ")], notes, "faint", width)]
+        lines += hanging([StyledText("  ")], verdict.summary, "plain", width)
         if verdict.next_step and verdict.incident_state != "closed":
-            lines += hanging([Segment("  " + _("Next: "), "accent")], verdict.next_step, "plain", width)
+            lines += hanging([StyledText("  " + _("Next: "), "accent")], verdict.next_step, "plain", width)
         return lines
 
     def _tables(self, alarms: list[VerdictGroup], now: int, width: int, height: int) -> list[Line]:
@@ -155,7 +155,7 @@ class Layout:
         )
         probes = _("Probes on: {names}", names=", ".join(sorted(watching.probes)))
         lines = [
-            line for text in troubles for line in hanging([Segment("! ", "caution")], text, "plain", width)
+            line for text in troubles for line in hanging([StyledText("! ", "caution")], text, "plain", width)
         ]
         limits = (
             f"{_('The {probe} probe is limited.', probe=name)} {why}"

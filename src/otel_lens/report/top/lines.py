@@ -11,14 +11,14 @@ from otel_lens.report.wrapping import wrap
 Style = Literal["plain", "bold", "faint", "accent", "ok", "caution", "warning"]
 
 
-class Segment(NamedTuple):
+class StyledText(NamedTuple):
     """A run of text in one style."""
 
     text: str
     style: Style = "plain"
 
 
-Line = list[Segment]
+Line = list[StyledText]
 
 
 def width_of(line: Line) -> int:
@@ -45,8 +45,8 @@ def hanging(lead: Line, text: str, style: Style, width: int) -> list[Line]:
     indent, quotes = width_of(lead), 0
     lines: list[Line] = []
     for line in wrap(printable(text), max(width - indent, 10)):
-        lines.append([Segment(" " * indent)] if lines else [*lead])
+        lines.append([StyledText(" " * indent)] if lines else [*lead])
         for part in re.split("(`)", line):
             quotes += part == "`"
-            lines[-1].append(Segment(part, "faint" if part == "`" else "bold" if quotes % 2 else style))
+            lines[-1].append(StyledText(part, "faint" if part == "`" else "bold" if quotes % 2 else style))
     return lines

@@ -17,7 +17,7 @@ from otel_lens.model.records import Record
 from otel_lens.report.top.board import Board
 from otel_lens.report.top.grid import BARS
 from otel_lens.report.top.layout import Frame, Layout, Watching
-from otel_lens.report.top.lines import Line, Segment, Style
+from otel_lens.report.top.lines import Line, Style, StyledText
 
 KEPT_MESSAGES = 20
 
@@ -126,20 +126,20 @@ class Screen:
         room = max(height - len(frame.heading) - 1, 0)
         self._scrolled = max(min(self._scrolled, len(frame.body) - room), 0)
         body = frame.body[self._scrolled : self._scrolled + room]
-        keys = [Segment("q ", "accent"), Segment(_("quit"), "faint")]
+        keys = [StyledText("q ", "accent"), StyledText(_("quit"), "faint")]
         if frame.crowded:
             keys += [
-                Segment("  v ", "accent"),
-                Segment(_("less") if self._in_full else _("all next steps"), "faint"),
+                StyledText("  v ", "accent"),
+                StyledText(_("less") if self._in_full else _("all next steps"), "faint"),
             ]
         if len(frame.body) > room:
             below = len(frame.body) - self._scrolled - room
             more = (
-                Segment(_("{count:#line} below", count=below), "bold")
+                StyledText(_("{count:#line} below", count=below), "bold")
                 if below
-                else Segment(_("scroll"), "faint")
+                else StyledText(_("scroll"), "faint")
             )
-            keys += [Segment("  ↑↓ ", "accent"), more]
+            keys += [StyledText("  ↑↓ ", "accent"), more]
         window.erase()
         for y, line in (*enumerate([*frame.heading, *body][: height - 1]), (height - 1, keys)):
             _put(window, y, line, width, styles)

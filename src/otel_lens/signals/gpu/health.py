@@ -14,8 +14,8 @@ _IDLE = 0x1
 _RISES, _LEAST = 4, 0.005
 #: In samples, which come once a second: the least time between rises, and the most for them all.
 _APART, _RECENT = 4, 1800
-#: To take this much of the memory in so few rises is to reserve it, or to set up.
-_LEAP = 0.25
+#: Growth by this share of the memory, in one sample or over those few rises, is a reservation and no leak.
+_RESERVATION_SHARE = 0.25
 
 
 class _MemoryLevel(NamedTuple):
@@ -57,14 +57,14 @@ class Health:
     def _growth(self, now: _MemoryLevel, size: int) -> Growth | None:
         """Returns how much memory grew, and whose it is, if this sample completes a series of rises."""
         levels, step, self._used = self._levels, now.used - self._used, now.used
-        if not levels or now.used < levels[-1].used or step > _LEAP * size:
+        if not levels or now.used < levels[-1].used or step > _RESERVATION_SHARE * size:
             levels.clear()
             levels.append(now)
         if step <= 0 or now.used - levels[-1].used < _LEAST * size or now.at - levels[-1].at < _APART:
             return None
         levels.append(now)
         grown = now.used - levels[0].used
-        if len(levels) <= _RISES or now.at - levels[1].at > _RECENT or grown > _LEAP * size:
+        if len(levels) <= _RISES or now.at - levels[1].at > _RECENT or grown > _RESERVATION_SHARE * size:
             return None
         gains = {pid: amount - levels[0].held.get(pid, 0) for pid, amount in now.held.items()}
         return Growth(grown, next((pid for pid, gain in gains.items() if 2 * gain >= grown), None))

@@ -4,7 +4,7 @@ import mmap
 from collections import Counter
 from typing import Any, ClassVar
 
-from otel_lens.model import Attributes, Batch, LensError, Reading, Workload
+from otel_lens.model import Attributes, Batch, LensError, Owner, Reading, Workload
 from otel_lens.semconv import common, io_uring
 from otel_lens.semconv.common import CPU_MODE
 from otel_lens.sensor.clock import boot_ns
@@ -13,6 +13,29 @@ from otel_lens.signals.io_uring.facts import Submitter
 
 #: How long an idle thread is remembered, and how often dead processes' rings are looked for.
 _IDLE_NS = 10 * 10**9
+
+
+def _submitter(owner: Owner, thread: str, now: Any, earlier: Any) -> Submitter:
+    """Returns what a thread did between two readings of its running sums."""
+    pinned_requests = now.pinned_requests - earlier.pinned_requests
+    pinned_size = now.pinned_size - earlier.pinned_size
+    return Submitter(
+        owner,
+        thread,
+        requests=now.requests - earlier.requests,
+        depth=now.depth - earlier.depth,
+        elapsed_ns=now.elapsed_ns - earlier.elapsed_ns,
+        ran_ns=now.ran_ns - earlier.ran_ns,
+        waited_ns=now.waited_ns - earlier.waited_ns,
+        user_ns=now.user_ns - earlier.user_ns,
+        system_ns=now.system_ns - earlier.system_ns,
+        polled_requests=now.polled_requests - earlier.polled_requests,
+        pinned_requests=pinned_requests,
+        pinned_size=pinned_size,
+        pinned_pages=max(pinned_size // mmap.PAGESIZE, pinned_requests),
+        timed_ns=now.timed_ns - earlier.timed_ns,
+        timed_size=now.timed_size - earlier.timed_size,
+    )
 
 
 class IoUringProbe(BpfProbe):
@@ -46,7 +69,7 @@ class IoUringProbe(BpfProbe):
         )
         #: For each kind of buffer, a bit for every opcode that reads or writes it.
         self._buffers = {kind: self.object.layouts.constant(kind.upper()) for kind in ("plain", "registered")}
-        self._sums: dict[int, dict[str, int]] = {}
+        self._sums: dict[int, Any] = {}
         self._swept, self._orphans = boot_ns(), set[tuple[int, int]]()
         self.shared.owners.id_sources.append(lambda: (kept.origin.owner for _, kept in self._pending.items()))
 
@@ -82,12 +105,10 @@ class IoUringProbe(BpfProbe):
         """Returns what each submitting thread has done since the last call, and forgets idle threads."""
         before, self._sums, found = self._sums, {}, []
         for key, thread in list(self._threads.items()):
-            sums = {name: getattr(thread.sums, name) for name, *_ in thread.sums._fields_}
-            rise = {name: value - before.get(key, {}).get(name, 0) for name, value in sums.items()}
-            if any(rise.values()):
-                pages = max(rise["pinned_size"] // mmap.PAGESIZE, rise["pinned_requests"])
-                owner = self.shared.owners[thread.owner]
-                found.append(Submitter(owner, f"{key:x}", pinned_pages=pages, **rise))
+            sums = type(thread.sums).from_buffer_copy(thread.sums)
+            earlier = before.get(key, type(sums)())
+            if bytes(sums) != bytes(earlier):
+                found.append(_submitter(self.shared.owners[thread.owner], f"{key:x}", sums, earlier))
             elif boot_ns() - thread.submitted >= _IDLE_NS:
                 self._threads.discard(key)
                 continue
