@@ -92,15 +92,16 @@ def test_lines_are_otlp_that_the_collector_can_replay(start, path):
     assert sum(isinstance(each, Interval) for each in read(path)) == 5000
 
 
-def test_an_old_file_is_replaced_only_once_watching_begins(start, path):
-    path.write_text("precious\n" * 1000)
+def test_an_old_file_is_set_aside_only_once_watching_begins(start, path):
+    older = path.with_name(f"{path.name}.1")
+    path.write_text("precious"), older.write_text("older")
     path.chmod(0o644)
     start(output=path, network=False).close(60)
-    assert path.read_text() == "precious\n" * 1000
+    assert {one: one.read_text() for one in path.parent.iterdir()} == {path: "precious", older: "older"}
     exporter = start(output=path, network=False)
     exporter.export(batch(), [])
     exporter.close(60)
-    assert (list(read(path)), path.stat().st_mode & 0o777) == ([], 0o600)
+    assert (older.read_text(), path.stat().st_mode & 0o777) == ("precious", 0o600)
 
 
 def test_a_failed_start_leaves_no_new_file(start, path):

@@ -93,6 +93,27 @@ def test_a_restart_keeps_the_recording_that_it_finds(start, path):
     assert sorted(path.parent.iterdir()) == sorted(parts) and bytes_and_ticks(path) == (3 * EACH, 3)
 
 
+@pytest.mark.parametrize("rotate_size", [0, 10**9], ids=["run", "agent"])
+def test_no_start_deletes_or_overwrites_anything_and_the_file_is_the_new_run_alone(start, path, rotate_size):
+    for ticks in range(1, 6):
+        parts = record(start, path, ticks=ticks, rotate_size=rotate_size, keep=2)
+    assert [bytes_and_ticks(part) for part in parts] == [(n * EACH, n) for n in range(1, 6)]
+    assert parts[-1] == path
+
+
+def test_rotation_deletes_no_file_that_is_not_a_recording(start, path):
+    path.write_text("notes")
+    assert [part.read_text() for part in record(start, path, keep=0)[:-1]] == ["notes"]
+
+
+def test_a_run_that_cannot_keep_the_old_recording_does_not_begin(start, path):
+    record(start, path, ticks=2)
+    path.with_name(f"{path.name}.1").mkdir()
+    with pytest.raises(LensError, match=r"cannot be renamed.*jsonl\.1 is in the way"):
+        start(output=path, network=False)
+    assert bytes_and_ticks(path) == (2 * EACH, 2) and len(list(path.parent.iterdir())) == 2
+
+
 def test_a_restart_that_cannot_rotate_adds_to_the_recording(start, path, caplog):
     record(start, path, ticks=2)
     path.write_bytes(path.read_bytes().rstrip())
@@ -101,12 +122,11 @@ def test_a_restart_that_cannot_rotate_adds_to_the_recording(start, path, caplog)
     assert bytes_and_ticks(path) == (5 * EACH, 5) and "Cannot rotate" in caplog.text
 
 
-def test_links_are_not_followed_or_moved_and_the_new_part_is_locked(start, path, tmp_path):
+def test_links_are_not_followed_and_the_new_part_is_locked(start, path, tmp_path):
     link, bystander = tmp_path / "link", tmp_path / "bystander"
     link.symlink_to(path)
     bystander.write_text("mine")
-    for suffix in "new", "1":
-        path.with_name(f"{path.name}.{suffix}").symlink_to(bystander)
+    path.with_name(f"{path.name}.1").symlink_to(bystander)
     exporter = start(output=link, network=False, rotate_size=SIZE, keep=1)
     exporter.export(batch(0, intervals=[interval()] * 200), [])
     exporter.export(batch(1), [])

@@ -81,7 +81,7 @@ class Exporter:
             )
         self._recording = self._rotation = None
         if output:  # Opened last, so that no other error leaves a new file behind.
-            writer = Writer(output, keep, rotating=rotate_size > 0)
+            writer = Writer(output, keep, rotate_size)
             self._recording = Outbox(str(output), writer, is_file=True)
             self._rotation = Rotation(self._recording, rotate_size if writer.regular else 0)
             self._add(self._recording, otlp_json, OTLP_SIGNALS)

@@ -8,6 +8,7 @@ import stat
 from pathlib import Path
 
 from otel_lens import invoker
+from otel_lens.export.recording import parts
 from otel_lens.export.transport import ExportError
 from otel_lens.model import LensError
 from otel_lens.model.text import printable
@@ -38,16 +39,16 @@ def append(fd: int, lines: bytes, length: int) -> None:
 
 
 class Writer:
-    """A `Transport` that appends to a file, and keeps `keep` older parts of it.
+    """A `Transport` that appends to a file. What the file held before becomes an older part of it.
 
-    The file is opened at once, but keeps its old contents until there is a line to write. They then become an
-    older part if `rotating`, and are discarded if not.
+    A writer that is closed before its first line puts that back. Older parts are deleted only if the file
+    rotates, at `rotate_size`, and then about `keep` of them stay.
     """
 
-    def __init__(self, path: Path, keep: int = 0, *, rotating: bool = False) -> None:
+    def __init__(self, path: Path, keep: int = 0, rotate_size: int = 0) -> None:
         self._path = Path(os.path.realpath(path))  # Rotation should rename a link's target, not the link.
         self._name = printable(str(path))
-        self._keep, self._rotating = keep, rotating
+        self._keep, self._rotate_size = keep, rotate_size
         self._created = not os.path.lexists(path)
         self._length: int | None = None
         #: The current part's first line, until there has been room for it.
@@ -68,6 +69,8 @@ class Writer:
         if self.regular and not lock(self._fd):
             os.close(self._fd)
             raise LensError(f"Another process is recording to {self._name}", "Give --output another file")
+        #: How many files were renamed to make way.
+        self._shifted = self._set_aside() if self.regular and os.fstat(self._fd).st_size else 0
 
     def send(self, body: bytes) -> None:
         try:
@@ -79,7 +82,12 @@ class Writer:
                     self._header = b"\n" + self._header
             elif isinstance(body, PartHeader):
                 self._header, body = body, b""
-                self._rotate()
+                try:
+                    self._begin_file()
+                    self._length = 0
+                except OSError as error:
+                    self._warn_of_growth(error)
+                self._prune()
             append(self._fd, lines := self._header + body, self._length)
             self._length, self._header = self._length + len(lines), b""
         except OSError as error:
@@ -90,59 +98,66 @@ class Writer:
             ) from None
 
     def close(self) -> None:
-        """Closes the file, and removes it if it was created here and never written."""
-        with contextlib.suppress(OSError):
-            if self._created and self._length is None:
-                with invoker.acting():
-                    self._path.unlink()
+        """Closes the file, and if it was never written leaves its folder as it was found."""
+        if self._length is None and (self._created or self._shifted):
+            with contextlib.suppress(OSError), invoker.acting():
+                self._path.unlink()
+                parts.shift_back(self._path, self._shifted)
         with contextlib.suppress(OSError):
             os.close(self._fd)
 
+    def _set_aside(self) -> int:
+        """Makes the file's old contents an older part, and returns how many files that renamed."""
+        try:
+            return self._begin_file()
+        except OSError as error:
+            if self._rotate_size:  # A daemon must come back after a restart, so it adds to the file.
+                self._warn_of_growth(error)
+                return 0
+            os.close(self._fd)
+            raise LensError(
+                f"{self._name} is not empty, and cannot be renamed to keep what it holds: {error.strerror}",
+                "Give --output a new file, or move that one away",
+            ) from None
+
     def _prepare_first_write(self) -> None:
-        """Rotates or discards the file's old contents, and makes it private to its owner."""
-        if self._rotating and (length := os.fstat(self._fd).st_size):
-            self._length = length
-            self._rotate()
-        else:
-            os.ftruncate(self._fd, 0)
+        """Makes the file private to its owner, and deletes the parts that it has pushed out."""
+        self._length = os.fstat(self._fd).st_size
         # It may be another user's file that we can write to, but not change the mode of.
         with contextlib.suppress(PermissionError), invoker.acting():
             os.fchmod(self._fd, 0o600)
+        self._prune()
 
-    def _rotate(self) -> None:
-        """Renames FILE to FILE.1, FILE.1 to FILE.2 and so on. If that fails, the file goes on growing."""
-        fresh = self._part("new")
-        try:
-            with invoker.acting(), contextlib.ExitStack() as on_error:
-                fresh.unlink(missing_ok=True)
-                fd = os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
-                on_error.callback(os.close, fd)
-                on_error.callback(fresh.unlink)
-                lock(fd)
-                self._shift()
-                fresh.replace(self._path)
-                on_error.pop_all()
-        except OSError as error:
-            if not self._warned:
-                self._warned = True
-                log.warning(
-                    "Cannot rotate %s: %s. It goes on growing until its folder can be written to.",
-                    *(self._name, error.strerror),
-                )
-            return
-        self._fd, old, self._length = fd, self._fd, 0
+    def _begin_file(self) -> int:
+        """Renames the file and its parts, goes on in a new file, and returns how many were renamed.
+
+        If it raises OSError, the names and the open file are as they were.
+        """
+        with invoker.acting(), contextlib.ExitStack() as on_error:
+            shifted = parts.shift(self._path)
+            on_error.callback(parts.shift_back, self._path, shifted)
+            fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+            on_error.pop_all()
+        lock(fd)
+        self._fd, old = fd, self._fd
         with contextlib.suppress(OSError):
             os.close(old)
+        return shifted
 
-    def _shift(self) -> None:
-        """Renames only the parts before the first gap, so that a rotation that keeps failing loses none."""
-        names = [self._path, *map(self._part, range(1, self._keep + 1))]
-        gap = next((n for n, name in enumerate(names) if not os.path.lexists(name)), self._keep)
-        for number in reversed(range(gap)):
-            names[number].replace(names[number + 1])
+    def _prune(self) -> None:
+        if self._rotate_size:
+            try:
+                with invoker.acting():
+                    parts.prune(self._path, self._keep, self._rotate_size)
+            except OSError as error:
+                self._warn_of_growth(error)
 
-    def _part(self, suffix: object) -> Path:
-        return self._path.with_name(f"{self._path.name}.{suffix}")
+    def _warn_of_growth(self, error: OSError) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "Cannot rotate %s: %s. It goes on growing until that is mended.", self._name, error.strerror
+            )
 
 
 def lock(fd: int) -> bool:
