@@ -54,6 +54,9 @@ def metrics():
 def write(path, megabytes, content):
     exporter = Exporter(samples.AGENT, output=path, network=False, metric_interval_s=1)
     for tick in itertools.takewhile(lambda _: path.stat().st_size < megabytes * 10**6, itertools.count()):
+        for number, span in enumerate(content.get("intervals", ())):  # `report` would pass over a repeat.
+            span.end_ns = samples.NOW + tick * samples.SECOND + number * 10**6
+            span.start_ns, span.span_id = span.end_ns - 5 * 10**6, random.randbytes(8)
         exporter.export(samples.batch(tick, **content), [samples.verdict()])
     exporter.close(60)
 

@@ -88,6 +88,14 @@ def test_its_recording_gives_a_report_and_a_page(release, lang, tmp_path):
     assert "net_connect_fail" in report.stdout and "net_connect_fail" in page.read_text()
 
 
+def test_its_recording_is_called_incomplete_only_when_it_is(release, tmp_path):
+    lines, cut = (release / "recording.jsonl").read_bytes().splitlines(True), tmp_path / "cut"
+    for kept in range(1, len(lines) + 1):
+        cut.write_bytes(b"".join(lines[:kept]))
+        list(read(cut, on_gap=(gaps := []).append))
+        assert [gap.kind for gap in gaps] == ["cut"] * (kept < len(lines))
+
+
 if __name__ == "__main__":
     (folder := HERE / __version__).mkdir()
     (folder / "names.txt").write_text("".join(f"{name}\n" for name in sorted(public_names())))

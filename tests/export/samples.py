@@ -46,6 +46,21 @@ def verdict(kind="net_connect_fail", level="caution", **fields):
     return Verdict(kind, level, **usual | fields)
 
 
+def wait_verdict(peer, seconds, trace, at=0, duration=None):
+    """The verdict on a span that begins `at` seconds from now, and waits for `peer`."""
+    duration = duration or seconds
+    return verdict(
+        "time_budget",
+        "ok",
+        summary=f"Waiting for {peer}.",
+        case="network",
+        culprit=(peer,),
+        evidence={"cause": "network", "time": seconds, "duration": duration},
+        time_ns=NOW + round((at + duration / 2) * SECOND),
+        parent=SpanRef(trace.to_bytes(16, "big"), bytes(8)),
+    )
+
+
 def batch(tick=0, **fields):
     return Batch(NOW + tick * SECOND, SECOND, **fields)
 

@@ -12,7 +12,7 @@ from export.samples import PARENT, batch, busy_batch, interval, tally, verdict
 from lab import backends
 from lab.receiver import parse_json
 
-from otel_lens.export.recording import decoder, read, reader
+from otel_lens.export.recording import memory, read, reader
 from otel_lens.export.recording.writer import Writer
 from otel_lens.export.transport import ExportError
 from otel_lens.model import Interval, LensError, Verdict
@@ -170,12 +170,10 @@ def test_other_spellings_give_the_clean_result(clean, path, caplog, change):
     assert caplog.messages == []
 
 
-def test_a_file_cut_anywhere_is_read_up_to_the_cut(clean, path, caplog):
+def test_a_file_cut_anywhere_is_read_up_to_the_cut(clean, path):
     for cut in [*range(20, len(clean), 397), clean.index(b"\n") + 2]:
-        caplog.clear()
         whole = clean[: clean.rfind(b"\n", 0, cut + 1) + 1]
         assert read_bytes(path, clean[:cut]) == (read_bytes(path, whole) if whole else [])
-        assert ("is cut off" in caplog.text) == (len(whole) < cut)
 
 
 @pytest.mark.parametrize("rest", [b"x", b"}", b" {}", b'{"resourceSpans":[', b'"'])
@@ -191,17 +189,15 @@ def test_repeated_points_are_counted_once(clean, path):
     assert report_of(read_bytes(path, clean + metrics)) == report_of(read_bytes(path, clean))
 
 
-def test_too_many_series_are_never_counted_twice(clean, path, monkeypatch, caplog):
-    monkeypatch.setattr(decoder, "SERIES", 2)
-    assert (
-        sum(r.value for r in read(path) if isinstance(r, Point) and r.metric.name == "lens.block.io")
-        == 23 * 4096
-    )
-    assert ["may be too low" in message for message in caplog.messages] == [True]
+def test_totals_are_exact_with_more_series_than_are_kept_at_hand(clean, path, monkeypatch):
+    usual = list(read(path))
+    monkeypatch.setattr(memory, "SERIES", 2)
+    assert list(read(path)) == usual
 
 
 def test_other_instrumentation_is_passed_over(clean, path):
-    assert read_bytes(path, clean.replace(b'"name":"otel-lens"', b'"name":"flask"')) == []
+    foreign = clean.replace(b'"name":"otel-lens"', b'"name":"flask"')
+    assert read_bytes(path, foreign + clean) == read_bytes(path, clean)
 
 
 @pytest.mark.parametrize(
@@ -215,7 +211,10 @@ def test_other_instrumentation_is_passed_over(clean, path):
         (lambda text: random.Random(1).randbytes(10_000), "is not a recording"),
         (lambda text: text.decode().encode("utf-16"), "UTF-16"),
         (lambda text: text.decode().encode("utf-16-le"), "UTF-16"),
-        (gzip.compress, "gunzip"),
+        (lambda text: b"\x28\xb5\x2f\xfd" + text, "unzstd"),
+        (lambda text: gzip.compress(text)[:10] + b"\xff" * 99, "Cannot read"),
+        (lambda text: text.replace(b'"name":"otel-lens"', b'"name":"flask"'), "is not from otel-lens"),
+        (lambda text: b'{"resourceLogs":[]}', "is not from otel-lens"),
         (lambda text: text.replace(b"\n", b"\noops\n", 1), "Line 2 .* is not OTLP JSON"),
         (lambda text: text + b" " * (reader.LINE_BYTES + 1), "longer than 32 MiB"),
         (lambda text: text.replace(b'"intValue":"1"', b'"intValue":"2"', 1), "Upgrade"),

@@ -20,9 +20,9 @@ def path(tmp_path):
     return tmp_path / "recording.jsonl"
 
 
-def record(start, path, ticks=100, verdicts=None, **options):
+def record(start, path, ticks=100, verdicts=None, first=0, **options):
     exporter = start(output=path, network=False, metric_interval_s=10, **{"rotate_size": SIZE} | options)
-    for tick in range(ticks):
+    for tick in range(first, first + ticks):
         exporter.export(busy_batch(tick), (verdicts or {}).get(tick, []))
     exporter.close(60)
     return sorted(path.parent.iterdir(), key=lambda part: -int(part.suffix[1:].replace("jsonl", "0")))
@@ -46,8 +46,9 @@ def test_each_part_has_its_own_totals_and_they_add_up(start, path, setenv, tempo
         assert part.stat().st_mode & 0o777 == 0o600
     assert all(SIZE <= part.stat().st_size < SIZE + 15_000 for part in parts[:-1])
     assert bytes_and_ticks(*parts) == bytes_and_ticks(*reversed(parts)) == (100 * EACH, 100)
-    path.write_bytes(b"".join(part.read_bytes() for part in parts))
-    assert bytes_and_ticks(path) == (100 * EACH, 100)
+    joined = path.with_name("joined")
+    joined.write_bytes(b"".join(part.read_bytes() for part in parts))
+    assert bytes_and_ticks(joined) == (100 * EACH, 100)
 
 
 @pytest.mark.parametrize("keep", [0, 2])
@@ -118,7 +119,7 @@ def test_a_restart_that_cannot_rotate_adds_to_the_recording(start, path, caplog)
     record(start, path, ticks=2)
     path.write_bytes(path.read_bytes().rstrip())
     path.with_name(f"{path.name}.1").mkdir()
-    record(start, path, ticks=3, keep=1)
+    record(start, path, ticks=3, keep=1, first=10)
     assert bytes_and_ticks(path) == (5 * EACH, 5) and "Cannot rotate" in caplog.text
 
 

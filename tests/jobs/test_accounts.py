@@ -291,6 +291,8 @@ def test_a_full_recording_keeps_its_totals_and_summary(start, jobs, folder):
     assert 50_000 < path.stat().st_size < 65_000
     assert bytes_in(path) == 1000 * 23 * 4096
     assert [record.name for record in read(path) if isinstance(record, Interval)][-1] == "slurm job"
+    list(read(path, on_gap=(gaps := []).append))
+    assert gaps == []
 
 
 def test_many_jobs_take_one_thread_and_leave_no_descriptor(start, jobs, folder):

@@ -15,13 +15,14 @@ from otel_lens.report import catalog
 from otel_lens.report.html import Page
 from otel_lens.report.html.charts import Charts
 from otel_lens.report.html.histograms import histograms
+from otel_lens.report.html.lanes import SHOWN_LANES
 from otel_lens.report.html.series import MAX_SLOTS, SeriesStore
-from otel_lens.report.html.traces import KEPT_TRACES, SHOWN_LANES, SlowestTraces
+from otel_lens.report.html.traces import KEPT_TRACES, SlowestTraces
 from otel_lens.report.html.waterfall import waterfall
 from otel_lens.semconv import METRICS, Metric, block, gpu, timeline
 
 _ = translator("en")
-MIB = 1 << 20
+MIB, MS = 1 << 20, 10**6
 
 
 def point(metric, value, second, name="shop", lasted=1, attributes=samples.READ):
@@ -124,23 +125,77 @@ def test_the_slowest_traces_survive_a_flood_with_all_their_spans():
     assert {one.spans for one in requests} == {2}
     (row,) = waterfall(run).rows
     assert (row.lane.events, row.lane.busy_ns) == (30_000, 30_000_000)
-    assert len(row.bars) < 100 and row.bars[0][0] == 0 and sum(row.bars[-1]) == pytest.approx(100)
+    assert len(row.bars) < 100 and row.bars[0][0] == 0 and sum(row.bars[-1][:2]) == pytest.approx(100)
 
 
-def test_a_waterfall_nests_keeps_failures_and_counts_what_it_leaves_out():
+def rows_of(spans):
+    (trace,) = gathered(SlowestTraces, spans).slowest()
+    return waterfall(trace).rows
+
+
+def timed(start, end, name, attributes, count=1, busy=None):
+    sums = {"lens.count": count, "lens.busy_time": (busy or end - start) / 1e9}
+    return span(1, start, end, name, attributes | sums)
+
+
+def test_a_waterfall_nests_and_counts_what_it_leaves_out():
     read = span(1, 250, 750, "file read", {})
     request = span(1, 500, 750)
     request.parent = read.ref
-    failure = span(1, 999, 1000, "tcp connect", samples.REFUSED)
-    crowd = [span(1, 0, 10, "cuda launch", {"lens.cuda.kernel.name": f"k{n}"}) for n in range(500)]
+    failure = span(1, 900, 1000, "tcp connect", samples.REFUSED)
+    crowd = [span(1, 0, 10, f"io_uring {n}", {}) for n in range(500)]
     (trace,) = gathered(SlowestTraces, [request, failure, *crowd, read]).slowest()
     drawn = waterfall(trace)
     assert [(row.name, row.depth, row.error, row.bars) for row in drawn.rows[-3:]] == [
-        ("file read", 0, "", [(25, 50)]),
-        ("block read", 1, "", [(50, 25)]),
-        ("tcp connect", 0, "ECONNREFUSED", [pytest.approx((99.9, 0.1))]),
+        ("file read", 0, "", [(25, 50, 1)]),
+        ("block read", 1, "", [(50, 25, 1)]),
+        ("tcp connect", 0, "ECONNREFUSED", [(90, 10, 1)]),
     ]
     assert drawn.left_out == 503 - SHOWN_LANES
+
+
+def test_nested_budgets_are_not_added_up():
+    nested = [span(1, MS, 700 * MS, timeline.BUDGET_SPAN, {}), span(1, 0, 701 * MS, timeline.BUDGET_SPAN, {})]
+    (row,) = rows_of(nested)
+    assert (row.lane.busy_ns, row.summed_ns, row.extent_ns) == (701 * MS, 0, 0)
+    assert "1.4 s" not in gathered(Page, nested).html()
+
+
+def test_events_at_once_take_their_time_once():
+    (row,) = rows_of([timed(0, SECOND, "block read", samples.READ) for _ in range(8)])
+    assert (row.lane.busy_ns, row.summed_ns) == (SECOND, 8 * SECOND)
+
+
+def test_the_costliest_rows_are_shown_however_many_files_share_the_cost():
+    def absent(n):
+        return {"file.path": f"/lib/{n}", "error.type": "ENOENT"}
+
+    opens = [timed(n * MS, n * MS + 5000, "file open", absent(n)) for n in range(300)]
+    syncs = [timed(n * 10 * MS, (n * 10 + 4) * MS, "file fsync", {"file.path": f"/{n}"}) for n in range(200)]
+    slow = timed(2 * SECOND, 3 * SECOND, "file fsync", {"file.path": "/journal"})
+    others = [timed(0, 50 * MS, f"io_uring {n}", {}) for n in range(SHOWN_LANES - 3)]
+    spans = [*opens, *syncs, slow, *others]
+    random.Random(3).shuffle(spans)
+    rows = [row for row in rows_of(spans) if row.name.startswith("file")]
+    assert [(row.name, row.detail, row.lane.events, round(row.lane.busy_ns / 1000)) for row in rows] == [
+        ("file fsync", "", 200, 800_000),
+        ("file open", "", 300, 1500),
+        ("file fsync", "/journal", 1, 1_000_000),
+    ]
+
+
+def test_folded_events_show_their_busy_time_apart_from_their_extent():
+    def to(port):
+        return {"network.peer.address": "10.2.0.7", "network.peer.port": port}
+
+    folded = [timed(n * SECOND, (n + 1) * SECOND, "tcp connect", to(80), 100, 2.4 * MS) for n in range(17)]
+    many, one = rows_of([*folded, timed(SECOND, 2 * SECOND, "tcp connect", to(5432))])
+    assert (many.detail, one.detail) == ("10.2.0.7:80", "10.2.0.7:5432")
+    assert (many.lane.busy_ns, many.extent_ns) == (pytest.approx(40.8 * MS), 17 * SECOND)
+    assert [bar.busy for bar in many.bars] == pytest.approx([0.0024] * 17)
+    html = gathered(Page, folded).html()
+    assert html.count('<rect class="extent"') == html.count("<rect") == 17
+    assert "<b>41 ms</b> <span>in 17 s</span>" in html
 
 
 def test_what_is_held_does_not_grow():

@@ -2,7 +2,19 @@ import io
 import re
 
 import pytest
-from export.samples import AGENT, NOW, OWNER, READ, REFUSED, SECOND, interval, tally, verdict, workload
+from export.samples import (
+    AGENT,
+    NOW,
+    OWNER,
+    READ,
+    REFUSED,
+    SECOND,
+    interval,
+    tally,
+    verdict,
+    wait_verdict,
+    workload,
+)
 
 from otel_lens.model import Owner, Workload
 from otel_lens.model.records import Point
@@ -106,6 +118,32 @@ def test_an_incident_is_one_entry_at_its_worst():
 def test_a_repeated_verdict_is_counted():
     text = printed(*[verdict("time_budget", "ok")] * 1200)
     assert (entries(text), "1,200 times" in text) == (["time_budget"], True)
+
+
+def waits(text):
+    return re.findall(r"\d\d:\d\d:\d\d,? ?(.*)\n  Waiting for (\S+)\.", text)
+
+
+def test_waits_merge_only_with_the_same_culprit_and_the_costliest_leads():
+    text = printed(
+        wait_verdict(":5432", 0.45, 0), *(wait_verdict(":9000", 0.3, n, at=n) for n in range(1, 13))
+    )
+    assert waits(text) == [("12 times, 3.6 s in all", ":9000"), ("", ":5432")]
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_wait_in_nested_spans_costs_its_time_once(order):
+    steps = [wait_verdict(":80", 0.25, 1, at=n / 2) for n in range(40)]
+    whole = wait_verdict(":80", 10.0, 1, duration=20.0)
+    text = printed(*order([*steps, whole, wait_verdict(":80", 2.0, 2), wait_verdict(":5432", 15.0, 3)]))
+    assert waits(text) == [("", ":5432"), ("2 times, 12 s in all", ":80")]
+
+
+def test_a_crowd_of_cheap_culprits_hides_no_costly_one(monkeypatch):
+    monkeypatch.setattr(verdict_groups, "KEPT_PER_LEVEL", 30)
+    crowd = [wait_verdict(f":{40_000 + n}", 0.1, n) for n in range(200)]
+    text = printed(*crowd[:100], wait_verdict(":5432", 3.0, 999), *crowd[100:])
+    assert waits(text)[0] == ("", ":5432") and "And 181 more." in text
 
 
 def test_a_flood_of_verdicts_hides_no_warning(monkeypatch):

@@ -134,3 +134,15 @@ def test_a_crowd_is_bounded_and_the_troubled_then_the_busiest_come_first():
         and len(board.verdict_groups()) <= KEPT_VERDICTS + 1
     )
     assert re.search(r"\n! w5 .*\n  w700 .*\n  \(others\) .*and 9\d\d more", shown(board, 1), re.DOTALL)
+
+
+def test_waits_are_told_apart_by_culprit_and_ranked_by_the_last_minutes_cost():
+    board = Board()
+    for second in range(12):
+        board.add(samples.wait_verdict(":9000", 0.3, second, at=second), second)
+    board.add(samples.wait_verdict(":5432", 0.45, 99, at=20), 20)
+    assert re.search("12 times, 3.6 s in all\n  Waiting for :9000.*:5432", shown(board, 20), re.DOTALL)
+    assert re.findall(r"times|Waiting for :\d+", shown(board, 71)) == [
+        "Waiting for :5432",
+        "Waiting for :9000",
+    ]

@@ -21,7 +21,7 @@ from otel_lens.cli.page import Reporter, html_option
 @config_option
 def report(recordings: tuple[Path, ...], html: Path | None, **options: Any) -> None:
     """Print the report of a recording, or of several together. Needs no privileges."""
-    from otel_lens.export.recording import read_showing_progress
+    from otel_lens.export.recording.progress import read_showing_progress
     from otel_lens.model import Verdict
     from otel_lens.verdicts.wording import reworded
 
@@ -29,7 +29,7 @@ def report(recordings: tuple[Path, ...], html: Path | None, **options: Any) -> N
     # a file that is named twice is read once
     recordings = tuple({os.path.realpath(path): path for path in recordings}.values())
     with contextlib.closing(Reporter(lang, html, recordings)) as reporter:
-        for record in read_showing_progress(recordings):
+        for record in read_showing_progress(recordings, reporter.report.gaps.append):
             reporter.report.add(reworded(record, lang) if isinstance(record, Verdict) else record)
         try:
             reporter.report.print(sys.stdout)

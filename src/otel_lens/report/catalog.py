@@ -4,14 +4,15 @@ The views are imported on first use, because they import this package themselves
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from otel_lens import signals
 from otel_lens.lang import message
+from otel_lens.model import Attributes
 from otel_lens.report import agent_view
 from otel_lens.report.tables import TableRow
 from otel_lens.report.top.columns import Panel
-from otel_lens.report.view import ChartTitles, View
+from otel_lens.report.view import ChartTitles, SpanEvidence, View
 
 
 @functools.cache
@@ -68,9 +69,15 @@ def noisy_span_attributes() -> frozenset[str]:
 
 
 @functools.cache
-def span_verdicts() -> Mapping[str, str]:
-    """Returns the kinds of verdict that judge one span, each with the evidence key of the span's seconds."""
-    return {kind: key for view in views() for kind, key in view.span_verdicts.items()}
+def span_details() -> Mapping[str, Callable[[Attributes], str]]:
+    """Returns, by a span's name, the function that gives the details of its row in a waterfall."""
+    return {name: describe for view in views() for name, describe in view.span_details.items()}
+
+
+@functools.cache
+def span_verdicts() -> Mapping[str, SpanEvidence]:
+    """Returns the kinds of verdict that judge one span, each with the keys of its evidence."""
+    return {kind: keys for view in views() for kind, keys in view.span_verdicts.items()}
 
 
 @functools.cache

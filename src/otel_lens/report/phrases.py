@@ -1,15 +1,37 @@
 """The text around verdicts that the terminal report, the page and `top` share."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from otel_lens.lang import Translator, message
 from otel_lens.model import Level
+from otel_lens.model.gaps import Gap, GapKind
 from otel_lens.model.text import printable
 from otel_lens.report.extent import Extent
 from otel_lens.report.verdict_groups import VerdictGroup
 
 _LEVELS = {"warning": message("WARNING"), "caution": message("CAUTION"), "ok": message("OK")}
 _COUNTS: dict[Level, str] = {"warning": message("{count:#warning}"), "caution": message("{count:#caution}")}
+#: The most serious come first.
+_GAPS: dict[GapKind, str] = {
+    "cut": message(
+        "{file} is incomplete: it stops at {clock}, before the end of the recording. "
+        "The disk may have filled, otel-lens may have been killed, or the file copied too early."
+    ),
+    "lost": message(
+        "{file} is incomplete: some of its lines are missing, as when the disk was full or slow."
+    ),
+    "growing": message("{file} is still being written. This report goes up to {clock}."),
+    "earlier": message("{file} is part of a longer recording. The part before {clock} was not read."),
+    "later": message("{file} is part of a longer recording. The part after {clock} was not read."),
+    "foreign": message("{file} is not from otel-lens, and was passed over."),
+}
+#: For a file that has no data, and so no time.
+_EMPTY_GAPS: dict[GapKind, str] = {
+    "cut": message("{file} is incomplete: it stops before its first data."),
+    "growing": message("{file} is still being written, and has no data yet."),
+}
+_SHOWN_GAPS = 10
 
 
 def level(name: Level, _: Translator) -> str:
@@ -18,7 +40,11 @@ def level(name: Level, _: Translator) -> str:
 
 
 def headline(
-    groups: list[VerdictGroup], overflow: Counter[Level], saw_activity: bool, _: Translator
+    groups: list[VerdictGroup],
+    overflow: Counter[Level],
+    saw_activity: bool,
+    _: Translator,
+    gaps: Sequence[Gap] = (),
 ) -> list[tuple[str, Level | None]]:
     """Returns the report's first line, as in `1 warning, 2 cautions`.
 
@@ -30,11 +56,32 @@ def headline(
     for name, words in _COUNTS.items():
         if counts[name]:
             parts += [(_(", "), None), (_(words, count=counts[name]), name)]
+    kinds = {gap.kind for gap in gaps}
+    if kinds & {"cut", "lost"}:
+        if parts:
+            return [*parts[1:], (_(", "), None), (_("and the recording is incomplete"), "caution")]
+        return [(_("the recording is incomplete, so problems may be missing from it."), "caution")]
     if parts:
         return parts[1:]
+    if "growing" in kinds:
+        return [(_("no problems so far.") if groups or saw_activity else _("nothing was seen so far."), None)]
     if groups or saw_activity:
-        return [(_("no problems found."), "ok")]
+        partial = kinds & {"earlier", "later"}
+        return [
+            (_("no problems in this part of the recording.") if partial else _("no problems found."), "ok")
+        ]
     return [(_("nothing was seen. The probes recorded no activity, so there is nothing to judge."), None)]
+
+
+def gap_notes(gaps: Sequence[Gap], extent: Extent, _: Translator) -> list[str]:
+    """Returns a sentence for each thing that the recordings lack, the most serious first."""
+    sentences = []
+    for kind, file, time_ns in sorted(gaps, key=lambda gap: list(_GAPS).index(gap.kind))[:_SHOWN_GAPS]:
+        words = _GAPS[kind] if time_ns else _EMPTY_GAPS.get(kind, _GAPS[kind])
+        sentences.append(_(words, file=file, clock=extent.clock(time_ns)))
+    if more := len(gaps[_SHOWN_GAPS:]):
+        sentences.append(_("And {count:,} more.", count=more))
+    return sentences
 
 
 def notes(group: VerdictGroup, extent: Extent, _: Translator) -> str:
@@ -47,6 +94,8 @@ def notes(group: VerdictGroup, extent: Extent, _: Translator) -> str:
         parts.append(_("closed at {clock}", clock=extent.clock(group.closed_ns)))
     if group.times > 1:
         parts.append(_("{count:,} times", count=group.times))
+        if group.cost_s:
+            parts.append(_("{cost:time} in all", cost=group.cost_s))
     if verdict.caused_by:
         parts.append(_("caused by {kind}", kind=verdict.caused_by))
     return _(", ").join(parts)

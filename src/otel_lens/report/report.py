@@ -5,6 +5,7 @@ from typing import TextIO
 
 from otel_lens.lang import ENGLISH, translator
 from otel_lens.model import Interval, Verdict
+from otel_lens.model.gaps import Gap
 from otel_lens.model.records import Record
 from otel_lens.report import catalog
 from otel_lens.report.extent import Extent
@@ -31,6 +32,8 @@ class Report:
             for metric in table.row_type.metrics:
                 self._tables_by_metric[metric.name].append(table)
         self.saw_activity = False
+        #: What the recordings that it is made from lack.
+        self.gaps: list[Gap] = []
 
     def add(self, record: Record) -> None:
         if isinstance(record, Interval):
@@ -48,5 +51,11 @@ class Report:
         from otel_lens.report import terminal  # rich is slow to import, and `agent` never needs it.
 
         terminal.show(
-            file, self.verdicts, self.extent, self.tables, self.saw_activity, translator(self._lang)
+            file,
+            self.verdicts,
+            self.extent,
+            self.tables,
+            self.saw_activity,
+            self.gaps,
+            translator(self._lang),
         )

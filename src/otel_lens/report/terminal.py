@@ -12,6 +12,7 @@ from rich.text import Text
 
 from otel_lens.lang import Translator
 from otel_lens.model import Level
+from otel_lens.model.gaps import Gap
 from otel_lens.model.text import printable
 from otel_lens.report import phrases
 from otel_lens.report.extent import Extent
@@ -51,12 +52,15 @@ def show(
     extent: Extent,
     tables: list[Table],
     saw_activity: bool,
+    gaps: list[Gap],
     _: Translator,
 ) -> None:
-    """Prints the headline, the verdicts and the tables."""
+    """Prints the headline, what the recordings lack, the verdicts and the tables."""
     ordered = groups.in_order()
     with buffered_console(file) as console:
-        _print_headline(console, phrases.headline(ordered, groups.overflow, saw_activity, _))
+        _print_headline(console, phrases.headline(ordered, groups.overflow, saw_activity, _, gaps))
+        for sentence in phrases.gap_notes(gaps, extent, _):
+            print_hanging(console, Text("  "), Text(sentence))
         for group in ordered[:SHOWN_VERDICTS]:
             _print_verdict(console, group, extent, _)
         if more := len(ordered[SHOWN_VERDICTS:]) + groups.overflow.total():

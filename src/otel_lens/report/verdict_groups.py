@@ -1,12 +1,13 @@
 """Groups verdicts so that an incident or a repeated verdict is shown once, and orders the groups."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 from otel_lens.model import Level, Verdict
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.report import catalog
+from otel_lens.report.span_costs import SpanCosts, cost_s
 
 KEPT_PER_LEVEL = 1000
 
@@ -18,21 +19,31 @@ class VerdictGroup:
     #: The verdict that is shown for the group.
     worst: Verdict
     began_ns: int
-    #: How many verdicts the group holds. It stays 0 for an incident.
+    #: How many verdicts it holds, less those on spans inside others. It stays 0 for an incident.
     times: int = 0
     closed_ns: int | None = None
+    #: For verdicts on spans: the seconds that they blame, in all.
+    cost_s: float = 0
+
+    @property
+    def by_cost(self) -> tuple[bool, float]:
+        """The sort key that puts groups with no cost first, and then the costliest."""
+        return self.cost_s > 0, -self.cost_s
+
+
+def group_key(verdict: Verdict) -> Hashable:
+    """Returns what the verdicts of one group share: an incident, or else a wording, level and culprits."""
+    blamed = frozenset(verdict.culprit), verdict.caused_by
+    return verdict.incident_id or (verdict.kind, verdict.owner.workload, verdict.case, verdict.level, blamed)
 
 
 def _importance(verdict: Verdict) -> tuple[bool, int, float, int]:
     """Returns the sort key that picks the verdict to show for a group.
 
-    Any verdict beats the one that closes an incident. After that the most severe wins, then the one on the
-    slowest span, then the latest.
+    Any verdict beats the one that closes an incident. After that the most severe wins, then the costliest,
+    then the latest.
     """
-    duration_key = catalog.span_verdicts().get(verdict.kind)
-    duration = verdict.evidence.get(duration_key) if duration_key else None
-    slowness = duration if isinstance(duration, float) else 0
-    return verdict.incident_state != "closed", SEVERITY[verdict.level], slowness, verdict.time_ns
+    return verdict.incident_state != "closed", SEVERITY[verdict.level], cost_s(verdict), verdict.time_ns
 
 
 def _topic(verdict: Verdict) -> Hashable:
@@ -46,33 +57,52 @@ class VerdictGroups:
     def __init__(self) -> None:
         self._kept: dict[Hashable, VerdictGroup] = {}
         self._kept_by_level: Counter[Level] = Counter()
-        #: How many verdicts of each level were left out, because `KEPT_PER_LEVEL` groups had that level.
+        self._on_spans: defaultdict[Level, set[Hashable]] = defaultdict(set)
+        self._costs = SpanCosts()
+        #: How many groups of each level were left out, for the limit of `KEPT_PER_LEVEL`.
         self.overflow: Counter[Level] = Counter()
 
     def add(self, verdict: Verdict) -> None:
-        # Verdicts on spans are grouped whatever their culprits, so the slowest span stands for its case.
-        culprit = () if verdict.kind in catalog.span_verdicts() else verdict.culprit
-        key = verdict.incident_id or (verdict.kind, verdict.owner.workload, verdict.case, culprit)
+        key = group_key(verdict)
         group = self._kept.get(key)
         if not group:
-            if self._kept_by_level[verdict.level] >= KEPT_PER_LEVEL:
+            if not self._make_room(key, verdict):
                 self.overflow[verdict.level] += verdict.incident_state != "closed"
                 return
-            self._kept_by_level[verdict.level] += 1
             group = self._kept[key] = VerdictGroup(verdict, verdict.time_ns)
         group.worst = max(verdict, group.worst, key=_importance)
         group.began_ns = min(group.began_ns, verdict.time_ns)
-        group.times += not verdict.incident_id
+        if not verdict.incident_id:
+            times, cost = self._costs.add(key, verdict)
+            group.times += times
+            group.cost_s += cost
         if verdict.incident_state == "closed":
             group.closed_ns = verdict.time_ns
 
+    def _make_room(self, key: Hashable, verdict: Verdict) -> bool:
+        """Returns whether a new group may be kept. One on spans always is, as the cheapest ones give way."""
+        if verdict.kind not in catalog.span_verdicts():
+            self._kept_by_level[verdict.level] += 1
+            return self._kept_by_level[verdict.level] <= KEPT_PER_LEVEL
+        keys = self._on_spans[verdict.level]
+        if len(keys) >= KEPT_PER_LEVEL:
+            for cheap in sorted(keys, key=lambda one: self._kept[one].cost_s)[: len(keys) // 2]:
+                keys.remove(cheap)
+                del self._kept[cheap]
+                self.overflow[verdict.level] += 1
+        keys.add(key)
+        return True
+
     def in_order(self) -> list[VerdictGroup]:
-        """Returns the groups worst first, then oldest first, with each cause just before its effect."""
+        """Returns the groups worst first, with each cause just before its effect.
+
+        Within a level, those on spans come last, the costliest first, and the others oldest first.
+        """
         faults = {_topic(group.worst) for group in self._kept.values() if group.worst.level != "ok"}
         waiting = sorted(
             # Leave out an `ok` verdict on a topic that also has a fault: the two would seem to disagree.
             (g for g in self._kept.values() if g.worst.level != "ok" or _topic(g.worst) not in faults),
-            key=lambda g: (-SEVERITY[g.worst.level], g.began_ns, g.worst.kind, g.worst.summary),
+            key=lambda g: (-SEVERITY[g.worst.level], *g.by_cost, g.began_ns, g.worst.kind, g.worst.summary),
         )
         ordered: list[VerdictGroup] = []
         while waiting:

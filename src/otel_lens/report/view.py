@@ -4,9 +4,11 @@ Each `signals/<name>/view.py` assigns one `View` to `VIEW`, and `report.catalog`
 there is an `order`, lower numbers come first. The numbers in use leave gaps for new signals.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from otel_lens.model import Attributes
 from otel_lens.report.tables import TableRow
 from otel_lens.report.top.columns import Column, Panel
 from otel_lens.semconv import Metric
@@ -20,6 +22,14 @@ class ChartTitles:
     order: int
     #: Mark each title with `lang.message`, so that it gets translated.
     titles: Mapping[Metric, str]
+
+
+class SpanEvidence(NamedTuple):
+    """The evidence keys of a verdict that judges one span. The verdict's time must be the span's middle."""
+
+    #: The span's seconds, and those of them that the verdict blames.
+    duration: str
+    cost: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +53,11 @@ class View:
     span_colours: Mapping[str, str] = field(default_factory=dict)
     #: Span attributes with too many values to give each a row of a waterfall. Waterfalls ignore them.
     noisy_span_attributes: Collection[str] = ()
-    #: Kinds of verdict that judge one application span, each with the evidence key that holds the span's
-    #: seconds. The report shows only the slowest of each case, and the page shows them with their traces.
-    span_verdicts: Mapping[str, str] = field(default_factory=dict)
+    #: By a span's name: what sets its row of a waterfall apart, where its text attributes do not say it all.
+    span_details: Mapping[str, Callable[[Attributes], str]] = field(default_factory=dict)
+    #: Kinds of verdict that judge one application span. Those with the same culprits share an entry, which is
+    #: ranked by their cost in all, and the page shows them with their traces.
+    span_verdicts: Mapping[str, SpanEvidence] = field(default_factory=dict)
 
     #: The signal's own tables in `top`.
     panels: Sequence[Panel] = ()

@@ -1,6 +1,12 @@
 """Writes and reads recordings: files of OTLP JSON, with one export request on each line."""
 
-from otel_lens.export.recording.progress import read_showing_progress
-from otel_lens.export.recording.reader import read
+from typing import Any
 
-__all__ = ["read", "read_showing_progress"]
+
+def __getattr__(name: str) -> Any:
+    """Gives `reader.read` on first use, so that the agent, which only writes, loads nothing for reading."""
+    if name != "read":
+        raise AttributeError(name)
+    from otel_lens.export.recording.reader import read
+
+    return read

@@ -1,8 +1,8 @@
 """Decodes OTLP JSON requests into records. Data from other instrumentation scopes is skipped."""
 
-import logging
 import operator
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -10,24 +10,50 @@ from msgspec import DecodeError
 
 from otel_lens.export.encoding import BOUNDS_S, DELTA
 from otel_lens.export.recording import schema
+from otel_lens.export.recording.memory import Memory, RunningTotal
 from otel_lens.export.verdict_span import from_span
 from otel_lens.model import Interval, LensError, Owner, SpanRef, Totals, Workload
-from otel_lens.model.bounded import BoundedDict
 from otel_lens.model.records import Point, Record
 from otel_lens.semconv import METRICS, Metric
-from otel_lens.semconv.common import EXECUTABLE, PID, SCOPE_NAME, VERDICT_EVENT
+from otel_lens.semconv.common import (
+    DROP_REASON,
+    DROPPED,
+    EXECUTABLE,
+    EXIT_CODE,
+    PID,
+    RUN_SPAN,
+    SCOPE_NAME,
+    VERDICT_EVENT,
+)
+from otel_lens.semconv.jobs import JOB_SPAN
 from otel_lens.semconv.recording import BASELINE_TIME, FORMAT, FORMAT_VERSION
 from otel_lens.semconv.resource import SERVICE_INSTANCE_ID, SERVICE_NAME
 
-log = logging.getLogger(__name__)
-
-#: How many series' running totals are remembered. It is more than one agent ever has at once.
-SERIES = 40_000
 #: A larger resource is not cached, which bounds the cache's memory.
 _USUAL_RESOURCE_BYTES = 4096
+_RUN = RUN_SPAN.partition("<")[0]
+_WRITE_FAILED = "spans_write_failed", "points_write_failed"
 
-#: The time of a series' latest point, and its running total then.
-_LatestTotal = tuple[int, int | float | Totals]
+
+@dataclass(slots=True)
+class Line:
+    """What one line holds."""
+
+    hash: int
+    #: False if the same line has been read before.
+    is_new: bool
+    #: Its records, but for those that have been read before.
+    records: list[Record] = field(default_factory=list)
+    #: The first resource under which otel-lens wrote. It is None in a line of other instrumentation.
+    writer: Workload | None = None
+    #: What a recording's first or last line says of the recording.
+    facts: dict[str, int] = field(default_factory=dict)
+    #: The time of its latest span or point, and the names of its metrics.
+    time_ns: int = 0
+    metrics: set[str] = field(default_factory=set)
+    #: Whether it has the span that ends a `run` or a job, and whether it counts lines that were not written.
+    has_closing_span: bool = False
+    write_failed: bool = False
 
 
 def _attributes(pairs: schema.KeyValues) -> dict[str, Any]:
@@ -62,35 +88,6 @@ def _nanoseconds(seconds: float) -> int:
     return max(0, min(round(seconds * 1e9), 2**96))
 
 
-def _spans(spans: Iterable[schema.OtlpSpan], workload: Workload) -> Iterator[Record]:
-    """Yields a `Verdict` for each span that has a verdict event, and an `Interval` for any other."""
-    owners: dict[tuple[int | None, str | None], Owner] = {}
-    unhex = bytes.fromhex
-    for span in spans:
-        attributes = _attributes(span.attributes)
-        process = attributes.pop(PID, None), attributes.pop(EXECUTABLE, None)
-        owner = owners.get(process) or owners.setdefault(process, Owner(workload, *process))
-        trace_id = unhex(span.trace_id)
-        interval = Interval(
-            span.name,
-            owner,
-            span.start_time_unix_nano,
-            span.end_time_unix_nano,
-            attributes,
-            SpanRef(trace_id, unhex(span.parent_span_id)) if span.parent_span_id else None,
-            span_id=unhex(span.span_id),
-            own_trace_id=trace_id,
-        )
-        if span.links:
-            interval.links = tuple(SpanRef(unhex(link.trace_id), unhex(link.span_id)) for link in span.links)
-        for event in span.events or ():
-            if event.name == VERDICT_EVENT:
-                yield from_span(interval, _attributes(event.attributes))
-                break
-        else:
-            yield interval
-
-
 def _value(metric: Metric, point: schema.DataPoint) -> int | float | Totals | None:
     """Returns a data point's value, or None if it is out of range or has other buckets than ours."""
     if metric.instrument != "histogram":
@@ -103,7 +100,7 @@ def _value(metric: Metric, point: schema.DataPoint) -> int | float | Totals | No
 
 
 def _increase(now: int | float | Totals, before: Any) -> int | float | Totals | None:
-    """Returns how much a running total grew, or None if it did not: the point is repeated or out of order."""
+    """Returns how much a running total grew, or None if it did not."""
     if not isinstance(now, Totals):
         return now - before if now > before else None
     if now.count <= before.count:
@@ -117,96 +114,136 @@ def _increase(now: int | float | Totals, before: Any) -> int | float | Totals | 
 
 
 class RecordingDecoder:
-    """Decodes the lines of recordings, in order. It remembers running totals, to turn them into deltas."""
+    """Decodes the lines of recordings. It turns running totals into deltas, and gives no record twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: Memory) -> None:
         #: The file that is being read, for messages.
         self.name = ""
-        #: The series that has gone unseen for longest is evicted first.
-        self._totals: BoundedDict[Hashable, _LatestTotal] = BoundedDict(SERIES, self._note_eviction)
-        #: When the series that was evicted last had its latest point.
-        self._forgotten_ns = 0
+        #: Counts the files and parts begun.
+        self._source = 0
+        self._memory = memory
         self._baseline_ns: int | None = None
-        self._warned = False
 
-    def decode(self, line: str) -> list[Record]:
-        """Returns the records in one line.
+    def begin_file(self, name: str) -> None:
+        self.name, self._baseline_ns = name, None
+        self._source += 1
 
-        Raises EOFError for a line that is cut off, and ValueError for any other that is not OTLP.
-        """
-        records: list[Record] = []
+    def decode(self, text: str) -> Line:
+        """Raises EOFError for a line that is cut off, and ValueError for any other that is not OTLP."""
         try:
-            request = schema.request(line)
-            for workload, scoped in self._own_scopes(request.resource_spans or ()):
-                records += _spans(schema.spans(scoped.spans) or (), workload)
-            for workload, scoped in self._own_scopes(request.resource_metrics or ()):
+            request = schema.request(text)
+            line = Line(hash(text), self._memory.is_new(0, text))
+            for workload, scoped in self._own_scopes(request.resource_spans or (), line):
+                line.records += self._spans(schema.spans(scoped.spans) or (), workload, line)
+            for workload, scoped in self._own_scopes(request.resource_metrics or (), line):
                 for metric in schema.metrics(scoped.metrics) or ():
+                    line.metrics.add(metric.name)
                     data = metric.sum or metric.histogram or metric.gauge
                     if data and (declared := METRICS.get(metric.name)):
-                        records += self._points(declared, data, workload)
+                        line.records += self._points(declared, data, workload, line)
         except (DecodeError, TypeError, LookupError, OverflowError, RecursionError) as error:
             raise ValueError(error) from None
-        return records
+        return line
 
     def _own_scopes(
-        self, entries: Iterable[schema.ResourceItems]
+        self, entries: Iterable[schema.ResourceItems], line: Line
     ) -> Iterator[tuple[Workload, schema.ScopeItems]]:
         """Yields each scope that otel-lens wrote, with the workload of its resource."""
         for entry in entries:
             for scoped in entry.scope_spans or entry.scope_metrics or ():
                 if not scoped.scope or scoped.scope.name != SCOPE_NAME:
                     continue
-                if FORMAT_VERSION in (scope_attributes := _attributes(scoped.scope.attributes)):
-                    self._begin(scope_attributes)
+                facts = _attributes(scoped.scope.attributes)
+                line.facts |= {key: value for key, value in facts.items() if isinstance(value, int)}
+                if FORMAT_VERSION in facts:
+                    self._begin(facts[FORMAT_VERSION], line.facts.get(BASELINE_TIME))
                 parse = _recent_workload if len(entry.resource) <= _USUAL_RESOURCE_BYTES else _workload
-                yield parse(bytes(entry.resource)), scoped
+                workload = parse(bytes(entry.resource))
+                line.writer = line.writer or workload
+                yield workload, scoped
 
-    def _begin(self, scope_attributes: dict[str, Any]) -> None:
-        """Handles the first line of a recording or part: checks the format, and forgets earlier totals."""
-        if (version := scope_attributes[FORMAT_VERSION]) > FORMAT:
+    def _begin(self, version: int, baseline_ns: int | None) -> None:
+        """Handles the first line of a recording or part."""
+        if version > FORMAT:
             raise LensError(
                 f"{self.name} is in recording format {version}, which is newer than this release",
                 "Upgrade otel-lens",
             )
-        self._totals.clear()
-        self._forgotten_ns, self._baseline_ns = 0, scope_attributes.get(BASELINE_TIME)
+        self._baseline_ns = baseline_ns
+        self._source += 1
 
-    def _points(self, metric: Metric, data: schema.MetricData, workload: Workload) -> Iterator[Point]:
-        """Yields a metric's points as deltas, without the baseline that a rotated part repeats."""
+    def _spans(self, spans: Iterable[schema.OtlpSpan], workload: Workload, line: Line) -> Iterator[Record]:
+        """Yields a `Verdict` for each new span that has a verdict event, and an `Interval` for any other."""
+        owners: dict[tuple[int | None, str | None], Owner] = {}
+        unhex = bytes.fromhex
+        for span in spans:
+            attributes = _attributes(span.attributes)
+            line.time_ns = max(line.time_ns, span.end_time_unix_nano)
+            if span.name == JOB_SPAN or (EXIT_CODE in attributes and span.name.startswith(_RUN)):
+                line.has_closing_span = True
+            if not (line.is_new and self._memory.is_new(span.end_time_unix_nano, span.span_id)):
+                continue
+            process = attributes.pop(PID, None), attributes.pop(EXECUTABLE, None)
+            owner = owners.get(process) or owners.setdefault(process, Owner(workload, *process))
+            trace_id = unhex(span.trace_id)
+            interval = Interval(
+                span.name,
+                owner,
+                span.start_time_unix_nano,
+                span.end_time_unix_nano,
+                attributes,
+                SpanRef(trace_id, unhex(span.parent_span_id)) if span.parent_span_id else None,
+                span_id=unhex(span.span_id),
+                own_trace_id=trace_id,
+            )
+            if span.links:
+                interval.links = tuple(
+                    SpanRef(unhex(link.trace_id), unhex(link.span_id)) for link in span.links
+                )
+            for event in span.events or ():
+                if event.name == VERDICT_EVENT:
+                    yield from_span(interval, _attributes(event.attributes))
+                    break
+            else:
+                yield interval
+
+    def _points(
+        self, metric: Metric, data: schema.MetricData, workload: Workload, line: Line
+    ) -> Iterator[Point]:
+        """Yields a metric's new points as deltas, without the baseline that a rotated part repeats."""
         running = metric.instrument in ("counter", "histogram") and data.aggregation_temporality != DELTA
         for encoded in data.data_points or ():
-            if (value := _value(metric, encoded)) is not None:
-                start_ns, time_ns = encoded.start_time_unix_nano, encoded.time_unix_nano
-                point = Point(metric, workload, _attributes(encoded.attributes), start_ns, time_ns, value)
-                if (not running or self._make_delta(point)) and time_ns != self._baseline_ns:
-                    yield point
+            if (value := _value(metric, encoded)) is None:
+                continue
+            start_ns, time_ns = encoded.start_time_unix_nano, encoded.time_unix_nano
+            line.time_ns = max(line.time_ns, time_ns)
+            point = Point(metric, workload, _attributes(encoded.attributes), start_ns, time_ns, value)
+            series = workload.instance_id, metric.name, start_ns, frozenset(point.attributes.items())
+            if running:
+                counts = self._make_delta(point, series)
+            else:
+                counts = time_ns != self._baseline_ns and self._memory.is_new(time_ns, series)
+            if counts:
+                line.write_failed |= metric is DROPPED and point.attributes.get(DROP_REASON) in _WRITE_FAILED
+                yield point
 
-    def _make_delta(self, point: Point) -> bool:
-        """Turns a point's running total into its increase, in place. Returns False if it is to be skipped.
-
-        It is skipped if it did not grow, or if its series may have been counted before and then evicted.
-        """
-        key = (
-            point.workload.instance_id,
-            point.metric.name,
-            point.start_ns,
-            frozenset(point.attributes.items()),
-        )
-        total = point.value
-        if known := self._totals.pop(key, None):
-            point.start_ns, before = known
-            if (increase := _increase(total, before)) is None:
-                self._totals[key] = max(point.start_ns, point.time_ns), before
-                return False
-            point.value = increase
-            self._totals[key] = point.time_ns, total
-            return True
-        maybe_counted = point.start_ns < self._forgotten_ns
-        if maybe_counted and not self._warned:
-            self._warned = True
-            log.warning("%s has over %d series at once, so its totals may be too low.", self.name, SERIES)
-        self._totals[key] = point.time_ns, total
-        return not maybe_counted
-
-    def _note_eviction(self, _key: Hashable, latest: _LatestTotal) -> None:
-        self._forgotten_ns = latest[0]
+    def _make_delta(self, point: Point, series: Hashable) -> bool:
+        """Turns a point's running total into its increase, in place. Returns False if it adds nothing."""
+        time_ns, total, source = point.time_ns, point.value, self._source
+        is_baseline = time_ns == self._baseline_ns
+        known = self._memory.total(series)
+        periods = known.other_periods if known else ()
+        if known and known.source != source:
+            apart = time_ns <= known.since_ns or (is_baseline and time_ns > known.time_ns)
+            if apart:  # It does not go on from what was counted last.
+                periods, known = (*periods, (known.since_ns, known.time_ns)), None
+        if not known:
+            self._memory.keep(series, RunningTotal(source, time_ns * is_baseline, time_ns, total, periods))
+        elif increase := _increase(total, known.value):
+            self._memory.keep(series, RunningTotal(source, known.since_ns, time_ns, total, periods))
+            point.start_ns, point.value = known.time_ns, increase
+        else:
+            latest_ns = max(time_ns, known.time_ns)
+            self._memory.keep(series, RunningTotal(source, known.since_ns, latest_ns, known.value, periods))
+            return False
+        return not is_baseline and not (periods and any(since < time_ns <= until for since, until in periods))

@@ -6,12 +6,22 @@ from otel_lens.model import Interval
 from otel_lens.report import catalog
 from otel_lens.report.html import axes, budgets
 from otel_lens.report.html.labels import SEPARATOR
-from otel_lens.report.html.traces import Lane, Trace, details
+from otel_lens.report.html.lanes import Lane
+from otel_lens.report.html.traces import Trace
 from otel_lens.semconv import timeline
 from otel_lens.semconv.common import ERROR_TYPE
 
 #: Rows are indented by at most this many levels.
 _MAX_DEPTH = 3
+#: A time that is at least this share of another is not told apart from it.
+_NEARLY = 0.9
+
+
+class DrawnBar(NamedTuple):
+    left: float
+    width: float
+    #: The share of it in which events were under way, from 0 to 1. It is filled to that height.
+    busy: float
 
 
 class WaterfallRow(NamedTuple):
@@ -22,8 +32,11 @@ class WaterfallRow(NamedTuple):
     #: The part of a time budget whose colour it takes.
     part: str
     lane: Lane
-    #: The left edge and width of each bar.
-    bars: list[tuple[float, float]]
+    bars: list[DrawnBar]
+    #: From its first event to the end of its last, or 0 if it was busy throughout.
+    extent_ns: int
+    #: The sum of its events' durations, or 0 if they hardly overlap.
+    summed_ns: float
 
 
 class Waterfall(NamedTuple):
@@ -39,7 +52,7 @@ class Waterfall(NamedTuple):
 def waterfall(trace: Trace) -> Waterfall:
     """Returns the trace's waterfall. It is titled after its time budget, or else its first row."""
     lanes = trace.rows()
-    main_span = trace.budget or (lanes[0][1] if lanes else next(iter(trace.lanes.values()))).first
+    main_span = trace.budget or lanes[0][1].first
     budget = budgets.slices({part: main_span.attributes.get(key) for part, key in timeline.TIME.items()})
     rows = [_row(trace, main_span, depth, lane) for depth, lane in lanes]
     left_out = trace.spans - trace.verdicts - sum(row.lane.spans for row in rows)
@@ -51,9 +64,14 @@ def _row(trace: Trace, main_span: Interval, depth: int, lane: Lane) -> Waterfall
     span, scale = lane.first, 100 / trace.duration_ns
     error = str(span.attributes.get(ERROR_TYPE, ""))
     already_shown = {error, *span.name.split(), main_span.attributes.get(timeline.SUMMARY)}
-    words = [word for word in details(span) if word not in already_shown]
+    words = [word for word in lane.details if word not in already_shown]
     if span.owner.workload.name != main_span.owner.workload.name:
         words.insert(0, span.owner.workload.name)
+    extent_ns = lane.bars[-1].end_ns - lane.bars[0].start_ns
+    bars = [
+        DrawnBar((start - trace.start_ns) * scale, (end - start) * scale, _share(busy, end - start))
+        for start, end, busy in lane.bars
+    ]
     return WaterfallRow(
         span.name,
         SEPARATOR.join(dict.fromkeys(words)),
@@ -61,8 +79,14 @@ def _row(trace: Trace, main_span: Interval, depth: int, lane: Lane) -> Waterfall
         min(depth, _MAX_DEPTH),
         _colour(span),
         lane,
-        [((start - trace.start_ns) * scale, (end - start) * scale) for start, end in lane.bars],
+        bars,
+        extent_ns if _share(lane.busy_ns, extent_ns) < 1 else 0,
+        lane.summed_ns if _share(lane.busy_ns, lane.summed_ns) < 1 else 0,
     )
+
+
+def _share(part: float, whole: float) -> float:
+    return 1 if part >= whole * _NEARLY else part / whole
 
 
 def _colour(span: Interval) -> str:

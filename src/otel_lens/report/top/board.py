@@ -3,7 +3,8 @@
 The caller passes the time as `now`, in whole seconds since watching began.
 """
 
-from collections import Counter, defaultdict
+import math
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -12,9 +13,10 @@ from otel_lens.model.records import Point, Record
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.report import catalog
 from otel_lens.report.extent import Extent
+from otel_lens.report.span_costs import cost_s
 from otel_lens.report.tables import OTHERS
 from otel_lens.report.top.columns import Column, Panel
-from otel_lens.report.verdict_groups import VerdictGroup, VerdictGroups
+from otel_lens.report.verdict_groups import VerdictGroup, VerdictGroups, group_key
 from otel_lens.semconv.agent import PROBE_STATUS
 from otel_lens.semconv.common import DROP_REASON, DROPPED, PROBE
 
@@ -22,8 +24,10 @@ KEPT_S = 60
 #: Figures cover this long, as verdicts do. A nearly idle process's CPU time arrives only this often.
 RECENT_S = 10
 KEPT_ROWS = 1000
-#: The limit on verdicts that belong to no open incident. The least severe go first.
+#: The limit on entries that are not open incidents. The least severe go first, and of those the cheapest.
 KEPT_VERDICTS = 200
+#: The limit on an entry's verdicts. It is more than a workload's spans can get in a minute.
+_KEPT_REPEATS = 1500
 
 #: A gauge's sample is shown for this long, because an idle device is sampled only every few seconds.
 _LEVEL_LASTS_S = 7
@@ -82,9 +86,14 @@ PanelRow = dict[Column, CellHistory]
 
 
 @dataclass(slots=True)
-class _RecentVerdict:
-    verdict: Verdict
-    second: int
+class _RecentEntry:
+    """The last minute's verdicts of one group, each with the second at which it came."""
+
+    verdicts: deque[tuple[int, Verdict]]
+    cost_s: float = 0
+
+    def worth(self) -> tuple[int, float]:
+        return SEVERITY[self.verdicts[-1][1].level], self.cost_s or math.inf
 
 
 class Board:
@@ -103,8 +112,8 @@ class Board:
                 self._columns[column.metric.name].append((panel, column))
         #: Each open incident's verdicts.
         self._open: dict[str, list[Verdict]] = {}
-        #: Closed incidents, and the latest of each verdict outside an incident, oldest first. They expire.
-        self._recent: dict[Hashable, _RecentVerdict] = {}
+        #: Closed incidents, and the verdicts outside an incident, least recent first. They expire.
+        self._recent: dict[Hashable, _RecentEntry] = {}
         #: The latest collection of metrics: its Unix time in nanoseconds, and the second that it is shown at.
         self._collection = 0, 0
 
@@ -124,7 +133,11 @@ class Board:
             for name, row in list(rows.items()):
                 if not sum(history.forget_before(now - KEPT_S) for history in row.values()):
                     del rows[name]
-        self._recent = {key: one for key, one in self._recent.items() if one.second >= now - KEPT_S}
+        for key, entry in list(self._recent.items()):
+            while entry.verdicts and entry.verdicts[0][0] < now - KEPT_S:
+                entry.cost_s -= cost_s(entry.verdicts.popleft()[1])
+            if not entry.verdicts:
+                del self._recent[key]
 
     def latest(self, now: int) -> int:
         """Returns the last second whose metrics have arrived. An idle second may have none."""
@@ -133,7 +146,8 @@ class Board:
     def verdict_groups(self) -> list[VerdictGroup]:
         """Returns the open incidents and recent verdicts, in the order in which they are shown."""
         groups = VerdictGroups()
-        for verdicts in (*self._open.values(), [one.verdict for one in self._recent.values()]):
+        recent = [verdict for entry in self._recent.values() for _, verdict in entry.verdicts]
+        for verdicts in (*self._open.values(), recent):
             for verdict in verdicts:
                 groups.add(verdict)
         return groups.in_order()
@@ -143,11 +157,13 @@ class Board:
             self._open.setdefault(verdict.incident_id, []).append(verdict)
             return
         self._open.pop(verdict.incident_id or "", None)
-        key = verdict.incident_id or (verdict.kind, verdict.owner.workload, verdict.case, verdict.level)
-        self._recent.pop(key, None)
-        self._recent[key] = _RecentVerdict(verdict, now)
+        key = group_key(verdict)
+        entry = self._recent.pop(key, None) or _RecentEntry(deque(maxlen=_KEPT_REPEATS))
+        entry.verdicts.append((now, verdict))
+        entry.cost_s += cost_s(verdict)
+        self._recent[key] = entry
         if len(self._recent) > KEPT_VERDICTS:
-            del self._recent[min(self._recent, key=lambda key: SEVERITY[self._recent[key].verdict.level])]
+            del self._recent[min(self._recent, key=lambda key: self._recent[key].worth())]
 
     def _add_point(self, point: Point, now: int) -> None:
         if point.metric is DROPPED and not isinstance(point.value, Totals):

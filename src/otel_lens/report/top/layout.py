@@ -64,7 +64,9 @@ class Layout:
         if more := len(alarms[SHOWN_ALARMS:]):
             body += [[], [StyledText(self._("And {count:,} more.", count=more), "faint")]]
         body += self._tables(alarms, now, width, height - len(heading) - len(body))
-        notes = sorted((one for one in groups if one.worst.level == "ok"), key=lambda one: -one.began_ns)
+        notes = sorted(
+            (one for one in groups if one.worst.level == "ok"), key=lambda one: (*one.by_cost, -one.began_ns)
+        )
         body += [line for group in notes[:SHOWN_NOTES] for line in self._verdict(group, prose)]
         return Frame(heading, body + self._footer(messages, prose), crowded)
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from otel_lens.lang import Translator, message
-from otel_lens.model import Totals
+from otel_lens.model import Attributes, Totals
 from otel_lens.model.records import Point
 from otel_lens.model.text import seconds
 from otel_lens.report.cells import by_cause, count, percentile, rate
@@ -11,16 +11,20 @@ from otel_lens.report.tables import TableRow
 from otel_lens.report.top.columns import Column, Panel, failed
 from otel_lens.report.view import ChartTitles, View
 from otel_lens.semconv.common import ERROR_TYPE
-from otel_lens.semconv.tcp import CONNECT_DURATION, DROPS, PEER_ADDRESS, PEER_PORT, RETRANSMITS
+from otel_lens.semconv.tcp import CONNECT_DURATION, CONNECT_SPAN, DROPS, PEER_ADDRESS, PEER_PORT, RETRANSMITS
 from otel_lens.signals.tcp.drop_table import PacketDropRow
 
 
-def _peer(point: Point) -> str:
-    """Returns the peer's address, with its port if the point has one, as in `[2001:db8::1]:443`."""
-    address = str(point.attributes.get(PEER_ADDRESS, ""))
-    if port := point.attributes.get(PEER_PORT):
+def _address(attributes: Attributes) -> str:
+    """Returns the peer's address, with its port if there is one, as in `[2001:db8::1]:443`."""
+    address = str(attributes.get(PEER_ADDRESS, ""))
+    if port := attributes.get(PEER_PORT):
         return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
     return address
+
+
+def _peer(point: Point) -> str:
+    return _address(point.attributes)
 
 
 class PeerRow(TableRow):
@@ -67,6 +71,7 @@ VIEW = View(
         },
     ),
     span_colours={"tcp": "network"},
+    span_details={CONNECT_SPAN: _address},
     panels=(
         Panel(
             title=message("TCP peers"),

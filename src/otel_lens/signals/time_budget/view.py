@@ -7,7 +7,7 @@ from otel_lens.model import Totals
 from otel_lens.model.records import Point
 from otel_lens.model.text import seconds
 from otel_lens.report.tables import TableRow
-from otel_lens.report.view import ChartTitles, View
+from otel_lens.report.view import ChartTitles, SpanEvidence, View
 from otel_lens.semconv.time_budget import TIME_BUDGET
 from otel_lens.semconv.timeline import PART, SPAN_TIME
 
@@ -47,5 +47,5 @@ class SpanTimeRow(TableRow):
 VIEW = View(
     tables=(SpanTimeRow,),
     charts=ChartTitles(order=50, titles={SPAN_TIME: message("Time in application spans")}),
-    span_verdicts={TIME_BUDGET: "duration"},
+    span_verdicts={TIME_BUDGET: SpanEvidence(duration="duration", cost="time")},
 )
