@@ -1,5 +1,6 @@
 # Prometheus rules for otel-lens. They need `host.name` as a label on every series, as the files in
-# collector-config/ give it. docs/fleet.md says what to do about each alert.
+# collector-config/ give it, and `lens_node`, as prometheus.yaml does.
+# docs/fleet.md says what to do about each alert.
 groups:
   - name: otel-lens
     rules:
@@ -32,10 +33,14 @@ groups:
           description: "Its spans or totals may be incomplete. Read the agent's log on that host."
 
       # A Collector serves a dead agent's last value for minutes, so the test is change, not presence.
-      # A host that is taken away alerts for a day.
+      # A node that was scaled down is no longer a target, so it has no `up`. One that does not answer gets
+      # a few minutes more, for discovery to notice that it is gone.
       - alert: LensAgentSilent
         expr: |
-          group by (host_name) (last_over_time(lens_agent_heartbeat_total[1d]))
+          group by (host_name) (
+            last_over_time(lens_agent_heartbeat_total[1d])
+            and on (lens_node) (up == 1 or (up and max_over_time(up[8m]) == 0))
+          )
           unless on (host_name) changes(lens_agent_heartbeat_total[3m]) > 0
         for: 2m
         labels:

@@ -56,7 +56,7 @@ def prometheus(tmp_path_factory):
         enter = stack.enter_context
         enter(netns.entered())
         enter(fleet.node(folder, "127.0.0.1", ["127.0.0.21"]))
-        server = enter(backends.prometheus("127.0.0.1:8889", ALERTS))
+        server = enter(backends.prometheus("127.0.0.1:8889", ALERTS.with_name("prometheus.yaml")))
         disk, cgroup = enter(disks.loop()), enter(cgroups.scratch())
         enter(lens.agent(folder, "--cgroup", cgroup, env=env))
         command = cgroups.inside(cgroup, cuda.python(WORKLOAD, disk.path))
@@ -117,3 +117,5 @@ def test_an_agent_is_silent_only_when_its_heartbeat_stops(prometheus):
     assert not prometheus.query(rule)
     (silent,) = prometheus.query(rule, time=time.time() + 240)
     assert silent["metric"] == {"host_name": HOST}
+    # By then the target has no `up`, like a node that is gone.
+    assert not prometheus.query(rule, time=time.time() + 3600)

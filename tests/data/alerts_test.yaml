@@ -51,16 +51,20 @@ tests:
   - name: a host is silent when its heartbeat stands still or is gone, but not when its agent is new or restarts
     interval: 1m
     input_series:
-      - series: lens_agent_heartbeat_total{host_name="steady", instance="1"}
+      - series: lens_agent_heartbeat_total{lens_node="steady:8889", host_name="steady", instance="1"}
         values: 0+60x1500
-      - series: lens_agent_heartbeat_total{host_name="dead", instance="2"}
+      - series: lens_agent_heartbeat_total{lens_node="dead:8889", host_name="dead", instance="2"}
         values: 0+60x10 600x4 stale
-      - series: lens_agent_heartbeat_total{host_name="restarted", instance="3"}
+      - series: lens_agent_heartbeat_total{lens_node="restarted:8889", host_name="restarted", instance="3"}
         values: 0+60x10 600x4 stale
-      - series: lens_agent_heartbeat_total{host_name="restarted", instance="4"}
+      - series: lens_agent_heartbeat_total{lens_node="restarted:8889", host_name="restarted", instance="4"}
         values: _x12 10+60x1500
-      - series: lens_agent_heartbeat_total{host_name="new", instance="5"}
+      - series: lens_agent_heartbeat_total{lens_node="new:8889", host_name="new", instance="5"}
         values: _x15 10+60x1500
+      - {series: 'up{lens_node="steady:8889"}', values: 1x1500}
+      - {series: 'up{lens_node="dead:8889"}', values: 1x1500}
+      - {series: 'up{lens_node="restarted:8889"}', values: 1x1500}
+      - {series: 'up{lens_node="new:8889"}', values: 1x1500}
     alert_rule_test:
       - {eval_time: 14m, alertname: LensAgentSilent}
       - eval_time: 15m
@@ -72,6 +76,30 @@ tests:
               description: The agent has stopped or stalled, or its Collector has. Nothing on that host is being judged.
       - {eval_time: 23h, alertname: LensAgentSilent, exp_alerts: *silent}
       - {eval_time: 25h, alertname: LensAgentSilent}
+
+  - name: a node that is scaled down never alerts, but one whose Collector has died does
+    interval: 1m
+    input_series:
+      - {series: 'lens_agent_heartbeat_total{lens_node="a", host_name="removed"}', values: 0+60x10 stale}
+      - {series: 'up{lens_node="a"}', values: 1x10 stale}
+      - {series: 'lens_agent_heartbeat_total{lens_node="b", host_name="noticed late"}', values: 0+60x10 600 600 stale}
+      - {series: 'up{lens_node="b"}', values: 1x12 0x6 stale}
+      - {series: 'lens_agent_heartbeat_total{lens_node="c", host_name="dead"}', values: 0+60x10 stale}
+      - {series: 'up{lens_node="c"}', values: 1x10 0x60 stale}
+    alert_rule_test:
+      - {eval_time: 15m, alertname: LensAgentSilent}
+      - {eval_time: 19m, alertname: LensAgentSilent}
+      - {eval_time: 21m, alertname: LensAgentSilent, exp_alerts: *silent}
+      - {eval_time: 70m, alertname: LensAgentSilent, exp_alerts: *silent}
+      - {eval_time: 73m, alertname: LensAgentSilent}
+
+  - name: a dead agent alerts even if the scrape adds no lens_node
+    interval: 1m
+    input_series:
+      - {series: 'lens_agent_heartbeat_total{host_name="dead"}', values: 0+60x10 600x4 stale}
+      - {series: 'up{job="otel-lens"}', values: 1x20}
+    alert_rule_test:
+      - {eval_time: 15m, alertname: LensAgentSilent, exp_alerts: *silent}
 
   - name: a probe that is off alerts with its reason, and a limited one does not
     interval: 1m

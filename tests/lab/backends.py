@@ -15,6 +15,7 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
+import yaml
 from lab import cache
 
 MODULES = Path(__file__).resolve().with_name("go")
@@ -153,13 +154,15 @@ def collector(*configs, env=None, prefix=()):
 
 
 @contextlib.contextmanager
-def prometheus(target, rules):
-    """It scrapes a Collector and evaluates a file of rules, each once a second."""
-    job = {"job_name": "otel-lens", "honor_labels": True, "static_configs": [{"targets": [target]}]}
-    every = {"scrape_interval": "1s", "evaluation_interval": "1s"}
+def prometheus(target, shipped):
+    """It scrapes a Collector and evaluates the rules as the config file `shipped` says, but once a second."""
+    settings = yaml.safe_load(shipped.read_text())
+    settings["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
+    settings["rule_files"] = [str(shipped.with_name(name)) for name in settings["rule_files"]]
     with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "nodes.json").write_text(json.dumps([{"targets": [target]}]))
         config = Path(folder, "prometheus.yml")
-        config.write_text(json.dumps({"global": every, "scrape_configs": [job], "rule_files": [str(rules)]}))
+        config.write_text(json.dumps(settings))
         options = [f"--config.file={config}", f"--storage.tsdb.path={folder}/data"]
         with running(["prometheus", *options, "--web.listen-address=127.0.0.1:9090"], {}, "Server is ready"):
             yield Prometheus()
