@@ -166,6 +166,13 @@ def test_ended_series_that_never_arrive_are_bounded_and_counted(monkeypatch):
     assert (dropped.attributes[common.DROP_REASON], dropped.value) == ("ended_series_full", 6)
 
 
+def test_a_closed_incidents_zero_is_repeated_until_it_arrives():
+    metrics = Metrics(AGENT)
+    metrics.add_batch(batch(readings=[Reading(common.INCIDENTS_OPEN, OWNER.workload, {}, 0)]))
+    sent = [[point.value for point in metrics.collect(NOW, delivered)[1]] for delivered in (0, 0, 2)]
+    assert sent == [[0], [0], []]
+
+
 def test_each_bucket_keeps_its_longest_exemplar_until_collected():
     spans = [interval(event=block.REQUEST, longest_ns=ns) for ns in (2_100_000, 3_000_000, 2_500_000, 900)]
     other_disk = interval(attributes=READ | {block.DEVICE: "sdb"}, event=block.REQUEST, longest_ns=10**9)

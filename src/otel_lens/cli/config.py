@@ -29,7 +29,7 @@ def _lines(options: dict[str, Any], launching: bool) -> Iterator[str]:
     from otel_lens.export import endpoint_is_set, environment
 
     resolved = resolved_from(options, launching=launching)
-    if found := mistakes(resolved):
+    if found := [*mistakes(resolved), *environment.ignored()]:
         for mistake in found[:-1]:
             log.error("%s", mistake)
         raise found[-1]

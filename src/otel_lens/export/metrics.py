@@ -203,7 +203,11 @@ class Metrics:
                         )
                         series.total = _plus(series.total if sums else None, series.fresh)
                         series.changed_in = self.collections
-                    if series.total is not None and (sums or series.fresh is not None):
+                    # A gauge's final zero is read only once, and an alert lasts until it arrives.
+                    clears = (
+                        series.total == 0 and series.changed_in > delivered and metric.name in _NEVER_CAPPED
+                    )
+                    if series.total is not None and (sums or clears or series.fresh is not None):
                         point.value = series.total
                         totals.append(point)
                     series.fresh = None
