@@ -20,6 +20,7 @@ MAY_IMPORT = {
     "workload": BASE,
     "lang": BASE,
     "invoker": BASE,
+    "launch": BASE | {"workload"},
     "sensor": BASE | {"loader", "workload"},
     "timeline": BASE | {"loader", "workload", "sensor", "context"},
     "verdicts": BASE | {"lang"},

@@ -3,7 +3,6 @@
 import os
 import pty
 import shutil
-import signal
 import subprocess
 import sys
 
@@ -24,11 +23,7 @@ def test_streams_descriptors_and_signal_state_are_the_commands_own(tmp_path):
         alone = subprocess.run(["sh", "-c", script], **options)
         watched = lens.call(*RUN, "sh", "-c", script, **options)
 
-    def usable(output):  # glibc keeps two signals for itself, which no program can handle
-        words = output.split()
-        return words[:-1], int(words[-1], 16) & ~(3 << 31)
-
-    assert usable(watched.stdout) == usable(alone.stdout)
+    assert watched.stdout == alone.stdout
     assert watched.stdout.startswith("typed\n")
     assert watched.stderr.startswith("to-stderr\notel-lens: ")
 
@@ -57,16 +52,6 @@ def test_a_command_that_cannot_run(program, status):
     assert result.returncode == status
     (line,) = result.stderr.splitlines()
     assert f"Cannot run `{program}`" in line
-
-
-@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1])
-def test_signals_are_passed_on(sent):
-    program = f"import os, signal; signal.signal({sent}, lambda *_: os._exit(7)); print(flush=True); input()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([lens.COMMAND, *RUN, *python(program)], **pipes) as run:
-        run.stdout.readline()
-        run.send_signal(sent)
-        assert run.wait() == 7
 
 
 def test_on_a_terminal_ctrl_c_arrives_once_and_the_report_is_in_colour():

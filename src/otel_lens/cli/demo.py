@@ -8,7 +8,7 @@ import click
 
 from otel_lens.cli.common import Command, settings_from, watching_options
 from otel_lens.cli.page import html_option
-from otel_lens.cli.run import watch_command
+from otel_lens.cli.run import exit_now, watch_command
 
 
 @click.command(cls=Command)
@@ -21,4 +21,4 @@ def demo(html: Path | None, **options: Any) -> None:
     """
     settings = settings_from(options, launching=True)
     command = (sys.executable, "-m", "otel_lens.demo", settings["lang"])
-    sys.exit(watch_command(command, settings, sys.stdout, "otel-lens-demo", html))
+    exit_now(watch_command(command, settings, sys.stdout, "otel-lens-demo", html))

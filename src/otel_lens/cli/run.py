@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import click
 
-from otel_lens.cli.common import Command, block_signals, in_background, log, settings_from, watching_options
+from otel_lens.cli.common import Command, in_background, log, settings_from, watching_options
 from otel_lens.cli.completers import files
 from otel_lens.cli.page import Reporter, html_option
 from otel_lens.health import log as stderr_log
@@ -23,11 +23,11 @@ from otel_lens.model.text import decode
 if TYPE_CHECKING:
     from otel_lens.agent import Agent
     from otel_lens.invoker import User
+    from otel_lens.launch import Child
 
 _OWN_FAILURE, _NOT_EXECUTABLE, _NOT_FOUND = 125, 126, 127
-_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
-_FORWARDED = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
-_SI_KERNEL = 0x80
+#: In the place of an exit status: die by SIGINT, which is what makes a shell stop its loop or script.
+_INTERRUPTED = -signal.SIGINT
 
 
 class _Run(Command):
@@ -60,6 +60,11 @@ def run(command: tuple[str, ...], html: Path | None, **options: Any) -> None:
 def exit_now(status: int) -> NoReturn:
     """Exits without Python's clean-up, which would change the status if it could not flush the report."""
     stderr_log.flush()
+    if status == _INTERRUPTED:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        signal.raise_signal(signal.SIGINT)
+        status = 128 + signal.SIGINT  # a container's first process survives that
     os._exit(status)
 
 
@@ -70,18 +75,28 @@ def watch_command(
     name: str | None = None,
     html: Path | None = None,
 ) -> int:
-    """Runs a command under the agent, prints the report to `out`, and returns the status to exit with.
+    """Runs a command under the agent, prints the report to `out`, and returns the status for `exit_now`.
 
     `name` is given for a command of our own, such as the demo. It names the trace and the service, and the
     command then runs as the agent's user even under sudo.
     """
+    from otel_lens.launch import Child
+
     recordings = [settings["output"]] if settings["output"] else []
-    with contextlib.closing(Reporter(settings["lang"], html, recordings)) as reporter:
-        return _watch(command, settings, out, name, reporter)
+    with (
+        contextlib.closing(Child()) as child,
+        contextlib.closing(Reporter(settings["lang"], html, recordings)) as reporter,
+    ):
+        return _watch(command, child, settings, out, name, reporter)
 
 
 def _watch(
-    command: tuple[str, ...], settings: Settings, out: TextIO | None, name: str | None, reporter: Reporter
+    command: tuple[str, ...],
+    child: "Child",
+    settings: Settings,
+    out: TextIO | None,
+    name: str | None,
+    reporter: Reporter,
 ) -> int:
     from otel_lens import invoker
     from otel_lens.agent import Agent
@@ -90,8 +105,6 @@ def _watch(
     from otel_lens.sensor.scope import Targets
     from otel_lens.workload import procfs
 
-    mask = block_signals(_FORWARDED)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, the command's status would be lost
     report = reporter.report
     environment = procfs.environment("self")  # not os.environ, to which Python may add a locale
     if user := None if name else invoker.user():
@@ -102,25 +115,21 @@ def _watch(
     started = time.time_ns()
     try:
         with agent.sensor.scope.launching(), invoker.launching(user):
-            pid = _spawn(command, environment, mask)
-    except (OSError, ValueError) as error:
-        log.error(
-            "Cannot run `%s` (%s). Check its name, mode and PATH.",
-            command[0],
-            getattr(error, "strerror", error),
-        )
+            child.fork(command, environment)
+        child.start()
+    except OSError as error:
+        log.error("Cannot run `%s` (%s). Check its name, mode and PATH.", command[0], error.strerror)
         agent.close()
-        return _NOT_FOUND if getattr(error, "errno", errno.ENOENT) == errno.ENOENT else _NOT_EXECUTABLE
+        return _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
 
-    in_background(lambda: _forward_signals(pid))
-    in_background(lambda: _stop_at_exit(pid, agent))
+    in_background(lambda: _stop_at_exit(child, agent))
     try:
-        agent.trace = RunTrace(name or _base_name(command[0]), _owner(command[0], pid, name), started)
+        agent.trace = RunTrace(name or _base_name(command[0]), _owner(command[0], child.pid, name), started)
         agent.watch()
-        agent.finish(_wait_for_status(pid))
+        agent.finish(child.wait())
     except Exception:
         log.exception("The agent failed; the command goes on unwatched")
-        _wait_for_status(pid)
+        child.wait()
         return _OWN_FAILURE
     with contextlib.suppress(OSError):
         if out:  # it may be closed
@@ -129,7 +138,7 @@ def _watch(
         reporter.save()
     except LensError as error:  # as when a recording fails, exit with the command's status
         log.error("%s", error)
-    return _wait_for_status(pid)
+    return _INTERRUPTED if child.interrupted() else child.wait()
 
 
 def _warn_if_publisher_unreadable(user: "User") -> None:
@@ -146,39 +155,9 @@ def _warn_if_publisher_unreadable(user: "User") -> None:
         )
 
 
-def _spawn(command: tuple[str, ...], environment: dict[str, str], mask: set[int]) -> int:
-    """Starts the command with the given signal mask, and returns its pid."""
-    ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-    try:
-        return os.posix_spawnp(command[0], command, environment, setsigmask=mask, setsigdef=ignored_by_python)
-    except OSError as error:
-        if error.errno != errno.ENOEXEC or not (script := shutil.which(command[0])):
-            raise
-    return _spawn(("/bin/sh", script, *command[1:]), environment, mask)  # it has no #! line
-
-
-def _wait_for_status(pid: int) -> int:
-    """Waits for the command to exit, and returns its status as a shell would give it.
-
-    The command is never reaped, so its pid cannot be reused by a process that we would then signal.
-    """
-    ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-    assert ended
-    return ended.si_status if ended.si_code == os.CLD_EXITED else 128 + ended.si_status
-
-
-def _stop_at_exit(pid: int, agent: "Agent") -> None:
-    _wait_for_status(pid)
+def _stop_at_exit(child: "Child", agent: "Agent") -> None:
+    child.wait()
     agent.stop()
-
-
-def _forward_signals(pid: int) -> None:
-    """Sends on to the command the Unix signals that otel-lens receives. Never returns."""
-    while True:
-        received = signal.sigwaitinfo(_FORWARDED)
-        # The terminal has already sent Ctrl-C to every process in the foreground.
-        if not (received.si_code == _SI_KERNEL and received.si_signo in _FROM_KEYBOARD):
-            os.kill(pid, received.si_signo)
 
 
 def _base_name(path: str) -> str:

@@ -1,0 +1,57 @@
+"""Looks at processes' states and groups, and starts the small processes that help `run`."""
+
+import contextlib
+import ctypes
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from otel_lens.workload import procfs
+
+#: It must not resemble ours, or `pkill otel-lens` would look like a signal to the whole job.
+_HELPER_NAME = b"job-signals"
+#: Where `_stat` has the start and the end of the command line.
+_ARGUMENTS = slice(45, 47)
+
+
+def _stat(process: int | str) -> list[bytes]:
+    """Returns the fields of `/proc/PID/stat` from the state on, or none if the process is gone."""
+    try:
+        return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def is_stopped(pid: int) -> bool:
+    return _stat(pid)[:1] in ([b"T"], [b"t"])
+
+
+def members(group: int) -> set[int]:
+    """Returns the pids in a process group."""
+    found = set()
+    for pid in procfs.pids():
+        with contextlib.suppress(OSError):
+            if os.getpgid(pid) == group:
+                found.add(pid)
+    return found
+
+
+def start_helper(work: Callable[[], object], *channels: socket.socket) -> int:
+    """Forks a process that does `work` with no descriptors but `channels`, and returns its pid."""
+    if pid := os.fork():
+        return pid
+    try:
+        for fd in set(map(int, os.listdir("/proc/self/fd"))) - {channel.fileno() for channel in channels}:
+            os.closerange(fd, fd + 1)
+        _rename()
+        work()
+    finally:
+        os._exit(0)
+
+
+def _rename() -> None:
+    start, end = map(int, _stat("self")[_ARGUMENTS])
+    ctypes.memmove(start, _HELPER_NAME[: end - start - 1].ljust(end - start, b"\0"), end - start)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/comm").write_bytes(_HELPER_NAME)
