@@ -13,6 +13,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PACKAGE = Path(__file__).parent / "src" / "otel_lens"
 PUBLISHER = "context/bootstrap/_otel_lens_publisher/native.so"
+INJECTOR = "context/bootstrap/otel-lens-injector.so"
 ARCH = platform.machine()
 #: The object that serves all signals. Its probe number is 0.
 CORE = "scope"
@@ -56,12 +57,19 @@ def build_probes(names: str = "*", arch: str = ARCH, into: Path = PACKAGE) -> No
             compile_c(source, objects[source], *flags, f"-DLENS_PROBE={number}")
 
 
+def build_library(folder: str, output: Path, arch: str, *flags: str) -> None:
+    """Compiles a folder of C into a library that applications load, with glibc 2.17 or later."""
+    first, *others = sorted(PACKAGE.glob(f"{folder}/*.c"))
+    common = ["-target", f"{arch}-linux-gnu.2.17", "-shared", "-fPIC", "-fvisibility=hidden", "-D_GNU_SOURCE"]
+    compile_c(first, output, "-s", *common, *flags, *map(str, others))
+
+
 def build_publisher(arch: str, into: Path) -> None:
-    first, *others = sorted(PACKAGE.glob("context/native/*.c"))
-    flags = ["-target", f"{arch}-linux-gnu.2.17", "-shared", "-fPIC", "-fvisibility=hidden", "-D_GNU_SOURCE"]
     # TLSDESC is arm64's default. Before 2.40, glibc's x86-64 resolver for it clobbers vector registers.
-    flags += ["-mtls-dialect=gnu2", "-mgeneral-regs-only"] if arch == "x86_64" else []
-    compile_c(first, into / PUBLISHER, "-s", *flags, *map(str, others))
+    flags = ["-mtls-dialect=gnu2", "-mgeneral-regs-only"] if arch == "x86_64" else []
+    build_library("context/native", into / PUBLISHER, arch, *flags)
+    # A thread that is cancelled in `system` unwinds through the injector.
+    build_library("context/injector", into / INJECTOR, arch, "-fasynchronous-unwind-tables")
 
 
 def build(arch: str = ARCH, into: Path = PACKAGE) -> None:

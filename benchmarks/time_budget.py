@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 
-from otel_lens import config
+from otel_lens import config, context
 from otel_lens.loader.libbpf import checked, library
 from otel_lens.sensor.scope import Targets
 from otel_lens.sensor.sensor import Sensor
@@ -46,7 +46,7 @@ SPANS = {
 
 def run(sensor, code, *, watched=True):
     """Returns the CPU time that reading took."""
-    env = sensor.environment(os.environ)
+    env = context.environment(sensor.environment(os.environ))
     with sensor.scope.launching() if watched else contextlib.nullcontext():
         process = subprocess.Popen([sys.executable, "-c", PRELUDE + code], env=env if watched else None)
     spent = 0

@@ -129,6 +129,7 @@ def test_the_probes_and_the_publisher_build_for_arm64(tmp_path):
     (tmp_path / "bpf").mkdir()
     (library := tmp_path / build["PUBLISHER"]).parent.mkdir(parents=True)
     build["build"]("aarch64", tmp_path)
-    assert "aarch64" in subprocess.check_output(["file", "--brief", library], text=True)
+    for built in library, tmp_path / build["INJECTOR"]:
+        assert "aarch64" in subprocess.check_output(["file", "--brief", built], text=True)
     sources = {source.stem for source in build["PACKAGE"].glob("bpf/**/*.bpf.c")}
     assert {built.stem for built in tmp_path.glob("bpf/*.o")} == sources >= {"cuda.bpf"}

@@ -100,6 +100,7 @@ def _watch(
 ) -> int:
     from otel_lens import invoker
     from otel_lens.agent import Agent
+    from otel_lens.context import injection
     from otel_lens.export import endpoint_is_set
     from otel_lens.run_trace import RunTrace
     from otel_lens.sensor.scope import Targets
@@ -115,7 +116,7 @@ def _watch(
     started = time.time_ns()
     try:
         with agent.sensor.scope.launching(), invoker.launching(user):
-            child.fork(command, environment)
+            child.fork(command, injection.environment(command, environment))
         child.start()
     except OSError as error:
         log.error("Cannot run `%s` (%s). Check its name, mode and PATH.", command[0], error.strerror)

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 _PACKAGE = "_otel_lens_publisher"
-#: The publisher cannot import this package, so its providers.py repeats the name.
-_HANDOVER = "_OTEL_LENS_HANDOVER"
+
+HANDOVER = "_OTEL_LENS_HANDOVER"
+"""The variable that names the abstract socket to which each process sends its span log."""
 
 FOLDER = Path(__file__).absolute().parent / "bootstrap"
 """Turns the publisher on when it is on PYTHONPATH. It needs nothing outside itself, and can be copied."""
@@ -32,7 +33,7 @@ def publish() -> None:
 
 
 def environment(env: Mapping[str, str], handover: str | None = None) -> dict[str, str]:
-    """Returns a copy of `env` that turns the publisher on in Python programs.
+    """Returns a copy of `env` that turns the publisher on in Python programs, through PYTHONPATH.
 
     `handover` names the abstract socket to which each process sends its span log (`Handover.name`).
     """
@@ -43,5 +44,5 @@ def environment(env: Mapping[str, str], handover: str | None = None) -> dict[str
         "PYTHONPATH": os.pathsep.join([folder, *(entry for entry in entries if entry != folder)]),
     }
     if handover is not None:
-        result[_HANDOVER] = handover
+        result[HANDOVER] = handover
     return result

@@ -12,6 +12,7 @@ from lab import compile, cuda, disks, holdings, lens, publishers
 from lab.watching import Watcher
 
 from otel_lens import context
+from otel_lens.context import injection
 from otel_lens.model import LensError
 from otel_lens.semconv.timeline import PARTIAL, SPAN_TIME, TIME
 from otel_lens.sensor.scope import Targets
@@ -32,6 +33,11 @@ def disk():
         yield disk
 
 
+def publishing(watch, variables):
+    """The environment for a Python program that is launched as `run` would launch it."""
+    return injection.environment([sys.executable], watch.sensor.environment(variables))
+
+
 def budget_of(seen, told):
     """The span's one budget, which must lie exactly over it and add up to it."""
     (span,) = (span for span in seen.spans("time budget") if span.parent.span_id.hex() == told["id"])
@@ -45,7 +51,7 @@ def budget_of(seen, told):
 
 
 def budgets(watch, *scenarios, name=None, **variables):
-    seen = watch([*APP, *scenarios], env=watch.sensor.environment(os.environ | variables))
+    seen = watch([*APP, *scenarios], env=publishing(watch, os.environ | variables))
     told = [json.loads(line) for line in seen.output.splitlines()]
     found = [budget_of(seen, one) for one in told if one["name"] == (name or scenarios[0])]
     assert found and not any(budget.partial for budget in found)
@@ -123,14 +129,14 @@ def test_nothing_is_charged_after_the_end(watch, scenario):
 
 
 def test_a_wait_that_is_still_going_on_is_not_taken_for_computing(watch):
-    with watch.start([*APP, "abandoned"], env=watch.sensor.environment(os.environ), stdin=subprocess.PIPE):
+    with watch.start([*APP, "abandoned"], env=publishing(watch, os.environ), stdin=subprocess.PIPE):
         (span,) = watch.until(lambda seen: seen.spans("time budget")).spans("time budget")
     assert span.attributes[TIME["network"]] > 4 * span.attributes[TIME["cpu"]]
 
 
 def test_waits_that_straddle_ticks_are_whole(watch):
     def measure():
-        env = watch.sensor.environment(os.environ)
+        env = publishing(watch, os.environ)
         with watch.start([*APP, "nested"], env=env, stdout=subprocess.PIPE) as process:
             seen = watch.until(lambda _: process.poll() is not None).add(watch.read())
             return budget_of(seen, json.loads(process.stdout.readlines()[-1]))
@@ -155,7 +161,7 @@ def test_cuda_calls_are_neither_computing_nor_counted_twice(tmp_path, scenario):
 
 
 def test_short_and_unsampled_spans_get_none(watch):
-    seen = watch([*APP, "brief", "unsampled"], env=watch.sensor.environment(os.environ))
+    seen = watch([*APP, "brief", "unsampled"], env=publishing(watch, os.environ))
     told = [json.loads(line) for line in seen.output.splitlines()]
     long = {one["id"] for one in told if one["end"] - one["start"] > 10**7}
     assert len(told) == 200
@@ -173,7 +179,7 @@ def test_a_forked_worker_that_exits_at_once_gets_its_budget_and_its_log_is_close
 
 def test_work_done_elsewhere_is_summarised(watch, disk):
     def measure():
-        env = watch.sensor.environment(os.environ | {"DISK": disk.path})
+        env = publishing(watch, os.environ | {"DISK": disk.path})
         seen = watch([*APP, "engine", "compute"], env=env)
         names = {one["id"]: one["name"] for one in map(json.loads, seen.output.splitlines())}
         return {names[span.parent.span_id.hex()]: span.attributes for span in seen.spans("shared work")}
@@ -232,13 +238,13 @@ def test_the_agent_finds_a_new_process_and_hooks_nothing_before(scenario):
 )
 def test_settings_turn_it_off(setting):
     with contextlib.closing(Watcher({"probes": PROBES, **setting})) as watch:
-        assert not watch([*APP, "sleep"], env=watch.sensor.environment(os.environ)).spans("time budget")
+        assert not watch([*APP, "sleep"], env=publishing(watch, os.environ)).spans("time budget")
 
 
 def test_a_budget_that_is_not_sent_gets_no_verdict():
     """Without `block`: if Python's files are not cached, their reads compete for the one span."""
     with contextlib.closing(Watcher({"probes": ["tcp"], "spans.per_second": 0.1})) as watch:
-        seen = watch([*APP, "sleep", "sleep", "sleep"], env=watch.sensor.environment(os.environ))
+        seen = watch([*APP, "sleep", "sleep", "sleep"], env=publishing(watch, os.environ))
     assert len(seen.spans("time budget")) == 1
     assert [(drop.probe, drop.count) for drop in seen.drops if drop.reason == "span_budget"] == [
         ("time_budget", 2)
@@ -283,7 +289,7 @@ def test_spans_that_run_could_not_see_from_their_start_are_partial(obstacle, tmp
     with contextlib.closing(Watcher({"probes": PROBES})) as watch:
         if obstacle == "no uprobe":
             monkeypatch.setattr(watch.sensor.shared.kernel, "attach_uprobes", refuse)
-        env = watch.sensor.environment(os.environ)
+        env = context.environment(watch.sensor.environment(os.environ))
         if obstacle == "copy":
             env["PYTHONPATH"] = str(shutil.copytree(context.FOLDER, tmp_path / "copy"))
         last, first = undisturbed(
@@ -296,7 +302,7 @@ def test_spans_that_run_could_not_see_from_their_start_are_partial(obstacle, tmp
 @pytest.mark.parametrize("offset", ["-5", "1000"])
 def test_a_time_namespace_is_allowed_for(watch, offset):
     command = ["unshare", "--time", "--fork", "--boottime", offset, *APP]
-    (budget,) = looked_at(watch, command, watch.sensor.environment(os.environ))
+    (budget,) = looked_at(watch, command, publishing(watch, os.environ))
     assert not budget.partial and budget.parts["sleep"] > 0.1
 
 
@@ -307,7 +313,7 @@ def test_a_worker_whose_spans_are_all_short_is_known_to_make_spans():
 
 
 def test_absurd_times_add_no_more_to_the_counter_than_was_observed(watch):
-    env, began = watch.sensor.environment(os.environ), time.monotonic()
+    env, began = publishing(watch, os.environ), time.monotonic()
     seen = watch([*APP, "sleep", "absurd"], env=env)
     assert len(seen.spans("time budget")) == 2
     counted = sum(reading.value for reading in seen.readings if reading.metric == SPAN_TIME)

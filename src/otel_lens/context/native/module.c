@@ -1,5 +1,6 @@
 /* The functions that the publisher's Python half calls. native.pyi describes them. */
 #include <pthread.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 
 #include "publisher.h"
@@ -76,9 +77,11 @@ static PyObject *py_stop(PyObject *module, PyObject *unused)
 
 static PyObject *py_describe(PyObject *module, PyObject *args)
 {
-	const char *payload, *service_name, *handover;
+	const char *payload, *service_name;
+	/* The injector keeps this variable out of `os.environ`, and answers for it here. */
+	const char *handover = getenv("_OTEL_LENS_HANDOVER") ?: "";
 	ssize_t size;
-	if (!parse(args, "y#yy", &payload, &size, &service_name, &handover))
+	if (!parse(args, "y#y", &payload, &size, &service_name))
 		return NULL;
 	return require(!active() || process_describe(payload, size, service_name, handover), "allocate memory");
 }

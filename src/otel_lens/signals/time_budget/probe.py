@@ -52,7 +52,7 @@ class TimeBudgetProbe(BpfProbe):
 
     def environment(self, variables: dict[str, str]) -> dict[str, str]:
         self._attach()
-        return context.environment(variables, self._logs.handover_name()) if self._attached else variables
+        return variables | {context.HANDOVER: self._logs.handover_name()} if self._attached else variables
 
     def _attach(self, _pid: int = 0) -> None:
         if self._attached or not self._enabled:

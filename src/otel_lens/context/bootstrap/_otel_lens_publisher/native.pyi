@@ -18,8 +18,8 @@ def start(
 def stop() -> None:
     """Clear every thread's span, and publish nothing more."""
 
-def describe(payload: bytes, service_name: bytes, handover: bytes, /) -> None:
-    """Publish or update the process context. `handover` names the socket to send the span log to."""
+def describe(payload: bytes, service_name: bytes, /) -> None:
+    """Publish or update the process context."""
 
 def refresh() -> None:
     """Publish this process if it is newly forked, and this thread's span."""

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import functools
 import gc
-import os
 import sys
 from typing import Any
 
 from . import attempt
 from .payload import encode, text
-
-HANDOVER = "_OTEL_LENS_HANDOVER"
 
 
 class _Providers:
@@ -48,7 +45,7 @@ class _Providers:
         if payload != self._payload:
             self._payload = payload
             name = text(attributes.get("service.name", "")).partition(b"\0")[0]
-            native.describe(payload, name, os.fsencode(os.environ.get(HANDOVER, "")))
+            native.describe(payload, name)
 
     def notice_after(self, owner: Any, name: str) -> None:
         """Wrap a function whose first argument is a provider, so that `notice` follows each call."""

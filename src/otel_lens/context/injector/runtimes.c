@@ -1,0 +1,92 @@
+/* Tells a runtime of its publisher, by answering its `getenv`. The environment itself is never changed, so
+ * the application and its children see their own value, or none. */
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "injector.h"
+
+/* CPython has it from 3.9, as the publisher needs. */
+extern void Py_GenericAlias(void) __attribute__((weak, visibility("default")));
+
+static char *(*next_getenv)(const char *);
+static bool python_skips_site;
+
+/* Returns whether Python's options include -S. It would then leave our folder on `sys.path`, unused. */
+static bool has_no_site_option(char **arguments)
+{
+	for (char **word = arguments + !!*arguments; *word && **word == '-'; word++) {
+		const char *letter = *word + 1 + strcspn(*word + 1, "-cmSWX");
+		if (*letter != 'W' && *letter != 'X' && *letter)
+			return *letter == 'S';
+		if (*letter && !letter[1] && word[1])
+			word++;
+	}
+	return false;
+}
+
+void prepare_runtimes(char **arguments)
+{
+	next_getenv = dlsym(RTLD_NEXT, "getenv");
+	python_skips_site = has_no_site_option(arguments);
+}
+
+/* Returns whether code is CPython's own, in its executable or in the library that a program embeds. */
+static bool is_python(const void *code)
+{
+	Dl_info caller, python;
+	if (python_skips_site || !dladdr(code, &caller))
+		return false;
+	if (strstr(caller.dli_fname, "/libpython3"))
+		return true;
+	return Py_GenericAlias && dladdr(Py_GenericAlias, &python) && python.dli_fbase == caller.dli_fbase;
+}
+
+/* Returns whether an argument names a file such as `python3`, `pytest` or `app.py`. */
+static bool names_python(const char *argument)
+{
+#define BREAKS " \t\n;&|()\"'/"
+	for (const char *found = argument; (found = strstr(found, "py")); found++)
+		if ((found == argument || strchr(BREAKS ".", found[-1])) && found[strcspn(found, BREAKS)] != '/')
+			return true;
+	return false;
+}
+
+const struct runtime runtimes[RUNTIMES] = {
+	{"PYTHONPATH", ":", folder, is_python, names_python},
+};
+
+bool is_launched_by(const struct runtime *runtime, char *const arguments[])
+{
+	bool named = false;
+	for (char *const *word = arguments && *arguments ? arguments + 1 : NULL; word && *word; word++) {
+		if (strstr(*word, runtime->variable))
+			return false;
+		named = named || runtime->is_named_in(*word);
+	}
+	return named;
+}
+
+/* Returns the runtime's value followed by the application's. Like any result of `getenv`, it is never
+ * freed. A runtime asks only as it starts. */
+static char *with_publisher(const struct runtime *runtime, char *own)
+{
+	if (!own || !*own)
+		return (char *)runtime->value;
+	char *both = malloc(strlen(runtime->value) + strlen(runtime->separator) + strlen(own) + 1);
+	if (both)
+		stpcpy(stpcpy(stpcpy(both, runtime->value), runtime->separator), own);
+	return both ? both : own;
+}
+
+EXPORT char *getenv(const char *name)
+{
+	char *value = next_getenv ? next_getenv(name) : (char *)lookup(environ, name);
+	if (!active)
+		return value;
+	for (int i = 0; i < RUNTIMES; i++)
+		if (!strcmp(name, runtimes[i].variable) && runtimes[i].owns(__builtin_return_address(0)))
+			return with_publisher(&runtimes[i], value);
+	return value || strcmp(name, HANDOVER) ? value : handover;
+}
