@@ -25,7 +25,7 @@ def pause(*words):
 def read(process):
     pid = int(process.stdout.readline())
     found = process_context.read(pid, mappings.read(pid))
-    found.require_thread_context()
+    assert found.has_thread_context()
     print(file=process.stdin, flush=True)
     return found.resource
 

@@ -52,7 +52,7 @@ def context(data):
     try:
         found = process_context.ProcessContext(*process_context.decode(data), 1, 0)
         assert all(key.encode() in data for key in found.resource)
-        found.require_thread_context()
+        found.has_thread_context()
     except ReadError as error:
         assert str(error).isprintable()
 

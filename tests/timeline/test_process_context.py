@@ -37,13 +37,13 @@ def test_a_context_is_seen_once_published_and_again_when_changed(publisher):
     first = read(publisher)
     assert first.resource == {"service.name": "会計", "service.version": "1.2"}
     assert before <= first.published_ns <= time.clock_gettime_ns(time.CLOCK_BOOTTIME)
-    assert reason(first.require_thread_context) == "no_thread_context"
+    assert not first.has_thread_context()
     assert process_context.is_current(publisher.pid, first)
 
     publisher.publish(schema="tls_v1")
     assert not process_context.is_current(publisher.pid, first)
     assert read(publisher).schema_version == "tls_v1"
-    read(publisher).require_thread_context()
+    assert read(publisher).has_thread_context()
 
 
 @pytest.mark.system
@@ -65,12 +65,12 @@ def test_a_bad_context_has_a_reason_and_can_be_mended(publisher, fault, expected
 
 
 @pytest.mark.system
-def test_an_unknown_schema_is_named_safely(publisher):
-    publisher.publish(schema="go_labels\x1b[2J" + "x" * 5000)
+def test_a_later_schema_is_named_safely(publisher):
+    publisher.publish(schema="tls_v2\x1b[2J" + "x" * 5000)
     with pytest.raises(ReadError) as failure:
-        read(publisher).require_thread_context()
+        read(publisher).has_thread_context()
     assert failure.value.reason == "context_version"
-    assert "go_labels\\x1b" in failure.value.cause
+    assert "tls_v2\\x1b" in failure.value.cause
     assert len(failure.value.cause) < 200
 
 

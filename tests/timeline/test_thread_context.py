@@ -188,6 +188,6 @@ def test_any_memory_gives_a_bounded_location_or_a_reason(build, monkeypatch):
 def test_an_application_traced_by_ddtrace(netns):
     with publishers.start_ddtrace("checkout") as application:
         context = process_context.read(application.pid, mappings.read(application.pid))
-        context.require_thread_context()
+        assert context.has_thread_context()
         assert context.resource["service.name"] == "checkout"
         assert assert_follows_each_thread(application).model == "tlsdesc"

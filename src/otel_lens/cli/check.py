@@ -156,4 +156,4 @@ def _process(pid: int) -> CheckResult:
         how, lacking = correlation.explain(pid)
     except LensError as error:
         return CheckResult(name, "failed", f"Not correlated. {error.cause}", error.remedy)
-    return CheckResult(name, "limited" if lacking else "ok", f"Correlated: {how}", lacking)
+    return CheckResult(name, "limited" if lacking else "ok", how, lacking)

@@ -1,45 +1,57 @@
 """Explains, for `check --pid`, whether the agent would find a process's own spans."""
 
 from otel_lens.model import LensError
-from otel_lens.timeline import process_context, thread_context
+from otel_lens.timeline import process_context, python_remedy, thread_context
 from otel_lens.workload import mappings, procfs, traceparent
-from otel_lens.workload.failure import process_gone
+from otel_lens.workload.failure import not_permitted, process_gone
 
-_FOR_PYTHON = (
-    "Give it an OpenTelemetry SDK TracerProvider, and start it with `otel-lens run --` or "
-    "`opentelemetry-instrument`, or call `otel_lens.context.publish()`"
-)
 _FOR_OTHERS = (
     "Use a tracing library that publishes the OpenTelemetry thread context, or start it with TRACEPARENT set"
 )
 
 
 def explain(pid: int) -> tuple[str, str | None]:
-    """Returns how the agent would find the process's spans, and a remedy if that could be better.
+    """Returns a sentence on whether the agent would find the process's spans, and any remedy.
 
-    Raises LensError if it would find none.
+    Raises LensError if it would find none, unless the process publishes all that its library can.
     """
     pid = procfs.process_of(pid)
     mapped = mappings.read(pid)
-    if published := process_context.read(pid, mapped):
-        published.require_thread_context()
-        service = published.resource.get("service.name", "no name")
+    published = process_context.read(pid, mapped)
+    service = published and published.resource.get("service.name", "no name")
+    if published and published.has_thread_context():
         library = thread_context.locate(pid, mapped).library
-        return f"it publishes each thread's span as `{service}`, through {library}", None
+        return f"Correlated: it publishes each thread's span as `{service}`, through {library}", None
 
-    remedy = _FOR_PYTHON if any("python" in mapping.name for mapping in mapped) else _FOR_OTHERS
     try:
-        text = procfs.environment(pid).get("TRACEPARENT")
-        parent = traceparent.parse(text)
+        variables = procfs.environment(pid)
+        # Our publisher gives way to a library that has published, so it is no remedy then.
+        remedy = (None if published else python_remedy.remedy(pid, mapped, variables)) or _FOR_OTHERS
+    except PermissionError:
+        raise not_permitted(pid) from None
     except OSError:
         raise process_gone(pid) from None
+    offers = "publishes no context"
+    if published:
+        offers = f"publishes its resource as `{service}`, but "
+        if published.schema_version:
+            offers += f"its spans as '{published.printable_schema}', which otel-lens does not read"
+            remedy = "To give its events a parent, start it with TRACEPARENT set"
+        else:
+            offers += "not its threads' spans"
+
+    text = variables.get("TRACEPARENT")
+    try:
+        parent = traceparent.parse(text)
     except ValueError:
         raise LensError(
-            "It publishes no context, and its TRACEPARENT is malformed",
+            f"It {offers}, and its TRACEPARENT is malformed",
             "Write that as 00-<32 hex digits>-<16 hex digits>-01, in lower case",
         ) from None
     if parent:
-        return "it publishes no context, so all its events go under the span in its TRACEPARENT", remedy
+        return f"Correlated: it {offers}, so all its events go under the span in its TRACEPARENT", remedy
     if text:
-        raise LensError("It publishes no context, and its TRACEPARENT is not sampled", "End that with -01")
+        raise LensError(f"It {offers}, and its TRACEPARENT is not sampled", "End that with -01")
+    if published:
+        return f"Not correlated. It {offers}", remedy
     raise LensError("It publishes no context and has no TRACEPARENT", remedy)

@@ -22,6 +22,7 @@ _VERSION = 2
 _ATTEMPTS = 5
 _SCHEMA_KEY = "threadlocal.schema_version"
 _SCHEMAS = ("tlsdesc_v1_dev", "tls_v1")
+_THREAD_LOCAL_SCHEMAS = ("tlsdesc_v", "tls_v")
 _SCALARS = ("string_value", "bool_value", "int_value", "double_value")
 _REPORT = "If this lasts, report it to the makers of the application's tracing library"
 
@@ -37,21 +38,25 @@ class ProcessContext:
     published_ns: int  # CLOCK_BOOTTIME, as the process saw it
     address: int  # of the header
 
-    def require_thread_context(self) -> None:
-        """Raises unless the process announces thread contexts in a form that the probes can read."""
-        if self.schema_version is None:
-            raise ReadError(
-                "no_thread_context",
-                "The process publishes its resource, but not its threads' spans",
-                "Turn on thread-context publishing in its tracing library, or upgrade the library",
-            )
-        if self.schema_version not in _SCHEMAS:
+    def has_thread_context(self) -> bool:
+        """Returns whether the process announces thread contexts that the probes can read.
+
+        OTEP 4947 lets it announce none, or a runtime's own scheme, such as Go's labels. Raises ReadError
+        only for another version of the thread-local scheme.
+        """
+        schema = self.schema_version or ""
+        if schema not in _SCHEMAS and schema.startswith(_THREAD_LOCAL_SCHEMAS):
             raise ReadError(
                 "context_version",
-                f"The process publishes its spans as '{printable(self.schema_version[:40])}', "
+                f"The process publishes its spans as '{self.printable_schema}', "
                 f"and otel-lens reads {' and '.join(_SCHEMAS)}",
                 "Upgrade otel-lens",
             )
+        return schema in _SCHEMAS
+
+    @property
+    def printable_schema(self) -> str:
+        return printable((self.schema_version or "")[:40])
 
 
 def read(pid: int, mappings: Iterable[Mapping]) -> ProcessContext | None:

@@ -15,7 +15,6 @@ ReadErrorReason = Literal[
     "context_version",
     "context_unmapped",
     "context_malformed",
-    "no_thread_context",
     "no_tls_symbol",
     "tls_unresolved",
     "tls_unsupported",

@@ -11,7 +11,9 @@ import pytest
 from lab import compile, disks, lens, publishers
 from lab.watching import Watcher, python
 
+from otel_lens.cli.check import _process as check_process
 from otel_lens.sensor.scope import Targets
+from otel_lens.signals.context import probe
 
 PROBES = "tcp"
 SETTINGS = {"spans.level": "traced"}
@@ -120,6 +122,33 @@ def test_a_bad_process_context_gives_no_parent_and_a_counted_reason(request, wat
     watch.until(lambda seen: dropped(seen, f"context_{reason}"))
     publisher.connect(1)
     assert parents(watch.read()) == [None]
+
+
+def test_a_context_with_no_threads_or_a_runtimes_own_names_the_service_and_is_no_loss(
+    request, watch, launch, port, monkeypatch
+):
+    monkeypatch.setattr(probe, "_RETRIES_S", (0.01,) * 4)
+    schemas = {"plain": None, "go": "go_pprof_labels_v1", "node": "nodejs_v1_dev", "later": "tls_v2"}
+    started = {name: launch(request, publishers.start("tlsdesc_linked")) for name in schemas}
+    for name, publisher in started.items():
+        publisher.publish(name, schema=schemas[name])
+        publisher.span()
+
+    def all_named(seen):
+        return [publisher.connect(port) for publisher in started.values()] and set(schemas) <= {
+            tally.owner.workload.name for tally in seen.tallies
+        }
+
+    seen = watch.until(all_named)
+    assert [(drop.reason, drop.count) for drop in seen.drops] == [("context_version", 1)]
+    assert parents(seen) == []
+    for name in "plain", "go", "node":
+        finding = check_process(started[name].process.pid)
+        assert finding.status == "limited" and f"its resource as `{name}`" in finding.detail
+        assert "TRACEPARENT" in finding.remedy and "pgrade" not in finding.remedy
+
+    started["plain"].publish("plain")  # it may announce its threads in an update
+    found(watch, started["plain"])
 
 
 def test_a_process_that_published_before_the_agent_started_is_found(port):

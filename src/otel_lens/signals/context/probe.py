@@ -12,7 +12,7 @@ from otel_lens.workload import elf, mappings
 from otel_lens.workload.failure import ReadError
 
 #: Failures that are retried, since a process that is still starting to publish can cause them.
-_TRANSIENT = ("context_torn", "tls_unresolved", "no_thread_context", "no_tls_symbol")
+_TRANSIENT = ("context_torn", "tls_unresolved", "no_tls_symbol")
 _RETRIES_S = (0.05, 0.1, 0.25, *[0.5] * 9, *[5.0] * 12)
 
 
@@ -40,7 +40,7 @@ class ContextProbe(BpfProbe):
                 kernel.attach_uprobes(self.object, library, {"thread_ready": offsets})
             )
             self.shared.announcing.set()
-        return context.environment(variables)
+        return variables
 
     def prepare(self) -> None:
         while self._names:
@@ -79,7 +79,10 @@ class ContextProbe(BpfProbe):
             return self.shared.losses.add(self.name, "publishers_full")
         self._known[pid] = published
         self._names.append((pid, str(published.resource.get("service.name", ""))))
-        published.require_thread_context()
+        if not published.has_thread_context():
+            # A library that is starting announces its threads in an update, which should not wait for a tick.
+            self.shared.discovery.later(_RETRIES_S[0], self._look_for_updates, 0)
+            return publishers.discard(pid)
 
         publisher = publishers.Value()
         for copy, location in zip(publisher.copies, thread_context.locate_all(pid, mapped), strict=False):
