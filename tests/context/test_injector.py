@@ -131,13 +131,14 @@ def test_the_programs_own_preloads_stay_as_they_are(own, tmp_path):
     assert_unchanged("sh", "-c", "tr '\\0' '\\n' </proc/$$/environ | grep .", env=PLAIN | own)
 
 
-@pytest.mark.parametrize("build", ["asan", "static_asan", "musl"])
+@pytest.mark.parametrize("build", ["asan", "musl", pytest.param("static_asan", marks=pytest.mark.extended)])
 def test_a_program_that_could_not_load_it_is_left_alone(build):
     assert_unchanged(starter(build))
 
 
-def test_a_32_bit_program_is_left_alone():
-    if platform.machine() == "x86_64":
+if platform.machine() == "x86_64":
+
+    def test_a_32_bit_program_is_left_alone():
         assert "GNU C Library" in assert_unchanged("/usr/lib32/libc.so.6")
 
 
