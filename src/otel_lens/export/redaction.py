@@ -1,6 +1,5 @@
 """Makes text from a backend, a proxy or a library fit to be logged. It may repeat what it was sent."""
 
-import base64
 import contextlib
 import os
 import re
@@ -17,6 +16,8 @@ _QUOTED_CHARACTERS = 200
 
 def _secrets(endpoint: Endpoint) -> Iterator[str]:
     """Yields the headers' values, what `str` leaves out of the URL, and the credentials of any proxy."""
+    import base64  # An agent that only records never needs it.
+
     for value in endpoint.headers.values():
         yield from (value.decode(errors="replace"), value.decode("latin-1"))
         if value.lower().startswith(b"basic "):
