@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import itertools
 import json
 import lzma
@@ -18,6 +19,7 @@ from lab import backends, lens
 from otel_lens.export.recording import read
 from otel_lens.model import Reading, Totals
 from otel_lens.model.records import Point
+from otel_lens.report import Report
 from otel_lens.semconv import agent
 
 
@@ -113,7 +115,11 @@ def test_a_file_is_still_being_written_until_its_disk_fills(start, path, monkeyp
     exporter.export(batch(tallies=[tally()]), [])
     assert backends.eventually(lambda: path.read_bytes().count(b"\n") == 2)
     assert gaps(path) == ["growing"]
-    assert lens.call("report", path).stdout.startswith(f"otel-lens: no problems so far.\n  {path} is still")
+    report, text = Report(), io.StringIO()
+    for one in read(path, on_gap=report.gaps.append):
+        report.add(one)
+    report.print(text)
+    assert text.getvalue().startswith(f"otel-lens: no problems so far.\n  {path} is still")
 
     def full(fd, data):
         raise OSError(28, "No space left on device")

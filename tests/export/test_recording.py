@@ -216,6 +216,8 @@ def test_other_instrumentation_is_passed_over(clean, path):
         (lambda text: text.replace(b'"name":"otel-lens"', b'"name":"flask"'), "is not from otel-lens"),
         (lambda text: b'{"resourceLogs":[]}', "is not from otel-lens"),
         (lambda text: text.replace(b"\n", b"\noops\n", 1), "Line 2 .* is not OTLP JSON"),
+        (lambda text: text + b"oops", "is not OTLP JSON"),
+        (lambda text: text[:-2] + b",}", "is not OTLP JSON"),
         (lambda text: text + b" " * (reader.LINE_BYTES + 1), "longer than 32 MiB"),
         (lambda text: text.replace(b'"intValue":"1"', b'"intValue":"2"', 1), "Upgrade"),
     ],

@@ -178,7 +178,8 @@ class RecordingDecoder:
         unhex = bytes.fromhex
         for span in spans:
             attributes = _attributes(span.attributes)
-            line.time_ns = max(line.time_ns, span.end_time_unix_nano)
+            if span.end_time_unix_nano > line.time_ns:
+                line.time_ns = span.end_time_unix_nano
             if span.name == JOB_SPAN or (EXIT_CODE in attributes and span.name.startswith(_RUN)):
                 line.has_closing_span = True
             if not (line.is_new and self._memory.is_new(span.end_time_unix_nano, span.span_id)):
@@ -216,7 +217,8 @@ class RecordingDecoder:
             if (value := _value(metric, encoded)) is None:
                 continue
             start_ns, time_ns = encoded.start_time_unix_nano, encoded.time_unix_nano
-            line.time_ns = max(line.time_ns, time_ns)
+            if time_ns > line.time_ns:
+                line.time_ns = time_ns
             point = Point(metric, workload, _attributes(encoded.attributes), start_ns, time_ns, value)
             series = workload.instance_id, metric.name, start_ns, frozenset(point.attributes.items())
             if running:
@@ -234,16 +236,16 @@ class RecordingDecoder:
         known = self._memory.total(series)
         periods = known.other_periods if known else ()
         if known and known.source != source:
+            known.source = source
             apart = time_ns <= known.since_ns or (is_baseline and time_ns > known.time_ns)
             if apart:  # It does not go on from what was counted last.
                 periods, known = (*periods, (known.since_ns, known.time_ns)), None
         if not known:
             self._memory.keep(series, RunningTotal(source, time_ns * is_baseline, time_ns, total, periods))
         elif increase := _increase(total, known.value):
-            self._memory.keep(series, RunningTotal(source, known.since_ns, time_ns, total, periods))
             point.start_ns, point.value = known.time_ns, increase
+            known.time_ns, known.value = time_ns, total
         else:
-            latest_ns = max(time_ns, known.time_ns)
-            self._memory.keep(series, RunningTotal(source, known.since_ns, latest_ns, known.value, periods))
+            known.time_ns = max(time_ns, known.time_ns)
             return False
         return not is_baseline and not (periods and any(since < time_ns <= until for since, until in periods))

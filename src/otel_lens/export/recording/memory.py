@@ -3,7 +3,7 @@
 import pickle
 import sqlite3
 from collections.abc import Hashable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from otel_lens.model import Totals
 from otel_lens.model.bounded import BoundedDict
@@ -20,7 +20,8 @@ _SCHEMA = """
 """
 
 
-class RunningTotal(NamedTuple):
+@dataclass(slots=True)
+class RunningTotal:
     """A series' value at its latest point, and the periods of it that have been counted."""
 
     #: The number of the file or part that gave it.
@@ -49,10 +50,13 @@ class Memory:
         return self._cursor.execute(insert, (time_ns, hash(item))).rowcount == 1
 
     def total(self, series: Hashable) -> RunningTotal | None:
+        """Returns a series' total, which may be changed in place until the next call."""
         if (known := self._totals.get(series)) or len(self._totals) < SERIES:
             return known
         row = self._cursor.execute("SELECT total FROM totals WHERE hash = ?", (hash(series),)).fetchone()
-        return pickle.loads(row[0]) if row else None
+        if row:
+            known = self._totals[series] = pickle.loads(row[0])
+        return known
 
     def keep(self, series: Hashable, total: RunningTotal) -> None:
         self._totals[series] = total

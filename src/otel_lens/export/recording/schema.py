@@ -125,7 +125,7 @@ def request(line: str) -> OtlpRequest:
     try:
         found = _request(line)
     except DecodeError as error:
-        if isinstance(error, ValidationError) or _begins_with_a_request(line):
+        if isinstance(error, ValidationError) or not _is_unfinished(line):
             raise ValueError(error) from None
         raise EOFError from None
     if found == OtlpRequest() and line != "{}":
@@ -133,17 +133,8 @@ def request(line: str) -> OtlpRequest:
     return found
 
 
-def _begins_with_a_request(line: str) -> bool:
-    """Returns whether the line holds a whole request, whatever follows it."""
-    try:
-        _request(line[: _end_of_first_object(line)])
-    except DecodeError:
-        return False
-    return True
-
-
-def _end_of_first_object(line: str) -> int:
-    """Returns the index just past the brace that closes the line's first object, or 0 if none does."""
+def _is_unfinished(line: str) -> bool:
+    """Returns whether the line opens an object and never closes it. A crash may leave zeros in its place."""
     depth, in_string = 0, False
     for match in re.finditer(r'\\.|["{}]', line):
         if match[0] == '"':
@@ -151,5 +142,5 @@ def _end_of_first_object(line: str) -> int:
         elif not in_string and match[0] in ("{", "}"):
             depth += 1 if match[0] == "{" else -1
             if depth == 0:
-                return match.end()
-    return 0
+                return False
+    return line.startswith(("{", "\0"))
