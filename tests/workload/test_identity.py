@@ -6,6 +6,7 @@ import uuid
 import pytest
 
 from otel_lens.workload import identify
+from otel_lens.workload.makers import CgroupPath, maker
 
 ID = "ab12" * 16
 UID = "7f12330c-4021-4aab-b197-0919d241eeac"
@@ -99,3 +100,41 @@ def test_the_id_is_the_same_in_another_run():
 def test_names_are_never_empty_or_long():
     assert identify({}, "", "").name == "unknown_service"
     assert identify({}, "sh", "x" * 10_000).name == "x" * 255
+
+
+@pytest.mark.parametrize(
+    ("path", "uid", "expected"),
+    [
+        (CgroupPath("/session-1.scope", (0,)), 0, "db"),
+        (CgroupPath("/session-1.scope", (0,)), 7, "uid-7:db"),
+        (CgroupPath("/machine/qemu-5-d.libvirt-qemu", (0, 0)), 7, "db"),
+        (CgroupPath("/machine/qemu-5-d.libvirt-qemu", (0, 7)), 7, "uid-7:db"),
+    ],
+)
+def test_a_vms_name_from_its_command_line_bears_its_users_uid_unless_root_vouches(path, uid, expected):
+    workload = identify({"": path}, "qemu", None, "db", uid)
+    assert (workload.name, workload.resource["lens.vm.name"]) == ("db", expected)
+
+
+def test_a_group_whose_maker_is_not_known_names_nothing():
+    workload = identify({"": CgroupPath(DOCKER, (None, None))}, "sh", None)
+    assert workload.name == "sh" and "container.id" not in workload.resource
+
+
+def test_a_job_in_v1_cannot_be_left_for_a_users_own_group_in_v2():
+    cgroups = {"": CgroupPath(DOCKER, (0, 7)), "memory": JOB}
+    assert identify(cgroups, "sh", None).resource["lens.slurm.job.id"] == "12"
+
+
+@pytest.mark.parametrize(
+    ("uid", "parent_uid", "parent_mode", "in_v2", "in_v1"),
+    [
+        (7, 0, 0o755, 0, 0),
+        (7, 0, 0o775, 7, 7),
+        (7, 0, 0o1757, 7, 7),
+        (7, 8, 0o555, 7, 7),
+        (0, 8, 0o755, 0, 8),
+    ],
+)
+def test_who_named_a_group(uid, parent_uid, parent_mode, in_v2, in_v1):
+    assert [maker(uid, parent_uid, parent_mode, v1=v1) for v1 in (False, True)] == [in_v2, in_v1]

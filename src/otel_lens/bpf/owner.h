@@ -80,8 +80,14 @@ LENS_FUNC int lens_note_cgroup(u64 address, u64 parent)
 			/* The uid is the first field of kernfs_iattrs, which is in no header. A directory without
 			 * that struct is root's, and the failed read then gives 0. */
 			bpf_probe_read_kernel(&noted->uid, sizeof(u32), KREAD(node, iattr));
-			noted->parent = parent ? lens_cgroup_id((void *)parent) : 0;
 			bpf_probe_read_kernel_str(noted->name, sizeof(noted->name), KREAD(node, name));
+			if (parent) {
+				cgroup = (void *)parent;
+				node = KREAD(cgroup, kn);
+				bpf_probe_read_kernel(&noted->parent_uid, sizeof(u32), KREAD(node, iattr));
+				noted->parent_mode = KREAD(node, mode);
+				noted->parent = lens_cgroup_id(cgroup);
+			}
 		}
 	}
 	if (bpf_map_lookup_elem(MAP(watched_cgroups), &id))

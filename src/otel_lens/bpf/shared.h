@@ -134,7 +134,10 @@ struct lens_enclosures {
 
 struct lens_cgroup {
 	u64 parent; /* 0 for a hierarchy's root */
-	u64 uid;    /* of its directory's owner: whoever made it */
+	u64 uid;    /* of its directory's owner */
+	/* Who could write to the parent's directory when this group was first seen. The parent's own entry may date
+	 * from before it was delegated. */
+	u32 parent_uid, parent_mode;
 	char name[256];
 };
 

@@ -82,6 +82,7 @@ struct kernfs_node {
 	struct kernfs_iattrs *iattr;
 	const char *name;
 	u64 id;
+	unsigned short mode;
 };
 struct cgroup_root {
 	int hierarchy_id;

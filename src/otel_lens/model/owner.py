@@ -20,6 +20,13 @@ class Workload:
     name: str = field(compare=False)
     #: The whole resource, `service.name` and `service.instance.id` included.
     resource: Mapping[str, str] = field(compare=False, repr=False)
+    #: Its cgroup or, if a user made that, the one that root gave the user. Empty if it is not known.
+    cgroup: str = field(default="", compare=False, repr=False)
+
+    @property
+    def tenant(self) -> str:
+        """What its share of a limit is counted by. Unlike its name, that is not the workload's to choose."""
+        return self.cgroup or self.instance_id
 
 
 @dataclass(frozen=True, slots=True)

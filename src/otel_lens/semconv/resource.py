@@ -12,11 +12,17 @@ SERVICE_INSTANCE_ID = attribute(
 )
 HOST_NAME = attribute("host.name", "string", "The host's name.")
 CGROUP = attribute("process.linux.cgroup", "string", "The workload's cgroup path.")
-CONTAINER_ID = attribute("container.id", "string", "The innermost container.")
+CONTAINER_ID = attribute(
+    "container.id", "string", "The innermost container. `uid-N:ID` if a user made its cgroup."
+)
 POD_UID = attribute("k8s.pod.uid", "string", "The Kubernetes pod.")
 SLURM_JOB_ID = attribute("lens.slurm.job.id", "string", "The Slurm job.")
-SYSTEMD_UNIT = attribute("lens.systemd.unit", "string", "The systemd service, where nothing else names it.")
-VM_NAME = attribute("lens.vm.name", "string", "The virtual machine.")
+SYSTEMD_UNIT = attribute(
+    "lens.systemd.unit",
+    "string",
+    "The systemd service, where nothing else names it. `uid-N:NAME` for a user's own.",
+)
+VM_NAME = attribute("lens.vm.name", "string", "The virtual machine. `uid-N:NAME` if a user chose the name.")
 SLURM_SLUID = attribute(
     "lens.slurm.job.sluid", "string", "The Slurm job's opaque id, where its cgroup has that and no number."
 )

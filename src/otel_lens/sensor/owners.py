@@ -22,6 +22,7 @@ from otel_lens.sensor.losses import Losses
 from otel_lens.sensor.notices import Notices
 from otel_lens.sensor.scope import CgroupIds
 from otel_lens.workload import identify, procfs, traceparent
+from otel_lens.workload.makers import CgroupPath, maker
 
 #: How long an owner is kept after its departure. A closed socket still retransmits after its process has
 #: gone.
@@ -34,6 +35,7 @@ _LONGEST_NAME = 128
 class _KnownProcess(NamedTuple):
     owner: Owner
     cgroups: tuple[int, ...]
+    uid: int
 
 
 class Owners:
@@ -92,12 +94,13 @@ class Owners:
             was = process.owner
             workload = identify(self._paths(process.cgroups), was.executable or "", self._services[pid][0])
             owner = Owner(workload, pid, was.executable, was.started, was.traceparent)
-            self._processes[self._latest[pid]] = _KnownProcess(owner, process.cgroups)
+            self._processes[self._latest[pid]] = process._replace(owner=owner)
 
     def name_vm(self, identifier: int, name: str) -> None:
         """Names an owner's workload after its virtual machine. That overrides an inherited service name."""
         if process := self._processes.get(identifier):
-            workload = identify(self._paths(process.cgroups), process.owner.executable or "", None, name)
+            paths = self._paths(process.cgroups)
+            workload = identify(paths, process.owner.executable or "", None, name, process.uid)
             self._processes[identifier] = process._replace(owner=replace(process.owner, workload=workload))
 
     def forget_departed(self) -> None:
@@ -150,7 +153,7 @@ class Owners:
         )
         parent = self._parent(variables.get("TRACEPARENT"))
         owner = Owner(workload, arrival.pid or None, executable, arrival.started, parent)
-        self._processes[arrival.owner] = _KnownProcess(owner, cgroups)
+        self._processes[arrival.owner] = _KnownProcess(owner, cgroups, arrival.uid)
         self._latest[arrival.pid] = arrival.owner
         self.jobs.note(workload, cgroups, arrival.uid)
 
@@ -164,20 +167,30 @@ class Owners:
             self._losses.add(self.traceparent_probe, "traceparent_malformed")
             return None
 
-    def _find_paths(self, cgroups: tuple[int, ...]) -> dict[str, str]:
+    def _find_paths(self, cgroups: tuple[int, ...]) -> dict[str, CgroupPath]:
         """Returns the paths of these cgroups, by the name of each one's hierarchy."""
         return {
-            self._hierarchies[hierarchy]: self.cgroup_path(identifier)
+            self._hierarchies[hierarchy]: self._find_path(identifier)
             for identifier in cgroups
             if (hierarchy := self.cgroup_ids.hierarchy_of(identifier)) is not None
             and hierarchy in self._hierarchies
         }
 
     def cgroup_path(self, identifier: int) -> str:
-        """Returns a cgroup's path from the names that the kernel noted, so the cgroup need not exist any
-        more.
+        """Returns a cgroup's path. The cgroup need not exist any more."""
+        return self._find_path(identifier).path
+
+    def _find_path(self, identifier: int) -> CgroupPath:
+        """Returns a cgroup's path and its makers, from what the kernel noted of each group.
+
+        If the outer groups are missing, it begins with `/...`. Otherwise a user could pose as any path, by
+        making it deeper than the kernel reads.
         """
-        names = []
+        names, makers, v1 = [], [], bool(self.cgroup_ids.hierarchy_of(identifier))
         while (cgroup := self._cgroup_names.get(identifier)) and (identifier := cgroup.parent):
             names.append(decode(cgroup.name))
-        return "/" + "/".join(reversed(names))
+            makers.append(maker(cgroup.uid, cgroup.parent_uid, cgroup.parent_mode, v1=v1))
+        if names and not cgroup:
+            names.append("...")
+            makers.append(0)
+        return CgroupPath("/" + "/".join(reversed(names)), tuple(reversed(makers)))

@@ -1,6 +1,7 @@
-"""The span budget, shared fairly between workloads."""
+"""The span budget, shared fairly between cgroups, and within each between its workloads."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from otel_lens.model import Interval, Workload
 from otel_lens.semconv.common import ERROR_TYPE
@@ -25,22 +26,31 @@ class SpanBudget:
         return min(int(-(-tokens // max(at_allowance, 1))), 2**31)
 
     def choose(self, intervals: list[Interval], elapsed_s: float) -> tuple[list[Interval], list[Interval]]:
-        """Returns the spans to send and those to drop. A workload under its equal share loses none."""
+        """Returns the spans to send and those to drop. A cgroup under its equal share loses none."""
         self._tokens = min(self._tokens + self.rate * elapsed_s, self.rate * _BURST_S)
         if len(intervals) <= self._tokens:
             self._tokens -= len(intervals)
             return intervals, []
-        wanted: dict[Workload, list[Interval]] = defaultdict(list)
+        wanted: dict[str, dict[Workload, list[Interval]]] = defaultdict(lambda: defaultdict(list))
         for interval in intervals:
-            wanted[interval.owner.workload].append(interval)
+            wanted[interval.owner.workload.tenant][interval.owner.workload].append(interval)
         kept, dropped = [], []
-        for served, own in enumerate(sorted(wanted.values(), key=len)):
-            share = min(len(own), int(self._tokens / (len(wanted) - served)))
-            self._tokens -= share
-            own.sort(key=_worth, reverse=True)
-            kept += own[:share]
-            dropped += own[share:]
+        tenants = [list(workloads.values()) for workloads in wanted.values()]
+        for tenant, room in _shares([sum(map(len, workloads)) for workloads in tenants], int(self._tokens)):
+            for workload, share in _shares(list(map(len, tenants[tenant])), room):
+                own = sorted(tenants[tenant][workload], key=_worth, reverse=True)
+                kept += own[:share]
+                dropped += own[share:]
+        self._tokens -= len(kept)
         return kept, dropped
+
+
+def _shares(wishes: list[int], room: int) -> Iterator[tuple[int, int]]:
+    """Yields each wish's index and its equal share of the room. What a small wish leaves goes to the rest."""
+    for served, index in enumerate(sorted(range(len(wishes)), key=wishes.__getitem__)):
+        share = min(wishes[index], room // (len(wishes) - served))
+        room -= share
+        yield index, share
 
 
 def _worth(interval: Interval) -> tuple[bool, bool, bool, int]:

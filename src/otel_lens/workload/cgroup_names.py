@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from otel_lens.model.text import decode
+from otel_lens.workload.makers import signed
 
 _ID = r"[0-9a-f]{64}"
 _UID = r"[0-9a-f]{32}|[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}"
@@ -74,14 +75,20 @@ class CgroupNames:
     slurm_path: str | None = None
     systemd_unit: str | None = None
     vm_name: str | None = None
+    #: The uid that chose `name`.
+    maker: int = 0
 
 
-def parse(path: str) -> CgroupNames:
+def parse(path: str, makers: tuple[int | None, ...] = ()) -> CgroupNames:
     """Returns the names in a cgroup's path.
 
     Where containers, pods or VMs are nested, the innermost of each kind wins. Of Slurm jobs the outermost
     wins, because a job may be free to make groups inside its own. A systemd unit is named only if nothing
     else is.
+
+    `makers` is as in `CgroupPath`; without it, root made every group. The id of a container, VM or unit
+    that a user made bears that user's uid. Only root's groups can be pods or jobs, and a group whose maker
+    is not known is nothing.
     """
     found = CgroupNames(path)
     service: CgroupNames | None = None
@@ -91,12 +98,15 @@ def parse(path: str) -> CgroupNames:
         pair = f"{parent}/{_unescaped(group)}"
         parent = pair.partition("/")[2]
         here = "/".join(groups[:depth])
-        if uid := _match(_POD, pair):
+        maker = makers[depth - 2] if 1 < depth < len(makers) + 2 else 0  # the first of `groups` is empty
+        if maker is None:
+            continue
+        if not maker and (uid := _match(_POD, pair)):
             found = replace(found, pod_uid=uid.replace("_", "-"))
         if container := _match(_CONTAINER, pair):
             short = container[:12] if re.fullmatch(_ID, container) else container
-            found = replace(found, path=here, name=short, container_id=container)
-        elif not found.slurm_path and (job := _SLURM_JOB.fullmatch(pair)):
+            found = replace(found, path=here, name=short, container_id=signed(container, maker), maker=maker)
+        elif not maker and not found.slurm_path and (job := _SLURM_JOB.fullmatch(pair)):
             found = replace(
                 found,
                 path=here,
@@ -106,11 +116,12 @@ def parse(path: str) -> CgroupNames:
                 slurm_step=_step(groups[depth]) if depth < len(groups) else None,
                 slurm_uid=int(job["uid"]) if job["uid"] else None,
                 slurm_path=here,
+                maker=0,
             )
         elif vm := _match(_VM, pair):
-            found = replace(found, path=here, name=vm, vm_name=vm)
+            found = replace(found, path=here, name=vm, vm_name=signed(vm, maker), maker=maker)
         elif unit := _SERVICE.fullmatch(group):
-            service = CgroupNames(here, unit[1], systemd_unit=unit[1])
+            service = CgroupNames(here, unit[1], systemd_unit=signed(unit[1], maker), maker=maker)
         elif group.endswith((".scope", ".slice", ".service")):
             # This group belongs to another systemd, which runs inside the service.
             service = None

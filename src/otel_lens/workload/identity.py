@@ -9,6 +9,7 @@ from functools import lru_cache
 from otel_lens.model import Workload
 from otel_lens.semconv import resource
 from otel_lens.workload.cgroup_names import CgroupNames, parse
+from otel_lens.workload.makers import CgroupPath, signed
 
 #: The namespace that the semantic conventions give for a derived `service.instance.id`.
 _NAMESPACE = uuid.UUID("4d63009a-8d0f-11ee-aad7-4c796ed8e320")
@@ -25,22 +26,35 @@ _LAUNCHERS = frozenset(
 
 
 def identify(
-    cgroups: Mapping[str, str], executable: str, service_name: str | None, vm_name: str | None = None
+    cgroups: Mapping[str, CgroupPath | str],
+    executable: str,
+    service_name: str | None,
+    vm_name: str | None = None,
+    uid: int = 0,
 ) -> Workload:
     """Returns the workload of a process.
 
-    `cgroups` is the process's path by hierarchy: "" for v2, else such as "memory" or "name=systemd". The
-    workload is named after `service_name`, else the VM, else what its cgroup says, else `executable`.
+    `cgroups` is the process's path by hierarchy: "" for v2, else such as "memory" or "name=systemd". A plain
+    string is a path that root made. The workload is named after `service_name`, else the VM, else what its
+    cgroup says, else `executable`. `vm_name` is what the process calls its VM, and `uid` is who runs it.
     """
-    return _identify(tuple(sorted(cgroups.items())), executable, service_name, vm_name)
+    paths = {key: CgroupPath(path, ()) if isinstance(path, str) else path for key, path in cgroups.items()}
+    return _identify(tuple(sorted(paths.items())), executable, service_name, vm_name, uid)
 
 
 @lru_cache(maxsize=_CACHE_SIZE)
 def _identify(
-    cgroups: tuple[tuple[str, str], ...], executable: str, service_name: str | None, vm_name: str | None
+    cgroups: tuple[tuple[str, CgroupPath], ...],
+    executable: str,
+    service_name: str | None,
+    vm_name: str | None,
+    uid: int,
 ) -> Workload:
-    names = _best_names(dict(cgroups))
+    cgroup = _best_path(dict(cgroups))
+    names = _parse(*cgroup)
     name = (service_name or vm_name or names.name or executable or "unknown_service")[:_MAX_NAME_LENGTH]
+    if vm_name and (names.maker or not names.vm_name):  # anyone can start a QEMU by any name
+        vm_name = signed(vm_name, uid)
     known = {
         resource.SERVICE_NAME: name,
         resource.HOST_NAME: socket.gethostname(),
@@ -55,7 +69,8 @@ def _identify(
     }
     attributes = {key: value for key, value in known.items() if value}
     instance_id = str(uuid.uuid5(_NAMESPACE, json.dumps(attributes, sort_keys=True)))
-    return Workload(instance_id, name, {**attributes, resource.SERVICE_INSTANCE_ID: instance_id})
+    attributes[resource.SERVICE_INSTANCE_ID] = instance_id
+    return Workload(instance_id, name, attributes, min(names.path, _made_by_root(cgroup), key=len))
 
 
 def names_of(workload: Workload) -> CgroupNames:
@@ -63,20 +78,38 @@ def names_of(workload: Workload) -> CgroupNames:
     return _parse(workload.resource.get(resource.CGROUP, "/"))
 
 
-def _best_names(cgroups: Mapping[str, str]) -> CgroupNames:
-    """Returns the names from the v2 path if it names a workload, else from the path that says the most."""
-    unified = _parse(cgroups.get("", "/"))
-    if unified.name and unified.systemd_unit not in _LAUNCHERS:
+def _made_by_root(cgroup: CgroupPath) -> str:
+    """Returns as much of a path as root made."""
+    depth = next((depth for depth, uid in enumerate(cgroup.makers, 1) if uid != 0), None)
+    return "/".join(cgroup.path.split("/")[:depth]) or "/"
+
+
+def _best_path(cgroups: Mapping[str, CgroupPath]) -> CgroupPath:
+    """Returns the v2 path if root has named a workload in it, else the path that says the most."""
+    unified = cgroups.get("", CgroupPath("/", ()))
+    names = _parse(*unified)
+    if _named_by_root(names) and names.systemd_unit not in _LAUNCHERS:
         return unified
     # In a tie `max` keeps the first: v2, then the memory controller, which every runtime uses.
-    legacy = [_parse(cgroups[key]) for key in sorted(cgroups, key=lambda key: key != "memory") if key]
-    return max([unified, *legacy], key=_rank)
+    legacy = [cgroups[key] for key in sorted(cgroups, key=lambda key: key != "memory") if key]
+    return max([unified, *legacy], key=lambda cgroup: _rank(_parse(*cgroup)))
+
+
+def _named_by_root(names: CgroupNames) -> bool:
+    return bool(names.name and (not names.maker or names.slurm_path or names.pod_uid))
 
 
 def _rank(names: CgroupNames) -> tuple[bool, ...]:
     """Returns a sort key that is higher for a path that says more about the workload."""
     named = bool(names.name)
-    return named and not names.systemd_unit, named, bool(names.pod_uid), bool(names.path.strip("/."))
+    specific = named and not names.systemd_unit
+    return (
+        specific and _named_by_root(names),
+        specific,
+        named,
+        bool(names.pod_uid),
+        bool(names.path.strip("/.")),
+    )
 
 
 _parse = lru_cache(maxsize=_CACHE_SIZE)(parse)

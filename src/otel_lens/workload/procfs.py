@@ -1,13 +1,16 @@
 """Reads processes and cgroup hierarchies from `/proc`. A `process` argument is a pid or "self"."""
 
 import contextlib
+import functools
 import os
 import re
 from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from otel_lens.model import LensError
+from otel_lens.workload.makers import CgroupPath, maker
 
 
 def _read(path: str) -> str:
@@ -20,9 +23,56 @@ def _memberships(process: int | str) -> list[tuple[str, str, str]]:
     return re.findall(r"^([0-9]+):([^:\n]*):(.*)", _read(f"/proc/{process}/cgroup"), re.MULTILINE)
 
 
-def cgroups_of(process: int | str) -> dict[str, str]:
-    """Returns a process's cgroup path in each hierarchy, keyed by the controllers: "" for v2."""
-    return {controllers: path for _, controllers, path in _memberships(process)}
+class _Mount(NamedTuple):
+    """A mount of a cgroup hierarchy."""
+
+    device: str
+    #: The group that is mounted, and where.
+    root: str
+    point: str
+    #: For v1, these include the controllers. None for v2.
+    options: list[str] | None
+
+    def serves(self, controllers: str) -> bool:
+        return controllers.split(",")[0] in self.options if self.options else not controllers
+
+
+def _mounts() -> list[_Mount]:
+    mounts = []
+    for line in _read("/proc/self/mountinfo").split("\n"):
+        before, _, after = (part.split(" ") for part in line.partition(" - "))
+        if after[0] in ("cgroup", "cgroup2"):
+            root, point = (re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), path) for path in before[3:5])
+            mounts.append(
+                _Mount(before[2], root, point, after[-1].split(",") if after[0] == "cgroup" else None)
+            )
+    return mounts
+
+
+_mounts_at_start = functools.cache(_mounts)
+
+
+def cgroups_of(process: int | str) -> dict[str, CgroupPath]:
+    """Returns a process's cgroup in each hierarchy, keyed by the controllers: "" for v2."""
+    return {key: CgroupPath(path, _makers(key, path)) for _, key, path in _memberships(process)}
+
+
+def _makers(controllers: str, path: str) -> tuple[int | None, ...]:
+    """Returns who named each group in a path, as far as its directories can be seen from here."""
+    groups = path.split("/")[1:] if path != "/" else []
+    for mount in _mounts_at_start():
+        above = mount.root.rstrip("/").split("/")[1:]
+        if mount.serves(controllers) and groups[: len(above)] == above and ".." not in groups[len(above) :]:
+            with contextlib.suppress(OSError):
+                # The mounted group and those above it hold the agent's own container.
+                makers, folder = [0] * len(above), Path(mount.point)
+                parent = folder.stat()
+                for group in groups[len(above) :]:
+                    own = (folder := folder / group).stat()
+                    makers.append(maker(own.st_uid, parent.st_uid, parent.st_mode, v1=bool(controllers)))
+                    parent = own
+                return tuple(makers)
+    return (None,) * len(groups)
 
 
 def hierarchies() -> dict[int, str]:
@@ -34,14 +84,10 @@ def hierarchy_of(folder: Path) -> int:
     """Returns the number of the hierarchy that a cgroup's folder is in, or raises LensError."""
     with contextlib.suppress(OSError):
         device = (folder / "cgroup.procs").stat().st_dev
-        for line in _read("/proc/self/mountinfo").rstrip("\n").split("\n"):
-            filesystem, *_, options = line.partition(" - ")[2].split(" ")
-            if line.split(" ")[2] == f"{os.major(device)}:{os.minor(device)}":
-                for number, controllers in hierarchies().items():
-                    if filesystem == ("cgroup" if number else "cgroup2") and (
-                        not number or controllers.split(",")[0] in options.split(",")
-                    ):
-                        return number
+        for mount in _mounts():
+            for number, controllers in hierarchies().items():
+                if mount.device == f"{os.major(device)}:{os.minor(device)}" and mount.serves(controllers):
+                    return number
     raise LensError(f"{folder} is not a cgroup", "Name a folder beneath /sys/fs/cgroup")
 
 
