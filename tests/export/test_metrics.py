@@ -1,5 +1,7 @@
+from dataclasses import replace
 from io import StringIO
 
+import pytest
 from export.samples import AGENT, NOW, OWNER, READ, REFUSED, SECOND, batch, interval, tally, workload
 
 from otel_lens.export import metrics as limits
@@ -7,6 +9,7 @@ from otel_lens.export.metrics import Metrics
 from otel_lens.model import Batch, Owner, Reading
 from otel_lens.report import Report
 from otel_lens.semconv import METRICS, Metric, block, common, process, tcp
+from otel_lens.workload import identify
 
 OVERFLOW = {"otel.metric.overflow": True}
 
@@ -190,3 +193,21 @@ def test_a_series_begins_again_when_the_clock_is_set_back():
     (point,) = totals_after(metrics, batch(-3600, tallies=[tally(count=1)]), block.IO)
     assert point.start_ns < point.time_ns == NOW - 3600 * SECOND
     assert point.value == 4096
+
+
+@pytest.mark.parametrize(("names", "ports", "kept"), [(150, 1, 75), (10, 100, 600)])
+def test_one_cgroup_that_varies_its_service_name_leaves_room_for_others(monkeypatch, names, ports, kept):
+    def connects_of(cgroup, name, ports):
+        owner = Owner(identify({"": f"/system.slice/{cgroup}.service"}, "sh", name))
+        return [replace(one, owner=owner) for one in connects(range(1, ports + 1))]
+
+    monkeypatch.setattr(limits, "WORKLOADS", 100)
+    monkeypatch.setattr(limits, "SERIES", 800)
+    metrics = Metrics(AGENT)
+    for second in range(2):  # the shares are counted again at each collection
+        flood = [one for n in range(names) for one in connects_of("greedy", f"{second}-{n}", ports)]
+        points = totals_after(metrics, batch(second, tallies=flood), tcp.CONNECT_DURATION)
+        assert len(points) == kept + 1
+    points = totals_after(metrics, batch(2, tallies=connects_of("db", "db", 13)), tcp.CONNECT_DURATION)
+    assert [p.attributes[tcp.PEER_PORT] for p in points if p.workload.name == "db"] == list(range(1, 14))
+    assert sum(point.value.count for point in points) == 2 * names * ports + 13

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
@@ -25,6 +25,8 @@ from otel_lens.semconv.common import (
 WORKLOADS = 1000
 SERIES = 8000
 SERIES_OF_ONE_METRIC = 200
+#: The last quarter of `WORKLOADS` and of `SERIES` is kept for cgroups that hold less than a small share.
+_OPEN_TO_ALL, _SMALL_SHARE = 0.75, 0.02
 #: Overflow series tell kinds of failure apart, until the metric or the host has this many series more.
 FAILURES_OF_ONE_METRIC, FAILURES = 20, 2000
 #: OpenTelemetry's `error.type` for a failure that has no name of its own.
@@ -94,6 +96,11 @@ def _overflow_key(metric: Metric, attributes: Attributes) -> _Overflow:
     return _Overflow(attributes.get(metric.failure) if metric.failure in metric.by else None)
 
 
+def _is_greedy(held: int, used: int, limit: int) -> bool:
+    """Returns whether a tenant that holds so much of a limit must leave the rest to others."""
+    return used >= limit * _OPEN_TO_ALL and held >= limit * _SMALL_SHARE
+
+
 class Metrics:
     """The series of all workloads. Callers add to them, and `collect` them once an export interval."""
 
@@ -103,6 +110,9 @@ class Metrics:
         #: The workloads that count towards `WORKLOADS`, and how many series count towards `SERIES`.
         self._slots: set[str] = set()
         self._series_count = 0
+        #: How many of each of those every tenant holds.
+        self._slots_of: Counter[str] = Counter()
+        self._series_of: Counter[str] = Counter()
         #: The sum of the batches' durations: a clock that never steps.
         self._age_ns = 0
         self._collected_ns = 0
@@ -233,6 +243,8 @@ class Metrics:
 
     def _expire(self, delivered: float) -> None:
         """Removes the series that are idle or retired, and the workloads that have none left."""
+        self._slots_of.clear()
+        self._series_of.clear()
         for instance_id, resource in list(self._resources.items()):
             idle_ns = -1 if resource.retired else IDLE_NS
             for name, (metric, known) in list(resource.metrics.items()):
@@ -241,17 +253,21 @@ class Metrics:
                     if series.changed_in > delivered and metric.instrument in _SUMS:
                         self._ended[resource.workload, metric, key] = series
                     self._series_count -= name not in _NEVER_CAPPED
+                self._series_of[resource.workload.tenant] += 0 if name in _NEVER_CAPPED else len(known)
                 if not known:
                     del resource.metrics[name]
             if resource.metrics.keys() <= _NEVER_CAPPED:
                 self._slots.discard(instance_id)
+            self._slots_of[resource.workload.tenant] += instance_id in self._slots
             if not resource.metrics:
                 del self._resources[instance_id]
 
     def _take_slot(self, workload: Workload) -> bool:
         """Returns whether a workload may have series of its own, and counts it if so."""
-        if len(self._slots) < WORKLOADS and workload != self._agent:
+        greedy = _is_greedy(self._slots_of[workload.tenant], len(self._slots), WORKLOADS)
+        if len(self._slots) < WORKLOADS and workload != self._agent and not greedy:
             self._slots.add(workload.instance_id)
+            self._slots_of[workload.tenant] += 1
         return workload.instance_id in self._slots or workload == self._agent
 
     def _series(self, metric: Metric, workload: Workload, attributes: Attributes) -> _SeriesState:
@@ -270,14 +286,19 @@ class Metrics:
         chosen = {name: attributes[name] for name in metric.by if name in attributes}
         host_room = SERIES - (0 if workload == self._agent else self._series_count)
         metric_room = SERIES_OF_ONE_METRIC - len(known)
-        if overflows or (capped and min(host_room, metric_room) <= 0):
+        held = self._series_of[workload.tenant] if capped and workload != self._agent else 0
+        greedy = _is_greedy(held, self._series_count, SERIES)
+        if overflows or greedy or (capped and min(host_room, metric_room) <= 0):
             key, chosen = _overflow_key(metric, attributes), {OVERFLOW: True}
             if key.failure is not None:
                 full = min(host_room + FAILURES, metric_room + FAILURES_OF_ONE_METRIC) <= 0
                 failure = OTHER_FAILURE if full and key not in known else key.failure
                 key, chosen[metric.failure] = _Overflow(failure), failure
         if key not in known:
+            if greedy:  # An overflow series of its own would take room too.
+                return self._series(metric, self._agent, {**attributes, OVERFLOW: True})
             returning = self._ended.pop((workload, metric, key), None)
             known[key] = returning or _SeriesState(chosen, self._collected_ns)
             self._series_count += capped
+            self._series_of[workload.tenant] += capped
         return known[key]
