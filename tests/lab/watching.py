@@ -91,6 +91,10 @@ class Watcher:
         finally:
             kernel.state.scope = before
 
+    def stalled(self):
+        """Returns a context in which no notice is read."""
+        return self._lock
+
     def launch(self, command, **options):
         with self.sensor.scope.launching():
             return subprocess.Popen(command, **options)

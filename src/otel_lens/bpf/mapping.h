@@ -10,7 +10,7 @@ LENS_INLINE int lens_tell_mapping(struct lens_state *lens, u64 file)
 
 	if (mapping.pid & PID_INVISIBLE || !lens_owner(lens, mapping.pid, &origin))
 		return 0;
-	if (bpf_ringbuf_output(MAP(notices), &mapping, sizeof(mapping), RING_AND_WAKE))
+	if (!LENS_SEND(&mapping, RING_AND_WAKE))
 		lens_drop(lens, DROP_RING_FULL);
 	return 0;
 }

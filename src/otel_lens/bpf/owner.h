@@ -217,7 +217,7 @@ LENS_INLINE void lens_note_exit(u32 pid, struct lens_process *process)
 
 /* Sends the current process's command line if the agent asked for it. `name` is the first 8 bytes of the
  * executable's name. Returns 1 if it was wanted but could not be sent. */
-LENS_FUNC int lens_tell_command_line(u64 owner, u64 name)
+LENS_FUNC int lens_tell_command_line(u64 owner, u64 name, u64 ring_limit)
 {
 	struct lens_state *lens = lens_state();
 	struct task_struct *task = CURRENT;
@@ -231,7 +231,7 @@ LENS_FUNC int lens_tell_command_line(u64 owner, u64 name)
 		wanted |= lens_equal(name, lens->commands[i]);
 	if (!wanted)
 		return 0;
-	line = bpf_ringbuf_reserve(MAP(notices), sizeof(*line), 0);
+	line = LENS_RESERVE(sizeof(*line), ring_limit);
 	if (!line) {
 		lens_drop(lens, DROP_RING_FULL);
 		return 1;
@@ -256,7 +256,7 @@ LENS_FUNC int lens_tell_command_line(u64 owner, u64 name)
 }
 
 /* Gives the current process an owner and tells the agent of it, unless it turns out not to be watched. */
-LENS_FUNC int lens_introduce(u32 pid)
+LENS_FUNC int lens_introduce(u32 pid, u64 ring_limit)
 {
 	struct task_struct *task = CURRENT, *leader = KREAD(task, group_leader);
 	struct mm_struct *mm = KREAD(task, mm);
@@ -275,7 +275,7 @@ LENS_FUNC int lens_introduce(u32 pid)
 		return 0;
 	}
 	lens_note_exit(pid, process);
-	arrival = bpf_ringbuf_reserve(MAP(notices), sizeof(*arrival), 0);
+	arrival = LENS_RESERVE(sizeof(*arrival), ring_limit);
 	if (!arrival) {
 		lens_drop(lens, DROP_RING_FULL);
 		return 0;
@@ -304,8 +304,8 @@ LENS_FUNC int lens_introduce(u32 pid)
 		bpf_probe_read_kernel_str(arrival->executable, sizeof(arrival->executable), &leader->comm);
 	}
 	process->share = lens_share((u64)KREAD(leader, cgroups) ^ (u64)executable);
-	if (lens_tell_command_line(arrival->owner, *(u64 *)arrival->executable)) { /* its next event tries again */
-		bpf_ringbuf_discard(arrival, RING_AND_WAKE);
+	if (lens_tell_command_line(arrival->owner, *(u64 *)arrival->executable, ring_limit)) {
+		bpf_ringbuf_discard(arrival, RING_AND_WAKE); /* its next event tries again */
 		return 0;
 	}
 	process->owner = arrival->owner;
@@ -314,8 +314,8 @@ LENS_FUNC int lens_introduce(u32 pid)
 	return 0;
 }
 
-/* lens_origin() without the parent, which is cheaper. */
-LENS_INLINE bool lens_owner(struct lens_state *lens, u32 pid, struct lens_origin *origin)
+/* lens_owner(), with a limit on how full the ring may be for the process's arrival notice. */
+LENS_INLINE bool lens_owner_within(struct lens_state *lens, u32 pid, struct lens_origin *origin, u64 ring_limit)
 {
 	struct lens_process *process = bpf_map_lookup_elem(MAP(processes), &pid);
 
@@ -326,7 +326,7 @@ LENS_INLINE bool lens_owner(struct lens_state *lens, u32 pid, struct lens_origin
 			return false;
 		if (scope == SCOPE_PIDS && role != ROLE_WATCHED)
 			return false;
-		lens_introduce(pid);
+		lens_introduce(pid, ring_limit);
 		FORGET_MEMORY();
 		process = bpf_map_lookup_elem(MAP(processes), &pid);
 		if (!process || !process->owner) { /* no room: if it is surely watched, count it as nobody's */
@@ -337,6 +337,12 @@ LENS_INLINE bool lens_owner(struct lens_state *lens, u32 pid, struct lens_origin
 	*origin = (struct lens_origin){
 		.owner = process->owner, .tid = lens_tid(lens), .share = process->share, .traced = process->traced};
 	return true;
+}
+
+/* lens_origin() without the parent, which is cheaper. */
+LENS_INLINE bool lens_owner(struct lens_state *lens, u32 pid, struct lens_origin *origin)
+{
+	return lens_owner_within(lens, pid, origin, RING_FOR_ANY);
 }
 
 /* Returns whether the current task is watched and, if so, fills in its owner and its current span. Call it only in

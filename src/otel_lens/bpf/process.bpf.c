@@ -129,6 +129,16 @@ LENS_INLINE bool among(u32 signals, u32 signal)
 	return signal < 32 && signals >> signal & 1;
 }
 
+/* Returns how full the ring may be for the notices of the current process, which is ending with this status. */
+LENS_INLINE u64 ring_limit(u32 status)
+{
+	struct signal_struct___process *signal = (void *)KREAD(CURRENT, signal);
+
+	if (status == SIGKILL && KREAD(signal, oom_mm))
+		return RING_FOR_OOM_KILLS;
+	return among(CRASHES, status) ? RING_FOR_CRASHES : RING_FOR_ANY;
+}
+
 /* A process's first thread is the last to be freed. */
 LENS_HOOK(sched_process_free, struct task_struct *task)
 {
@@ -145,7 +155,7 @@ LENS_HOOK(sched_process_free, struct task_struct *task)
 	return 0;
 }
 
-LENS_FUNC int tell_exit(u32 status, u64 key)
+LENS_FUNC int tell_exit(u32 status, u64 key, u64 limit)
 {
 	struct task_struct *task = CURRENT, *leader = KREAD(task, group_leader);
 	struct signal_struct___process *signal = (void *)KREAD(task, signal);
@@ -154,9 +164,9 @@ LENS_FUNC int tell_exit(u32 status, u64 key)
 	struct process_exit *exit;
 	struct lens_origin origin;
 
-	if (!lens || !lens_owner(lens, lens_pid(lens), &origin))
+	if (!lens || !lens_owner_within(lens, lens_pid(lens), &origin, limit))
 		return 0;
-	exit = bpf_ringbuf_reserve(MAP(notices), sizeof(*exit), 0);
+	exit = LENS_RESERVE(sizeof(*exit), limit);
 	if (!exit) {
 		lens_drop(lens, DROP_RING_FULL);
 		return 0;
@@ -185,7 +195,7 @@ LENS_FUNC int tell_exit(u32 status, u64 key)
 
 /* Counts an exit, and returns false if it was counted already: several of a process's last threads can each find
  * that none is left. */
-LENS_FUNC int count_exit(u32 status, u64 key)
+LENS_FUNC int count_exit(u32 status, u64 key, u64 limit)
 {
 	struct task_struct *task = CURRENT, *leader = KREAD(task, group_leader);
 	struct signal_struct___process *signal = (void *)KREAD(task, signal);
@@ -193,7 +203,7 @@ LENS_FUNC int count_exit(u32 status, u64 key)
 	struct lens_origin origin;
 	struct lens_event event;
 
-	if (!lens || !lens_owner(lens, lens_pid(lens), &origin))
+	if (!lens || !lens_owner_within(lens, lens_pid(lens), &origin, limit))
 		return 0;
 	if ((KREAD(signal, nr_threads) > 1 || KREAD(signal, sum_sched_runtime)) &&
 	    (int)bpf_map_update_elem(MAP(ended), &key, lens->zeros, MAP_IF_NEW) == -EEXIST)
@@ -210,8 +220,8 @@ LENS_HOOK(sched_process_exit, struct task_struct *task)
 	struct signal_struct *threads = KREAD(task, signal);
 	struct signal_struct___process *signal = (void *)threads;
 	struct task_struct___process *leader;
+	u64 key, limit;
 	u32 status;
-	u64 key;
 
 	if (KREAD(threads, live.counter) || KREAD(task, flags) & PF_KTHREAD)
 		return 0;
@@ -219,8 +229,9 @@ LENS_HOOK(sched_process_exit, struct task_struct *task)
 	leader = (void *)KREAD(task, group_leader);
 	status = KREAD(signal, flags) & SIGNAL_GROUP_EXIT ? KREAD(signal, group_exit_code) : KREAD(leader, exit_code);
 	status &= 0xff7f;
-	if (count_exit(status, key))
-		tell_exit(status, key);
+	limit = ring_limit(status);
+	if (count_exit(status, key, limit))
+		tell_exit(status, key, limit);
 	return 0;
 }
 
@@ -251,7 +262,7 @@ LENS_HOOK(sched_process_exec, struct task_struct *task, int old_pid, struct linu
 	lens_count(lens, &series, 1);
 	if (!*wanted)
 		return 0;
-	arguments = bpf_ringbuf_reserve(MAP(notices), sizeof(*arguments), 0);
+	arguments = LENS_RESERVE(sizeof(*arguments), RING_FOR_ANY);
 	if (!arguments) {
 		lens_drop(lens, DROP_RING_FULL);
 		return 0;
@@ -294,8 +305,11 @@ LENS_HOOK(signal_deliver, int signal, struct kernel_siginfo *info, struct k_siga
 	struct lens_origin origin;
 	struct life *life;
 
-	if (!lens || KREAD(action, sa.sa_handler) || !lens_origin(lens, &origin))
+	if (!lens || KREAD(action, sa.sa_handler) ||
+	    !lens_owner_within(lens, lens_pid(lens), &origin, ring_limit(args->signal)))
 		return 0;
+	if (lens->publishing)
+		lens_read_parent(lens_pid(lens), &origin);
 	life = among(CRASHES, args->signal) && origin.parent.span_id ? find_or_add_life(lens, life_of(CURRENT)) : NULL;
 	if (life)
 		life->crashed_in = origin.parent;

@@ -51,7 +51,7 @@ LENS_INLINE void retire(struct known *known)
 	process->outside = false;
 	ADD(known->lens->owner_changes, 1);
 	__builtin_memset(process->variables, 0, sizeof(process->variables));
-	if (departure.owner && bpf_ringbuf_output(MAP(notices), &departure, sizeof(departure), lens_ring_flags()))
+	if (departure.owner && !LENS_SEND(&departure, lens_ring_flags()))
 		lens_drop(known->lens, DROP_RING_FULL);
 }
 

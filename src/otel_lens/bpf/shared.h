@@ -206,6 +206,11 @@ struct lens_command_line {
 };
 
 #define LENS_RING_BYTES (1 << 19)
+/* How full the ring may be for a notice to be let in. Its end is kept for processes that crash, and the end of that
+ * for those that the OOM killer ends, so that no burst of other processes loses their verdicts. */
+#define RING_FOR_ANY (LENS_RING_BYTES / 8 * 7)
+#define RING_FOR_CRASHES (LENS_RING_BYTES / 32 * 31)
+#define RING_FOR_OOM_KILLS LENS_RING_BYTES
 
 LENS_MAP(state, MAP_ARRAY, u32, struct lens_state, 1);
 LENS_MAP(processes, MAP_HASH, u32, struct lens_process, 32768);        /* by lens_pid() */
@@ -246,3 +251,12 @@ LENS_INLINE u64 lens_ring_flags(void)
 {
 	return bpf_ringbuf_query(MAP(notices), 0) > LENS_RING_BYTES / 4 ? RING_AND_WAKE : RING_QUIETLY;
 }
+
+/* Returns room for a notice, or NULL if the ring is fuller than `limit`. */
+#define LENS_RESERVE(size, limit) \
+	(bpf_ringbuf_query(MAP(notices), 0) < (limit) ? bpf_ringbuf_reserve(MAP(notices), size, 0) : NULL)
+
+/* Sends a copy of a notice, and returns whether there was room. */
+#define LENS_SEND(notice, flags)                              \
+	(bpf_ringbuf_query(MAP(notices), 0) < RING_FOR_ANY && \
+	 !bpf_ringbuf_output(MAP(notices), notice, sizeof(*(notice)), flags))

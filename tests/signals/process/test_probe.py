@@ -256,3 +256,21 @@ def test_the_host_can_run_out_around_a_cgroup_with_room(watch):
         seen = ending(watch, memory.scored(1000, cgroups.inside(folder, memory.hog(1000))))
     assert (seen.alarms["oom_kill"].case, seen.alarms["oom_kill"].owner.pid) == ("host", seen.process.pid)
     assert seen.total(RECLAIM, {CAUSE: "host_reclaim"}).count == seen.total(RECLAIM).count > 0
+
+
+def test_a_crash_outlasts_a_burst_that_fills_the_ring(watch):
+    """The agent reads nothing until the end, as when it is kept from its CPU."""
+    burst = """
+        import os, signal, sys
+        for _ in range(800):
+            os.fork() or os.kill(os.getpid(), signal.SIGKILL)
+            os.wait()
+        os.execve(sys.argv[1], sys.argv[1:], {"OTEL_SERVICE_NAME": "victim"})
+    """
+    process = watch.start(python(burst, *SEGFAULT))
+    with watch.stalled():
+        process.wait()
+    seen = judged(watch, lambda seen: seen.duration_ns)
+    assert any(drop.reason == "ring_full" for drop in seen.drops)
+    crashed = seen.alarms["crash"].owner
+    assert (crashed.pid, crashed.workload.name) == (process.pid, "victim")

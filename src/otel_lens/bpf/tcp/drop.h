@@ -137,7 +137,7 @@ LENS_FUNC int note_crowding(u64 child)
 	listener.drop = drop_at(common, REASON_TCP_LISTEN_OVERFLOW);
 	listener.counted = KREAD(sk, sk_drops.counter);
 	LENS_KEEP(lens, crowded, &socket, &listener);
-	if (bpf_ringbuf_output(MAP(notices), &crowding, sizeof(crowding), lens_ring_flags()))
+	if (!LENS_SEND(&crowding, lens_ring_flags()))
 		lens_drop(lens, DROP_RING_FULL);
 	return 0;
 }
