@@ -1,4 +1,5 @@
-/* Time that threads lose to memory: reclaiming it themselves, and asleep in major page faults.
+/* Time that threads lose to memory: reclaiming it themselves, and asleep in major page faults. Samples of what they
+ * read into the page cache tell streaming from thrashing.
  *
  * Nothing here runs in a page fault. A thread's own count of major faults is compared at each switch, and
  * when it has risen, the sleep before it was that fault's. */
@@ -11,6 +12,11 @@
 #define TASK_UNINTERRUPTIBLE 0x2
 #define JOBCTL_TRAP_FREEZE (1 << 23)
 #define SLOT_BITS 12
+#define PAGE_BITS 12
+#define SAMPLED_PAGES 512 /* one in so many is sampled. No folio is larger, so each sample begins one. */
+#define READ_BITS 16
+#define AGE_MASK 0xffffffULL /* in units of 2^30 ns */
+#define RECENT 560           /* ten minutes */
 
 KERNEL_TYPES_BEGIN
 struct sched_info___memory {
@@ -20,9 +26,34 @@ struct task_struct___memory {
 	unsigned long min_flt, maj_flt, jobctl;
 	struct sched_info___memory sched_info;
 };
+struct inode___memory {
+	void *i_sb;
+	unsigned long i_ino;
+	u32 i_rdev, i_generation;
+	s64 i_size;
+};
+struct address_space___memory {
+	struct inode___memory *host;
+};
+struct page___memory {
+	struct address_space___memory *mapping;
+};
+struct css_set___memory {
+	struct cgroup_subsys_state___memory *subsys[1];
+};
+struct cgroup_subsys_state___memory {
+	u64 serial_nr;
+};
 KERNEL_TYPES_END
 
-enum memory_events { EVENT_RECLAIM = LENS_EVENT(0), EVENT_MAJOR_FAULT = LENS_EVENT(1) };
+enum cgroup_subsys_id { memory_cgrp_id };
+
+enum memory_events {
+	EVENT_RECLAIM = LENS_EVENT(0),
+	EVENT_MAJOR_FAULT = LENS_EVENT(1),
+	EVENT_READ_IN = LENS_EVENT(2),
+	EVENT_READ_AGAIN = LENS_EVENT(3),
+};
 enum memory_cause { CAUSE_MAJOR_FAULT, CAUSE_HOST_RECLAIM, CAUSE_CGROUP_RECLAIM, CAUSE_NODE_RECLAIM };
 
 struct memory_stall {
@@ -58,6 +89,8 @@ struct fault_slot {
 LENS_MAP(reclaims, MAP_HASH, u64, struct reclaim, 4096);  /* by task */
 LENS_MAP(faulters, MAP_HASH, u64, struct faulter, 16384); /* by task */
 LENS_MAP(fault_slots, MAP_ARRAY, u32, struct fault_slot, 1 << SLOT_BITS);
+/* By a hash of a cgroup and a page of a file: that hash, with when the page was last read in as its low bits. */
+LENS_MAP(pages_read, MAP_ARRAY, u32, u64, 1 << READ_BITS);
 LENS_MAP(faults_since, MAP_ARRAY, u32, u64,
          1); /* when the probe started; an older thread's faults so far are not counted */
 
@@ -113,6 +146,72 @@ LENS_HOOK(mm_vmscan_node_reclaim_end, u64 reclaimed_pages)
 LENS_HOOK(mm_vmscan_node_reclaim_begin, int node, int order, u32 gfp_flags)
 {
 	return begin_reclaim();
+}
+
+LENS_INLINE u64 mix(u64 hash, u64 value)
+{
+	hash = (hash ^ value) * GOLDEN_RATIO;
+	return hash ^ hash >> 32;
+}
+
+/* Returns a number that no other memory cgroup than the current task's has had. */
+LENS_INLINE u64 memory_cgroup(void)
+{
+	struct css_set___memory *set = (void *)KREAD(CURRENT, cgroups);
+	struct cgroup_subsys_state___memory *memory;
+
+	if (!__builtin_preserve_enum_value(*(enum cgroup_subsys_id *)memory_cgrp_id, 0))
+		return 0;
+	bpf_probe_read_kernel(&memory, sizeof(memory),
+	                      (void **)&set->subsys +
+	                              __builtin_preserve_enum_value(*(enum cgroup_subsys_id *)memory_cgrp_id, 1));
+	return KREAD(memory, serial_nr);
+}
+
+/* Counts a sampled page as read in for the first time, or again by the same cgroup. The kernel's own count of
+ * refaults cannot tell that: it includes the first read of a page that anyone has ever had evicted. */
+LENS_FUNC int sample_read(u64 mapping, u64 index)
+{
+	struct inode___memory *inode = KREAD((struct address_space___memory *)mapping, host);
+	u64 hash = mix(mix(memory_cgroup(), index), (u64)KREAD(inode, i_sb)), now, *last;
+	struct lens_state *lens = lens_state();
+	struct lens_series series = {};
+	struct lens_origin origin;
+	bool same;
+	u32 slot;
+
+	hash = mix(mix(hash, KREAD(inode, i_ino)), (u64)KREAD(inode, i_rdev) << 32 | KREAD(inode, i_generation));
+	slot = hash & ((1 << READ_BITS) - 1);
+	last = bpf_map_lookup_elem(MAP(pages_read), &slot);
+	if (!lens || !last || KREAD(CURRENT, flags) & PF_KTHREAD)
+		return 0;
+	same = (*last ^ hash) <= AGE_MASK;
+	if (index << PAGE_BITS >= KREAD(inode, i_size)) { /* the file grows, so this is new data */
+		if (same)
+			*last = 0;
+		return 0;
+	}
+	if (!lens_owner(lens, lens_pid(lens), &origin))
+		return 0;
+	now = bpf_ktime_get_boot_ns() >> 30 & AGE_MASK;
+	series.kind = same && ((now - *last) & AGE_MASK) < RECENT ? EVENT_READ_AGAIN : EVENT_READ_IN;
+	series.owner = origin.owner;
+	*last = (hash & ~AGE_MASK) | now;
+	lens_count(lens, &series, 1);
+	return 0;
+}
+
+/* Later kernels pass a folio, which is laid out as its first page. In both, the index follows the mapping. */
+LENS_HOOK(mm_filemap_add_to_page_cache, struct page___memory *page)
+{
+	struct page___memory *page = args->page;
+	struct {
+		u64 mapping, index;
+	} place;
+
+	if (bpf_probe_read_kernel(&place, sizeof(place), &page->mapping) || place.index % SAMPLED_PAGES)
+		return 0;
+	return sample_read(place.mapping, place.index);
 }
 
 LENS_INLINE struct fault_slot *slot_of(u64 task)

@@ -5,6 +5,9 @@ from otel_lens.semconv.common import BUSY_TIME, COUNT
 
 RECLAIM = "memory.reclaim"
 MAJOR_FAULT = "memory.major_fault"
+#: Samples, one for each 2 MiB or smaller file, of what a cgroup reads into the page cache: anew, and again.
+READ_IN = "memory.read_in"
+READ_AGAIN = "memory.read_again"
 
 CAUSE = attribute(
     "lens.memory.cause", "string", "`cgroup_reclaim`, `host_reclaim`, `node_reclaim` or `major_fault`."

@@ -10,7 +10,7 @@ from lab.cpu import judged, running
 from lab.memory import MIB
 from lab.watching import python
 
-from otel_lens.semconv.memory import CAUSE, MAJOR_FAULT, RECLAIM
+from otel_lens.semconv.memory import CAUSE, MAJOR_FAULT, READ_AGAIN, READ_IN, RECLAIM
 
 PROBES = "memory,block"
 FOREVER = 10**9
@@ -89,6 +89,25 @@ def test_minor_faults_and_direct_reads_are_no_stall(watch, disk):
         sum(span.attributes["lens.count"] for span in seen.spans("memory stall", {CAUSE: "major_fault"}))
         <= counted
     )
+
+
+def test_a_file_read_again_is_told_from_one_written_anew(watch):
+    code = """
+        import os, sys, tempfile
+        with tempfile.TemporaryFile(dir="/var/tmp", buffering=0) as file:
+            for turn in range(3):
+                if turn == 0 or sys.argv[1] == "rewrite":
+                    file.truncate(0)
+                    os.pwrite(file.fileno(), bytes(8 << 20), 0)
+                    os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+                for at in range(0, 8 << 20, 1 << 20):
+                    os.pread(file.fileno(), 4096, at)
+    """
+    assert watch(python(code, "reread")).total(READ_AGAIN).count == 8
+    seen = watch(python(code, "rewrite"))
+    assert seen.total(READ_IN).count >= 12 and not seen.of(READ_AGAIN)
 
 
 #: Maps a file, computes with no system call until the first byte of another is set, and then faults once.
@@ -191,12 +210,11 @@ def test_reclaim_at_a_limit_explains_the_faults_and_the_slow_disk(watch, disk):
 
 
 @pytest.mark.guest("5.10", "6.12")
-def test_reclaim_at_a_limit_is_seen(watch, disk):
-    with memory.limited(24 * MIB) as folder:
-        seen = watch(
-            cgroups.inside(
-                folder,
-                python("import sys; f = open(sys.argv[1], 'rb')\nwhile f.read(1 << 20): pass", disk.path),
-            )
-        )
-    assert seen.total(RECLAIM, {CAUSE: "cgroup_reclaim"}).count == seen.total(RECLAIM).count > 0
+def test_reclaim_at_a_limit_is_seen_and_a_second_reading_is_told_from_the_first(watch, disk):
+    command = python("import sys; f = open(sys.argv[1], 'rb')\nwhile f.read(1 << 20): pass", disk.path)
+    with open(disk.path, "rb"), memory.limited(24 * MIB) as folder, memory.limited(24 * MIB) as other:
+        first, second, elsewhere = (watch(cgroups.inside(one, command)) for one in (folder, folder, other))
+    assert first.total(RECLAIM, {CAUSE: "cgroup_reclaim"}).count == first.total(RECLAIM).count > 0
+    assert second.total(READ_AGAIN).count > 3 * second.total(READ_IN).count
+    for once in (first, elsewhere):
+        assert 10 * once.total(READ_AGAIN).count < once.total(READ_IN).count

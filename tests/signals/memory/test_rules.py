@@ -1,8 +1,8 @@
 import pytest
 from verdicts.batches import APP, NEIGHBOUR, Watch, process, requests, steady, totals
 
-from otel_lens.model import Tally
-from otel_lens.semconv.memory import CAUSE, MAJOR_FAULT, RECLAIM
+from otel_lens.model import Tally, Totals
+from otel_lens.semconv.memory import CAUSE, MAJOR_FAULT, READ_AGAIN, READ_IN, RECLAIM
 
 
 def reclaims(ms, owner=APP, cause="cgroup_reclaim", times=1):
@@ -83,3 +83,25 @@ def test_the_seconds_in_which_a_rate_fills_the_window_count_towards_its_hold():
     assert not steady_rate.tick(times=10) + steady_rate.tick(faults(210), times=4)
     assert [verdict.kind for verdict in steady_rate.tick(faults(210))] == ["fault_stall"]
     assert not burst.tick(times=10) + burst.tick(faults(1100)) + burst.tick(faults(1), times=2)
+
+
+def reads(first, again, owner=APP):
+    return Tally(READ_IN, owner, {}, Totals(first)), Tally(READ_AGAIN, owner, {}, Totals(again))
+
+
+@pytest.mark.parametrize("ms", [3, 200])
+def test_reading_the_same_files_again_at_a_limit_is_a_caution(ms):
+    (verdict,) = steady(reclaims(ms, times=2000), *reads(10, 190))
+    assert (verdict.level, verdict.case) == ("caution", "thrashing")
+    assert "95% of what they read into the cache" in verdict.summary and "memory.max" in verdict.next_step
+
+
+@pytest.mark.parametrize(
+    "seen", [reads(200, 0), reads(200, 20), reads(1, 3), reads(0, 200, NEIGHBOUR)], ids=range(4)
+)
+def test_streaming_with_little_read_again_stays_ok(seen):
+    assert [verdict.level for verdict in steady(reclaims(200, times=2000), *seen)] == ["ok"]
+
+
+def test_reading_again_with_no_limit_reached_is_no_stall():
+    assert not steady(*reads(0, 200)) and not steady(reclaims(3, cause="host_reclaim"), *reads(0, 200))

@@ -20,6 +20,7 @@ class MemoryProbe(BpfProbe):
         "stalls while the host is short of memory are not seen": _reclaim("direct"),
         "stalls at a cgroup's memory limit are not seen": _reclaim("memcg"),
         "stalls while one NUMA node is short of memory are not seen": _reclaim("node"),
+        "reading the same files again is not told from streaming": ("mm_filemap_add_to_page_cache",),
     }
 
     def start(self) -> None:
@@ -35,6 +36,8 @@ class MemoryProbe(BpfProbe):
         return (
             EventKind(memory.RECLAIM, "EVENT_RECLAIM", "memory_stall", self._describe),
             EventKind(memory.MAJOR_FAULT, "EVENT_MAJOR_FAULT", "memory_stall", lambda _: self._major_fault),
+            EventKind(memory.READ_IN, "EVENT_READ_IN", "memory_stall", lambda _: ("", {})),
+            EventKind(memory.READ_AGAIN, "EVENT_READ_AGAIN", "memory_stall", lambda _: ("", {})),
         )
 
     def _describe(self, stall: Any) -> tuple[str, Attributes]:

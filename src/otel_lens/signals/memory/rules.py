@@ -1,7 +1,6 @@
 """Rules on time lost to memory."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from otel_lens.model import Level, Tally
 from otel_lens.model.culprits import (
@@ -10,7 +9,7 @@ from otel_lens.model.culprits import (
     Term,
 )
 from otel_lens.semconv.block import DISK_SLOW
-from otel_lens.semconv.memory import CAUSE, FAULT_STALL, MAJOR_FAULT, MEM_STALL, RECLAIM
+from otel_lens.semconv.memory import CAUSE, FAULT_STALL, MAJOR_FAULT, MEM_STALL, READ_AGAIN, READ_IN, RECLAIM
 from otel_lens.semconv.resource import CGROUP
 from otel_lens.verdicts.measures import (
     busy,
@@ -31,6 +30,14 @@ _SHORTEST_S = 3
 _QUICK_NS = 5_000_000
 #: With fewer major faults a second than this, the workload does not need the pages that it drops.
 _FEW_FAULTS = 2
+#: From this share of the reads into the cache being repeated, the files do not fit.
+_REREAD_SHARE = 0.25
+#: What reading one sample's 2 MiB again is taken to cost. A fast disk needs that long.
+_REREAD_NS = 1_000_000
+
+
+def _per_second(lost_ns: int, window: Window) -> float:
+    return lost_ns / window.seconds * min(window.whole_s / _SHORTEST_S, 1)
 
 
 def _stalled(window: Window, event: str, limits: Limits) -> Iterator[tuple[Level, list[Tally]]]:
@@ -39,7 +46,7 @@ def _stalled(window: Window, event: str, limits: Limits) -> Iterator[tuple[Level
     Workloads are never judged together: what a hundred healthy ones lose in all says nothing about any.
     """
     for own in grouped(window.tallies(event), lambda tally: tally.owner.workload).values():
-        if level := limits.level(busy_ns(own) / window.seconds * min(window.whole_s / _SHORTEST_S, 1)):
+        if level := limits.level(_per_second(busy_ns(own), window)):
             yield level, own
 
 
@@ -50,11 +57,16 @@ def _finding(level: Level, case: str, tallies: list[Tally], window: Window, **mo
 
 
 _LOST = "The threads of {culprit} lose {stalled_per_second:time} a second "
+_RAISE = (
+    "Raise the limit (the memory limit in Kubernetes, `--memory` in Docker, `--mem` in Slurm, else "
+    "`memory.max` and `memory.high` of {cgroup} or a parent), or use less. Cached files count too."
+)
 _RECLAIM = {
-    "cgroup_reclaim": Wording(
-        _LOST + "freeing memory, because their cgroup is at its memory limit.",
-        "Raise the limit (the memory limit in Kubernetes, `--memory` in Docker, `--mem` in Slurm, else "
-        "`memory.max` and `memory.high` of {cgroup} or a parent), or use less. Cached files count too.",
+    "cgroup_reclaim": Wording(_LOST + "freeing memory, because their cgroup is at its memory limit.", _RAISE),
+    "thrashing": Wording(
+        _LOST + "freeing memory at their cgroup's limit, and then wait for what they dropped: "
+        "{reread_share:percent} of what they read into the cache had been there before.",
+        _RAISE,
     ),
     "streaming": Wording(
         _LOST + "dropping cached files at their cgroup's memory limit, as is normal when more data passes "
@@ -86,6 +98,14 @@ def _is_streaming(window: Window, reclaims: list[Tally]) -> bool:
     return busy_ns(reclaims) < _QUICK_NS * count(reclaims) and 2 * faulting <= len(ticks)
 
 
+def _reread_share(window: Window, reclaims: list[Tally], limits: Limits) -> float | None:
+    """Returns the share of a workload's reads that bring back what it dropped, if that is worth a caution."""
+    first, again = (count(window.of(reclaims[0].owner.workload, event)) for event in (READ_IN, READ_AGAIN))
+    # The reads cost more than the reclaim, which may be under the limit by itself.
+    costly = limits.level(_per_second(again * _REREAD_NS, window))
+    return again / (first + again) if again and costly and again >= _REREAD_SHARE * (first + again) else None
+
+
 @rule(
     MEM_STALL,
     probe="memory",
@@ -98,13 +118,21 @@ def _is_streaming(window: Window, reclaims: list[Tally]) -> bool:
     time_parts=("memory",),
 )
 def mem_stall(window: Window, limits: Limits) -> Iterator[Finding]:
-    for level, own in _stalled(window, RECLAIM, limits):
+    for own in grouped(window.tallies(RECLAIM), lambda tally: tally.owner.workload).values():
+        level, share = limits.level(_per_second(busy_ns(own), window)), _reread_share(window, own, limits)
+        if not (level or share):
+            continue
         causes = grouped(own, lambda tally: str(tally.attributes[CAUSE]))
         cause = max(causes, key=lambda cause: busy_ns(causes[cause]))
         cgroup = PathName(own[0].owner.workload.resource.get(CGROUP, "/"), workloads_of(own))
-        finding = _finding(level, cause, own, window, stalls=count(own), cause=Term(cause), cgroup=cgroup)
-        normal = cause == "cgroup_reclaim" and _is_streaming(window, own)
-        yield replace(finding, level="ok", case="streaming") if normal else finding
+        evidence: dict[str, EvidenceValue] = {"stalls": count(own), "cause": Term(cause), "cgroup": cgroup}
+        at_limit = cause == "cgroup_reclaim"
+        if level and not (at_limit and _is_streaming(window, own)):
+            yield _finding(level, cause, own, window, **evidence)
+        elif at_limit and share:
+            yield _finding("caution", "thrashing", own, window, **evidence, reread_share=share)
+        elif at_limit:
+            yield _finding("ok", "streaming", own, window, **evidence)
 
 
 _FAULTS = {
