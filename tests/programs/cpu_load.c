@@ -3,7 +3,8 @@
  *   nap     compute a little between short sleeps
  *   zeros   read /dev/zero
  *   yield   call sched_yield
- * Built with -fopenmp, its threads are OpenMP's. */
+ * Built with -fopenmp, its threads are OpenMP's, and with CALLERS in the environment so many threads each start a
+ * team. */
 #include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
@@ -14,6 +15,7 @@
 
 static const char *kind;
 static double end;
+static int threads;
 
 static double now(void)
 {
@@ -41,12 +43,8 @@ static void *work(void *unused)
 	return unused;
 }
 
-int main(int count, char **arguments)
+static void *work_in_team(void *unused)
 {
-	int threads = atoi(arguments[2]);
-
-	kind = arguments[1];
-	end = atof(arguments[3]) ? now() + atof(arguments[3]) : 0;
 #ifdef _OPENMP
 #pragma omp parallel num_threads(threads)
 #else
@@ -54,5 +52,23 @@ int main(int count, char **arguments)
 		pthread_create(&thread, NULL, work, NULL);
 #endif
 	work(NULL);
+	return unused;
+}
+
+/* Built as a library, this can be called to have that library start the threads. */
+int main(int count, char **arguments)
+{
+	int callers = getenv("CALLERS") ? atoi(getenv("CALLERS")) : 0;
+	pthread_t caller;
+
+	kind = arguments[1];
+	threads = atoi(arguments[2]);
+	end = atof(arguments[3]) ? now() + atof(arguments[3]) : 0;
+	for (int i = 0; i < callers; i++)
+		pthread_create(&caller, NULL, work_in_team, NULL);
+	if (callers)
+		pthread_join(caller, NULL);
+	else
+		work_in_team(NULL);
 	return 0;
 }

@@ -1,10 +1,13 @@
+import contextlib
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from lab import compile, lens
 from lab.cpu import facts, judged, load, pinned, running, waited
+from lab.watching import python
 
 from otel_lens.signals.cpu.facts import ThreadPool
 
@@ -78,3 +81,42 @@ def test_a_loaded_library_is_not_blamed_for_the_applications_own_threads(watch):
 def test_a_pool_that_fits_is_healthy_even_beside_a_hog(watch):
     with running(pinned(load("spin", 2, name="hog"), 2)), running(pinned(openmp("spin", 2), 2), watch.start):
         assert KIND not in judged(watch, waited(2.5)).alarms
+
+
+#: ONNX Runtime's extension module starts its own threads, and a DataLoader's forked workers name themselves.
+SESSION = """
+    import ctypes, sys
+    ctypes.CDLL(sys.argv[1]).main(4, (ctypes.c_char_p * 4)(b"", b"spin", b"4", b"0"))
+"""
+LOADER = """
+    import os
+    os.fork(), os.fork()
+    with open("/proc/self/comm", "w") as name:
+        name.write("pt_data_worker")
+    while True:
+        pass
+"""
+
+
+def test_other_libraries_are_each_told_their_own_setting(watch):
+    module = compile.library("onnxruntime_pybind11_state.cpython-311-x86_64-linux-gnu.so", "cpu_load.c")
+    commands = {
+        "session": python(SESSION, module),
+        "teams": ["env", "CALLERS=3", *openmp("spin", 2)],
+        "loader": python(LOADER),
+    }
+
+    def named(seen):
+        ticks = Counter(pool.owner for pool in facts(seen, ThreadPool))
+        return len({owner.workload for owner, count in ticks.items() if count >= 3}) == len(commands)
+
+    with contextlib.ExitStack() as stack:
+        for name, command in commands.items():
+            stack.enter_context(
+                running(pinned(command), watch.launch, env=UNSET | {"OTEL_SERVICE_NAME": name})
+            )
+        seen = judged(watch, named)
+    steps = {one.owner.workload.name: one.next_step for one in seen.verdicts if one.kind == KIND}
+    assert steps["session"].startswith("Set `SessionOptions.intra_op_num_threads` to 1 ")
+    assert steps["teams"].startswith("Set OMP_NUM_THREADS=1 ") and "`n_jobs`" in steps["teams"]
+    assert steps["loader"] == "Lower `num_workers` so that all of its DataLoaders have 1 worker between them."

@@ -154,3 +154,22 @@ def test_a_steady_wait_is_told_as_soon_as_it_has_added_up():
     watch = Watch()
     assert not watch.tick(times=10) + watch.tick(*second(150, 4), times=3)
     assert [verdict.kind for verdict in watch.tick(*second(150, 4))] == ["cpu_wait"]
+
+
+def shaped(seen, **fields):
+    return [replace(one, **fields) if isinstance(one, ThreadPool) else one for one in seen]
+
+
+def test_teams_share_the_cpus_among_their_callers():
+    verdict = alarms(*shaped(workers(1, 64, 16), shape="teams"))["thread_oversubscription"]
+    assert (verdict.case, verdict.evidence["value"]) == ("teams", 4)
+
+
+def test_a_loaders_workers_are_judged_apart_from_the_threads_that_they_feed():
+    loader = {"library": "DataLoader", "variable": "num_workers", "shape": "worker"}
+    verdict = alarms(*shaped(workers(8, 1, 2), **loader))["thread_oversubscription"]
+    assert "8 DataLoader workers share 2 CPUs" in verdict.summary and verdict.evidence["value"] == 2
+
+    trainer = ThreadPool(APP, "PyTorch", "OMP_NUM_THREADS", 2, frozenset((0, 1)))
+    fitting = shaped(workers(2, 1, 1, affinity=lambda _: (0, 1)), **loader)
+    assert not alarms(*fitting, trainer, *second(50, 20, ran_ms=1000, holders=(APP,), own=True))

@@ -83,6 +83,7 @@ LENS_INLINE void add_wait(struct lens_state *lens, struct cpu_control *control, 
 	u64 ns = waited - thread->clocks.waited, bucket = ns <= 5000 ? (ns > 1000) + (ns > 2000) : lens_bucket(ns);
 	bool sampled = PASSES(thread->clocks.waited, waited, WAIT_BITS);
 	bool as_span = ns >= SPAN_NS && thread->origin.parent.span_id;
+	struct task_struct *task = CURRENT;
 	u64 turn, throttled;
 
 	OPAQUE(bucket);
@@ -96,13 +97,13 @@ LENS_INLINE void add_wait(struct lens_state *lens, struct cpu_control *control, 
 		return;
 
 	if (thread->round != round) {
-		struct task_struct *task = CURRENT;
-
 		thread->round = round;
 		ADD(usage->threads, 1);
-		if (task != KREAD(task, group_leader))
-			usage->thread_pointers[usage->threads % THREAD_SAMPLES] = THREAD_POINTER;
 	}
+	if (task == KREAD(task, group_leader))
+		bpf_probe_read_kernel(&usage->name, sizeof(usage->name), &task->comm);
+	else
+		usage->thread_pointers[usage->samples++ % THREAD_SAMPLES] = THREAD_POINTER;
 	if (usage->sums.waited >= URGENT_WAIT_NS)
 		control->urgent = true;
 	/* Outside an application's span, a few examples from a process that waits much are enough. */

@@ -4,7 +4,7 @@
 #include "scheduler.h"
 
 #define TURNS 16
-#define THREAD_SAMPLES 4
+#define THREAD_SAMPLES 16
 
 enum cpu_events { EVENT_WAIT = LENS_EVENT(0) };
 enum cpu_reason { REASON_HOLDER, REASON_OWN_JOB, REASON_KERNEL, REASON_QUOTA, REASON_SYSCALL };
@@ -45,9 +45,12 @@ struct usage {
 	struct clocks sums;
 	u64 longest_ns;
 	u32 buckets[LENS_BUCKETS];
-	u32 examples, threads;               /* those with a sampled wait */
-	u64 thread_pointers[THREAD_SAMPLES]; /* of some of them, but not the main one */
+	u32 examples, threads; /* those with a sampled wait */
+	u64 samples;
+	u64 thread_pointers[THREAD_SAMPLES]; /* at the last sampled waits, but not the main thread's */
+	struct cpu_name name;                /* of the main thread, if it had one */
 };
+_Static_assert(sizeof(struct usage) <= sizeof(((struct lens_state *)0)->zeros), "a new entry is copied from `zeros`");
 
 struct cause_key {
 	u64 owner;

@@ -1,8 +1,11 @@
 """What the `cpu` probe knows beyond its tallies of waits. Each fact is about one process in one batch."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from otel_lens.model.owner import Owner
+
+Shape = Literal["threads", "session", "teams", "worker"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,13 +51,16 @@ class SystemCall:
 
 @dataclass(frozen=True, slots=True)
 class ThreadPool:
-    """A numerical library's thread pool, several of whose threads waited for a CPU."""
+    """A library's pool in one process that waited for a CPU: several threads, or one worker process."""
 
     owner: Owner
     library: str
-    #: The environment variable that sizes the pool.
+    #: The environment variable, or the library's own setting, that sizes the pool.
     variable: str
     #: The number of threads that waited, including the one that calls into the pool.
     threads: int
     #: The CPUs that any of the process's threads may use.
     affinity: frozenset[int]
+    #: `threads` are sized by a `variable`, and `session` threads by a setting in the code. In `teams`, each
+    #: of the application's threads has a pool. A `worker` is one of a pool of processes.
+    shape: Shape = "threads"

@@ -1,4 +1,4 @@
-"""The rule on native thread pools that hold more threads than their workload has CPUs."""
+"""The rule on libraries' pools that hold more threads or workers than their workload has CPUs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -36,12 +36,25 @@ _SYSTEM = (
     "; {system_share:percent} of their CPU time is system time, and that goes to {system_calls:many calls}."
 )
 _STEP = "Set {variable}={value} in the workload's environment, before it starts."
-_FEWER = _STEP + " More than {workers:#worker} will still wait for a CPU."
+_SESSION = "Set `{variable}` to {value} for each session: {library} does not read OMP_NUM_THREADS."
+_STILL = " More than {workers:#worker} will still wait for a CPU."
+_WAITING = "and they wait for a CPU for {wait_share:percent} of the time that they are ready to run."
 _WORDING = {
+    "session": Wording(_SUMMARY + ".", _SESSION),
+    "session_and_workers": Wording(_SUMMARY + ".", _SESSION + _STILL),
+    "teams": Wording(
+        "In {affected}, {processes:#process} × {threads:#thread} share {cpus:#CPU} (by {bound}): each thread "
+        "that calls {library} has a pool of its own, " + _WAITING,
+        _STEP + " Or call it from fewer threads (`n_jobs` in scikit-learn and joblib).",
+    ),
+    "worker": Wording(
+        "In {affected}, {processes:,} {library} workers share {cpus:#CPU} (by {bound}), " + _WAITING,
+        "Lower `{variable}` so that all of its {library}s have {workers:#worker} between them.",
+    ),
     "pool": Wording(_SUMMARY + ".", _STEP),
-    "pool_and_workers": Wording(_SUMMARY + ".", _FEWER),
+    "pool_and_workers": Wording(_SUMMARY + ".", _STEP + _STILL),
     "system": Wording(_SUMMARY + _SYSTEM, _STEP),
-    "system_and_workers": Wording(_SUMMARY + _SYSTEM, _FEWER),
+    "system_and_workers": Wording(_SUMMARY + _SYSTEM, _STEP + _STILL),
 }
 _BOUNDS = {"quota": message("quota"), "affinity": message("affinity")}
 
@@ -66,15 +79,22 @@ class PoolLoad:
     #: Threads ready to run for each CPU, on average over the window.
     ready_per_cpu: float
 
+    @property
+    def typical(self) -> list[ThreadPool]:
+        """The pools of the library that was seen most."""
+        [(library, _)] = Counter(pool.library for pool in self.pools).most_common(1)
+        return [pool for pool in self.pools if pool.library == library]
+
 
 @lru_cache(maxsize=1)
 def pool_loads(window: Window) -> dict[Workload, PoolLoad]:
     """Returns the load of each workload whose pools waited long enough. Two rules share the cached result."""
     pools_of = defaultdict(list)
     for pool in window.facts(ThreadPool):
-        pools_of[pool.owner.workload].append(pool)
-    found = {}
-    for workload, pools in pools_of.items():
+        # A loader's workers are judged by themselves, apart from the threads that they feed.
+        pools_of[pool.owner.workload, pool.shape == "worker"].append(pool)
+    found: dict[Workload, PoolLoad] = {}
+    for (workload, _), pools in pools_of.items():
         owners = {pool.owner for pool in pools}
         waits = [tally for tally in window.of(workload, WAIT) if tally.owner in owners]
         uses = [use for use in window.of(workload, CpuUse) if use.owner in owners]
@@ -85,12 +105,10 @@ def pool_loads(window: Window) -> dict[Workload, PoolLoad]:
             held.cgroup: held.quota for held in window.of(workload, CpuThrottled) if held.owner in owners
         }
         cpus = min(sum(quotas.values()) or allowed, allowed)
-        ready = (wait_ns + run_ns) / 1e9 / window.seconds
-        if wait_ns >= _LEAST_WAIT_NS:
-            # A small quota holds back one thread too, so a part of a CPU counts as a whole one.
-            found[workload] = PoolLoad(
-                pools, waits, uses, cpus, cpus < allowed, wait_ns, run_ns, ready / max(cpus, 1)
-            )
+        # A small quota holds back one thread too, so a part of a CPU counts as a whole one.
+        ready = (wait_ns + run_ns) / 1e9 / window.seconds / max(cpus, 1)
+        if wait_ns >= _LEAST_WAIT_NS and (workload not in found or ready > found[workload].ready_per_cpu):
+            found[workload] = PoolLoad(pools, waits, uses, cpus, cpus < allowed, wait_ns, run_ns, ready)
     return found
 
 
@@ -141,29 +159,37 @@ def thread_oversubscription(window: Window, limits: Limits) -> Iterator[Finding]
         if not (level := limits.level(load.ready_per_cpu)):
             continue
         # Workers may come and go, so count those that were there together.
-        together = (len(tick.of(workload, ThreadPool)) for tick in ticks)
+        owners = dict.fromkeys(pool.owner for pool in reversed(load.pools))
+        together = (sum(pool.owner in owners for pool in tick.of(workload, ThreadPool)) for tick in ticks)
         processes = _median(filter(None, together))
         workers = max(int(load.cpus), 1)
-        [((library, variable), _)] = Counter((p.library, p.variable) for p in load.pools).most_common(1)
+        pool, threads = load.typical[-1], _median(pool.threads for pool in load.typical)
+        # A team is as large as the CPUs that the process sees, unless it was given a size.
+        teams = max(threads // len(pool.affinity), 2) if pool.shape == "teams" else 1
         evidence: dict[str, EvidenceValue] = {
             "processes": processes,
-            "threads": _median(pool.threads for pool in load.pools),
+            "threads": threads,
             "cpus": int(load.cpus) if load.cpus % 1 == 0 else round(load.cpus, 3),
             "bound": Term("quota" if load.by_quota else "affinity"),
             "ready_per_cpu": load.ready_per_cpu,
             "wait_share": load.wait_ns / (load.wait_ns + load.run_ns),
-            "library": Term(library),
-            "variable": Term(variable),
-            "value": max(workers // processes, 1),
+            "library": Term(pool.library),
+            "variable": Term(pool.variable),
+            "value": max(workers // (processes * teams), 1),
             "workers": workers,
             **_system_time(window, load),
         }
-        case = "system" if "system_calls" in evidence else "pool"
-        owners = dict.fromkeys(pool.owner for pool in reversed(load.pools))
+        case: str = pool.shape
+        if pool.shape == "worker":
+            evidence["value"] = workers
+        elif pool.shape == "threads":
+            case = "system" if "system_calls" in evidence else "pool"
+        if pool.shape in ("threads", "session") and processes > workers:
+            case += "_and_workers"
         yield Finding(
             level,
-            case + ("_and_workers" if processes > workers else ""),
-            (Term(library), *map(ProcessName.of, list(owners)[:4])),
+            case,
+            (Term(pool.library), *map(ProcessName.of, list(owners)[:4])),
             evidence,
             load.waits,
             owner=next(iter(owners)) if len(owners) == 1 else Owner(workload),

@@ -1,4 +1,4 @@
-"""Which library started a process's waiting threads.
+"""Which library started a process's waiting threads, or the process itself.
 
 The C library keeps each thread's start routine in its descriptor, beside the thread pointer. So a pool is
 known by who made it, whether it spins in user space or in system calls, and a library that is merely loaded
@@ -6,10 +6,12 @@ is never blamed for the application's own threads.
 """
 
 import contextlib
+import math
 import os
 import platform
 import re
 import time
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -18,7 +20,7 @@ from typing import Any, NamedTuple
 from otel_lens.model import Owner
 from otel_lens.model.bounded import BoundedDict
 from otel_lens.sensor.discovery import Discovery
-from otel_lens.signals.cpu.facts import ThreadPool
+from otel_lens.signals.cpu.facts import Shape, ThreadPool
 from otel_lens.workload import mappings, memory
 from otel_lens.workload.failure import ReadError
 
@@ -27,44 +29,65 @@ from otel_lens.workload.failure import ReadError
 _DESCRIPTOR = 1792
 _DESCRIPTOR_AT = 0 if platform.machine() == "x86_64" else -_DESCRIPTOR
 _LOOK_AGAIN_S = 10
+_FIRST_PAUSE_S = 0.4
 _MOST_KEPT = 1024
+_MOST_THREADS = 32
+#: Samples cannot show all of a large pool, so this many threads are taken to fill any number of CPUs.
+_MANY = 8
+#: Teams of two are half the application's own threads, which also wait between the parallel regions.
+_LEAST_TEAMS_SHARE = 0.15
+
+
+class _Kind(NamedTuple):
+    """Whose pool it is, and what sizes it."""
+
+    library: str
+    variable: str
+    shape: Shape = "threads"
+
 
 _OPENMP = r"lib(gomp|iomp5|omp)\b"
 _OPENBLAS = r"lib(scipy_)?openblas"
-#: The library that starts the threads, another that must be loaded, the pool's name and its variable.
+#: The library that starts the threads, another that must be loaded, and the pool that they then are.
 _POOLS = (
-    (_OPENBLAS, "", "OpenBLAS", "OPENBLAS_NUM_THREADS"),
-    (_OPENMP, r"libtorch_cpu\b", "PyTorch", "OMP_NUM_THREADS"),
-    (_OPENMP, r"libmkl_(intel|gnu)_thread\b", "MKL", "MKL_NUM_THREADS"),
-    (_OPENMP, "", "OpenMP", "OMP_NUM_THREADS"),
+    (_OPENBLAS, "", _Kind("OpenBLAS", "OPENBLAS_NUM_THREADS")),
+    (_OPENMP, r"libtorch_cpu\b", _Kind("PyTorch", "OMP_NUM_THREADS")),
+    (_OPENMP, r"libmkl_(intel|gnu)_thread\b", _Kind("MKL", "MKL_NUM_THREADS")),
+    (_OPENMP, "", _Kind("OpenMP", "OMP_NUM_THREADS")),
+    (r"(lib)?onnxruntime", "", _Kind("ONNX Runtime", "SessionOptions.intra_op_num_threads", "session")),
 )
+#: OpenMP starts a team for each thread that calls it. The other libraries have one pool in a process.
+_TEAMED = {kind for starter, _, kind in _POOLS if starter == _OPENMP}
+#: The pools of processes, by the name that each worker gives itself.
+_WORKERS = {b"pt_data_worker": _Kind("DataLoader", "num_workers", "worker")}
 
 
-def _name_pool(starters: Collection[str], loaded: Collection[str]) -> tuple[str, str] | None:
-    """Returns a pool's name and the variable that sizes it, given the libraries that started its threads."""
-    for starter, user, library, variable in _POOLS:
+def _kind_of(starters: Collection[str], loaded: Collection[str]) -> _Kind | None:
+    """Returns the pool that a thread belongs to, given the libraries that started it."""
+    for starter, user, kind in _POOLS:
         if any(re.match(starter, name) for name in starters) and any(re.match(user, n) for n in loaded):
-            return library, variable
+            return kind
     return None
 
 
-def _affinity(pid: int) -> frozenset[int]:
-    """Returns the CPUs that any thread of a process may use. OpenMP may bind each thread to its own."""
-    cpus: set[int] = set()
+def _affinities(pid: int) -> list[set[int]]:
+    """Returns the CPUs that each thread of a process may use. OpenMP may bind each thread to its own."""
+    found = []
     with contextlib.suppress(OSError):
         for tid in os.listdir(f"/proc/{pid}/task"):
             with contextlib.suppress(OSError):
-                cpus |= os.sched_getaffinity(int(tid))
-    return frozenset(cpus)
+                found.append(os.sched_getaffinity(int(tid)))
+    return found
 
 
 class _Found(NamedTuple):
-    """A pool that the discovery thread found, and the owner that its process had then."""
+    """What the discovery thread found in a process, and the owner that the process had then."""
 
     owner: Owner
-    library: str
-    variable: str
+    #: By thread pointer. None is a thread of the application's own.
+    kinds: dict[int, _Kind | None]
     cpus: frozenset[int]
+    threads: int
 
 
 @dataclass(slots=True)
@@ -73,13 +96,14 @@ class _Candidate:
 
     owner: Owner
     thread_pointers: tuple[int, ...] = ()
-    #: When it may next be inspected.
-    due: float = 0
+    looked: float = -math.inf
+    #: How soon it may be inspected again for threads that are new. It doubles, as some never stop coming.
+    pause_s: float = _FIRST_PAUSE_S
     found: _Found | None = None
 
 
 class Pools:
-    """Finds the thread pools of processes in which several threads wait for a CPU."""
+    """Finds the pools whose threads, or worker processes, wait for a CPU."""
 
     def __init__(self, discovery: Discovery) -> None:
         self._discovery = discovery
@@ -87,36 +111,56 @@ class Pools:
         self._candidates: BoundedDict[int, _Candidate] = BoundedDict(_MOST_KEPT)
 
     def of(self, owner: Owner, usage: Any, duration_ns: int) -> ThreadPool | None:
-        """Returns the process's pool if several of its threads waited for a CPU during the tick.
+        """Returns the pool that a process has or is part of, if that waited for a CPU during the tick."""
+        if 10 * usage.sums.waited < duration_ns or not owner.pid:
+            return None
+        if usage.threads > 1 and (pool := self._of_threads(owner, owner.pid, usage)):
+            return pool
+        if kind := _WORKERS.get(usage.name.text):
+            with contextlib.suppress(OSError):  # it has ended
+                cpus = frozenset(os.sched_getaffinity(owner.pid))
+                return ThreadPool(owner, kind.library, kind.variable, 1, cpus, kind.shape)
+        return None
+
+    def _of_threads(self, owner: Owner, pid: int, usage: Any) -> ThreadPool | None:
+        """Returns the pool that this tick's waiting threads belong to.
 
         The process is inspected in the discovery thread, so the first answer comes a tick later.
         """
-        if usage.threads < 2 or 10 * usage.sums.waited < duration_ns or not owner.pid:
+        candidate = self._candidates.setdefault(pid, _Candidate(owner))
+        if candidate.owner != owner:  # the pid has a new owner
+            candidate = self._candidates[pid] = _Candidate(owner)
+        found, sampled = candidate.found, tuple(filter(None, usage.thread_pointers))
+        known = [found.kinds[pointer] for pointer in sampled if pointer in found.kinds] if found else []
+        age_s = time.monotonic() - candidate.looked
+        if age_s >= (candidate.pause_s if len(known) < len(sampled) else _LOOK_AGAIN_S):
+            candidate.looked, candidate.thread_pointers = time.monotonic(), sampled
+            candidate.pause_s = min(2 * candidate.pause_s, _LOOK_AGAIN_S)
+            self._discovery.later(0, self._look, pid)
+        if not found or not found.cpus or not any(known):
             return None
-        candidate = self._candidates.setdefault(owner.pid, _Candidate(owner))
-        if candidate.owner != owner:  # the pid has a new owner, but keeps its place in the order of eviction
-            candidate.owner, candidate.due, candidate.found = owner, 0, None
-        found = candidate.found
-        if time.monotonic() >= candidate.due:
-            candidate.due = time.monotonic() + _LOOK_AGAIN_S
-            candidate.thread_pointers = tuple(filter(None, usage.thread_pointers))
-            self._discovery.later(0, self._look, owner.pid)
-        if not found or found.owner != owner:
+        [(kind, samples)] = Counter(filter(None, known)).most_common(1)
+        members = Counter(found.kinds.values())
+        # A server's own threads may wait beside a pool of the right size, which has a CPU to spare.
+        teams = kind in _TEAMED and members[None] > 1 and members[kind] >= min(max(len(found.cpus), 2), _MANY)
+        if samples <= len(known) * (_LEAST_TEAMS_SHARE if teams else 0.5):
             return None
-        return ThreadPool(owner, found.library, found.variable, usage.threads, found.cpus)
+        threads = min(usage.threads, found.threads)
+        shape = "teams" if teams else kind.shape
+        return ThreadPool(owner, kind.library, kind.variable, threads, found.cpus, shape)
 
     def _look(self, pid: int) -> None:
         if not (candidate := self._candidates.get(pid)):
             return
-        owner = candidate.owner
-        code = [mapping for mapping in mappings.read(pid, b"/lib") if mapping.executable]
-        pools: Counter[tuple[str, str] | None] = Counter()
-        for pointer in candidate.thread_pointers:
+        code = [mapping for mapping in mappings.read(pid, b".so") if mapping.executable]
+        loaded, kinds = [one.name for one in code], {}
+        earlier = candidate.found.kinds if candidate.found else ()
+        for pointer in list(dict.fromkeys((*candidate.thread_pointers, *earlier)))[:_MOST_THREADS]:
             with contextlib.suppress(ReadError):  # the thread has ended
-                words = list(filter(None, memory.words(pid, pointer + _DESCRIPTOR_AT, _DESCRIPTOR // 8)))
-                starters = [one.name for one in code if any(one.start <= word < one.end for word in words)]
-                pools[_name_pool(starters, [one.name for one in code])] += 1
-        # A server's own threads may wait beside a pool of the right size.
-        pool = max(filter(None, pools), key=pools.__getitem__) if 2 * pools[None] < pools.total() else None
-        affinity = _affinity(pid)
-        candidate.found = _Found(owner, *pool, affinity) if pool and affinity else None
+                words = sorted(memory.words(pid, pointer + _DESCRIPTOR_AT, _DESCRIPTOR // 8))
+                starters = [
+                    one.name for one in code if bisect_left(words, one.start) < bisect_left(words, one.end)
+                ]
+                kinds[pointer] = _kind_of(starters, loaded)
+        each = _affinities(pid)
+        candidate.found = _Found(candidate.owner, kinds, frozenset().union(*each), len(each))

@@ -51,7 +51,7 @@ WAIT_WORDING = {
     ),
 }
 _POOL = Wording(
-    _WAITED + "behind its own thread pools.",
+    _WAITED + "behind its own pools.",
     "Make the pools smaller: set {variable} so that the threads of all its processes fit its CPUs.",
 )
 
@@ -161,7 +161,7 @@ def cpu_wait(window: Window, limits: Limits) -> Iterator[Finding]:
         load = pool_loads(window).get(finding.tallies[0].owner.workload) if finding.case == "own" else None
         if load and load.ready_per_cpu >= OVERSUBSCRIBED:
             level = limits.level(1e9 * cast(float, finding.evidence["latency"])) or "caution"
-            evidence = {**finding.evidence, "variable": Term(load.pools[-1].variable)}
+            evidence = {**finding.evidence, "variable": Term(load.typical[-1].variable)}
             yield replace(finding, level=level, case="pool", evidence=evidence)
         else:
             yield finding
