@@ -9,7 +9,8 @@ from lab import compile, lens
 from lab.cpu import facts, judged, load, pinned, running, waited
 from lab.watching import python
 
-from otel_lens.signals.cpu.facts import ThreadPool
+from otel_lens.signals.cpu.facts import CpuUse, SystemCall, ThreadPool
+from otel_lens.signals.cpu.syscalls import syscall_name
 
 PROBES = ["cpu"]
 KIND = "thread_oversubscription"
@@ -120,3 +121,17 @@ def test_other_libraries_are_each_told_their_own_setting(watch):
     assert steps["session"].startswith("Set `SessionOptions.intra_op_num_threads` to 1 ")
     assert steps["teams"].startswith("Set OMP_NUM_THREADS=1 ") and "`n_jobs`" in steps["teams"]
     assert steps["loader"] == "Lower `num_workers` so that all of its DataLoaders have 1 worker between them."
+
+
+def test_a_32_bit_call_does_not_get_the_name_of_a_64_bit_one(watch):
+    """Its number 158, sched_yield, is the 64-bit arch_prctl's."""
+    code = """
+        import ctypes, mmap, os
+        page = mmap.mmap(-1, 4096, prot=7)
+        page.write(bytes.fromhex("b89e000000" "cd80" "ebf7"))  # for ever: mov $158, %eax; int $0x80
+        os.fork()
+        ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(page)))()
+    """
+    with running(pinned(python(code)), watch.start):
+        seen = watch.until(lambda seen: sum(use.system_ns for use in facts(seen, CpuUse)) > 0.2e9)
+    assert syscall_name(158) not in {call.name for call in facts(seen, SystemCall)}

@@ -1,5 +1,6 @@
 /* The rare path of the cpu probe: samples of why a thread waited, and of where its system time went. */
 #pragma once
+#include "compat.h"
 #include "cpu/tables.h"
 #include "syscall.h"
 
@@ -127,7 +128,7 @@ LENS_FUNC int blame_syscall(u64 owner, u32 round, u64 ns)
 	s32 number = lens_syscall_number(lens_user_registers());
 	struct lens_state *lens = lens_state();
 
-	if (lens && number >= 0)
+	if (lens && number >= 0 && !in_32_bit_call())
 		blame(lens, &(struct cause_key){owner, 0, round, REASON_SYSCALL, number}, ns, NULL);
 	return 0;
 }

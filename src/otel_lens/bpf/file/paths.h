@@ -40,10 +40,6 @@ struct fs_struct {
 };
 struct task_struct___file {
 	struct fs_struct *fs;
-	struct {
-		unsigned long flags;
-		u32 status;
-	} thread_info;
 };
 struct mount {
 	struct mount *mnt_parent;

@@ -1,19 +1,8 @@
 /* The system calls on files. Function hooks and tracepoints both begin and end them here, so that their totals
  * are the same, and what one filesystem asks of another beneath it is never counted. */
 #pragma once
+#include "compat.h"
 #include "file/aio.h"
-
-/* A 32-bit call has other numbers and registers. */
-LENS_INLINE bool in_32_bit_call(void)
-{
-	struct task_struct___file *task = (void *)CURRENT;
-
-#ifdef LENS_ARCH_x86_64
-	return KREAD(task, thread_info.status) & 2; /* TS_COMPAT */
-#else
-	return KREAD(task, thread_info.flags) >> 22 & 1; /* TIF_32BIT */
-#endif
-}
 
 LENS_INLINE struct file_thread *calling_thread(struct lens_state *lens, enum file_operation operation)
 {
