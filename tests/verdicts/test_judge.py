@@ -7,7 +7,7 @@ import pytest
 from verdicts.batches import APP, MS, NEIGHBOUR, SECOND, Watch, connects, process, requests, retransmits
 
 from otel_lens import signals
-from otel_lens.model import Batch, Drop, Interval, Owner, Tally, Totals
+from otel_lens.model import Batch, Drop, Interval, Owner, Tally, Totals, Workload
 from otel_lens.model.facts import Summable
 from otel_lens.semconv import VERDICT_KINDS, block, tcp
 from otel_lens.semconv.common import OVERFLOW
@@ -103,6 +103,13 @@ def test_incidents_are_bounded_and_the_worst_come_first():
     verdicts = watch.tick(*failing, connects(50, REFUSED))
     assert (len(verdicts), verdicts[0].owner) == (MOST_INCIDENTS + 1, APP)
     assert {v.incident_id for v in watch.tick(times=70)} == {v.incident_id for v in verdicts}
+
+
+def test_one_cgroup_with_many_service_names_leaves_incidents_for_others():
+    watch = Watch()
+    names = [Owner(Workload(f"id-{n}", f"name-{n}", {}, "/greedy"), n) for n in range(MOST_INCIDENTS + 20)]
+    assert len(watch.tick(*(connects(5, REFUSED, owner) for owner in names))) == 75 + 1
+    assert [verdict.owner for verdict in watch.tick(connects(5, REFUSED))] == [APP]
 
 
 @pytest.mark.parametrize(

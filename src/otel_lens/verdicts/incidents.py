@@ -13,6 +13,8 @@ from otel_lens.verdicts.window import Window
 
 #: The limit for each kind. Further findings share one more incident, which reports the worst of them.
 MOST_INCIDENTS = 100
+#: Past the first number, a cgroup that already has the second gets no more, so that others still can.
+_OPEN_TO_ALL, _SMALL_SHARE = 75, 5
 _MOST_EXCUSES = 64
 
 
@@ -99,8 +101,17 @@ class Incidents:
     def is_on_hold(self, key: IncidentKey, finding: Finding) -> bool:
         """Returns whether only the rule's hold time keeps a finding from opening or raising an incident."""
         reported = self.tracked[key].level if key in self.tracked else None
-        room = key in self.tracked or len(self.tracked) < MOST_INCIDENTS
-        return room and not finding.at_once and SEVERITY[finding.level] > SEVERITY[reported or "ok"]
+        worse = SEVERITY[finding.level] > SEVERITY[reported or "ok"]
+        return worse and not finding.at_once and self._has_room(key)
+
+    def _has_room(self, key: IncidentKey) -> bool:
+        """Returns whether a key has an incident of its own, or may begin one."""
+        if key in self.tracked or len(self.tracked) < _OPEN_TO_ALL:
+            return True
+        if len(self.tracked) >= MOST_INCIDENTS:
+            return False
+        tenants = [one.workload and one.workload.tenant for one in self.tracked]
+        return tenants.count(key.workload and key.workload.tenant) < _SMALL_SHARE
 
     def excuse(self, window: Window) -> None:
         """Notes the excuses that have come. `advance` closes an incident that awaits no more."""
@@ -117,7 +128,7 @@ class Incidents:
         """
         present = set()
         for key, (finding, owner) in sorted(found.items(), key=lambda item: -item[1].severity):
-            if key not in self.tracked and len(self.tracked) >= MOST_INCIDENTS:
+            if not self._has_room(key):
                 key = IncidentKey(None, "", key.normal)
             if key in present:
                 continue
