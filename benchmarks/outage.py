@@ -94,7 +94,7 @@ def ending(protocol, backend_fault, place_fault):
         with outage.agent(protocol, PORT, "--output", output, **options) as agent:
             agent.connect(300)
             time.sleep(2.5)
-            assert list(folder.glob("*7*.jsonl")), "no job was recorded"
+            assert list(folder.glob("*/*7*.jsonl")), "no job was recorded"
             links = holdings.identifiers(agent.process.pid, "link")
             begin(), turn and turn()
             agent.connect(300)

@@ -56,6 +56,7 @@ def test_a_job_is_recorded_for_its_owner_alone(users, cluster):
     assert "net_connect_fail" in subprocess.check_output(
         [*users.alice, RECIPE / "job-report", job], text=True
     )
-    (recording,) = Path("/var/lib/otel-lens/jobs").iterdir()
+    (recording,) = Path("/var/lib/otel-lens/jobs").glob("*/*")
     stranger = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
     assert subprocess.run([*stranger, "cat", recording], capture_output=True).returncode == 1
+    assert subprocess.run([*stranger, "ls", recording.parents[1]], capture_output=True).returncode == 2

@@ -104,3 +104,12 @@ def test_the_manuals_line_for_a_batch_script_keeps_the_jobs_status(status):
     script = f"{line}\nsh -c 'exit {status}'"
     result = subprocess.run(["bash", "-ec", script], env=env, capture_output=True, text=True)
     assert result.returncode == status and "no recording of job no-such" in result.stderr
+
+
+def test_the_manual_keeps_keys_from_other_users_and_sends_to_no_open_port(tmp_path):
+    manual = (CHECKOUT / "docs/deployment.md").read_text()
+    steps = [line for line in manual.splitlines() if re.match(r"(install|echo) .*/etc/otel-lens/", line)]
+    script = "\n".join(steps).replace("/etc/", f"{tmp_path}/")
+    subprocess.run(["sh", "-ec", script], cwd=CHECKOUT, umask=0o022, check=True)
+    assert (tmp_path / "otel-lens/environment").stat().st_mode & 0o777 == 0o600
+    assert set(re.findall(r"OTLP_ENDPOINT=(\w+):", manual)) == {"https"}

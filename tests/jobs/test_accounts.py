@@ -1,12 +1,15 @@
 """Jobs' summaries and recordings, from batches made by hand and the real rules."""
 
+import errno
 import os
+import re
 import socket
+import subprocess
 import threading
 
 import pytest
 from export.samples import NOW, SECOND, batch, interval, tally
-from jobs.users import ALICE, BOB, open_folder, readers
+from jobs.users import ALICE, BOB, as_user, open_folder, readers, recordings
 from lab import backends, lens
 from signals.time_budget.test_rules import slow
 from verdicts.batches import MS, Watch, connects, requests, steady, totals
@@ -122,7 +125,7 @@ def test_a_neighbour_is_blamed_but_not_named(start, jobs, folder, case, lang):
         tallies = [one for one in seen if isinstance(one, Tally)]
         accounts.observe(batch(tick, tallies=tallies, intervals=spans), verdicts)
     (summary,) = finish(accounts, 90)
-    (path,) = folder.iterdir()
+    (path,) = recordings(folder)
 
     assert "secret" in told[0].summary or "job-666" in told[0].summary
     kept = [record for record in read(path) if isinstance(record, Verdict)]
@@ -218,7 +221,7 @@ def test_a_verdict_on_several_workloads_is_only_counted(start, jobs, folder):
     jobs.begin(1)
     accounts.observe(batch(), [verdict])
     assert finish(accounts)[0].attributes["lens.job.verdicts"] == ("caution net_connect_fail",)
-    assert "10.0.0.7" not in next(folder.iterdir()).read_text()
+    assert "10.0.0.7" not in recordings(folder)[0].read_text()
 
 
 @pytest.mark.parametrize(("other", "shown"), [(666, False), (1, True)], ids=["another job", "another step"])
@@ -239,7 +242,7 @@ def test_jobs_of_one_name_do_not_see_each_others_paths(start, jobs, folder, othe
     jobs.begin(1)
     accounts.observe(batch(), [verdict])
     assert finish(accounts)[0].attributes["lens.verdict.level"] == "caution"
-    assert ("/home/secret" in next(folder.iterdir()).read_text()) == shown
+    assert ("/home/secret" in recordings(folder)[0].read_text()) == shown
 
 
 def test_a_time_budget_does_not_repeat_a_verdict_on_several_jobs():
@@ -265,7 +268,9 @@ def test_totals_survive_quiet_hours_and_many_steps(start, jobs, folder):
     job.end_ns = NOW + 20_000 * SECOND
     (summary,) = finish(accounts, 20_002)
     assert (
-        summary.attributes["lens.job.total.block_io_read"] == 1501 * 23 * 4096 == bytes_in(*folder.iterdir())
+        summary.attributes["lens.job.total.block_io_read"]
+        == 1501 * 23 * 4096
+        == bytes_in(*recordings(folder))
     )
     assert (summary.start_ns, summary.end_ns, summary.attributes["lens.job.partial"]) == (
         NOW,
@@ -287,7 +292,7 @@ def test_a_full_recording_keeps_its_totals_and_summary(start, jobs, folder):
     for tick in range(1000):
         accounts.observe(batch(tick, tallies=[tally(owner=MINE)], intervals=[interval(owner=MINE)] * 5), [])
     finish(accounts, 1000)
-    (path,) = folder.iterdir()
+    (path,) = recordings(folder)
     assert 50_000 < path.stat().st_size < 65_000
     assert bytes_in(path) == 1000 * 23 * 4096
     assert [record.name for record in read(path) if isinstance(record, Interval)][-1] == "slurm job"
@@ -303,13 +308,14 @@ def test_many_jobs_take_one_thread_and_leave_no_descriptor(start, jobs, folder):
     accounts.observe(batch(tallies=[tally(owner=task(number, 1)) for number in range(300)]), [])
     assert len(set(threading.enumerate()) - threads) == 1
     assert len(finish(accounts)) == 300
-    assert [bytes_in(path) for path in folder.iterdir()] == [23 * 4096] * 300
+    assert [bytes_in(path) for path in recordings(folder)] == [23 * 4096] * 300
     assert len(os.listdir("/proc/self/fd")) <= len(descriptors)
 
 
 @pytest.mark.system
 def test_links_and_old_files_are_left_alone(start, jobs, folder, tmp_path):
-    names = [folder / f"slurm-job-1.{socket.gethostname()}.{number}.jsonl" for number in (1, 2, 3)]
+    (hers := folder / str(ALICE)).mkdir()
+    names = [hers / f"slurm-job-1.{socket.gethostname()}.{number}.jsonl" for number in (1, 2, 3)]
     names[0].symlink_to(tmp_path / "target")
     names[1].write_text("old")
     jobs.begin(1)
@@ -322,11 +328,34 @@ def test_links_and_old_files_are_left_alone(start, jobs, folder, tmp_path):
 def test_nobody_reads_a_recording_until_its_owner_is_known(start, jobs, folder):
     accounts, job = start(), jobs.begin(1, uid=None)
     accounts.observe(batch(), [])
-    (path,) = backends.eventually(lambda: list(folder.iterdir()))
+    (path,) = backends.eventually(lambda: recordings(folder))
     assert readers(path) == []
+    (earlier := folder / str(BOB) / path.name).parent.mkdir()
+    earlier.write_text("earlier")
     job.uid = BOB
     finish(accounts)
-    assert readers(path) == [BOB]
+    (path,) = set(recordings(folder)) - {earlier}
+    assert (readers(path), path.parent, earlier.read_text()) == ([BOB], earlier.parent, "earlier")
+    assert len(lens.Recording(path).spans("slurm job")) == 1
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("acls", [True, False])
+def test_only_its_owner_can_find_out_that_a_job_exists(start, jobs, folder, monkeypatch, acls):
+    def unsupported(*_):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    if not acls:
+        monkeypatch.setattr(os, "setxattr", unsupported)
+    jobs.begin(1, ALICE), jobs.begin(2, BOB), jobs.begin(3, None)
+    finish(start())
+    guesses = recordings(folder)
+    assert len(guesses) == 3
+    for number, uid in (1, ALICE), (2, BOB):
+        found = subprocess.run(
+            as_user(uid, ["find", folder, *guesses]), capture_output=True, text=True
+        ).stdout
+        assert set(re.findall(r"slurm-job-(\d+)", found)) == {str(number)}
 
 
 @pytest.mark.system
@@ -337,7 +366,7 @@ def test_an_agent_without_cap_chown_uses_an_acl(start, jobs, folder, monkeypatch
     with invoker.acting():  # The thread that writes is started in here, and so is that user's.
         accounts = start()
     finish(accounts)
-    (path,) = folder.iterdir()
+    (path,) = recordings(folder)
     assert (path.stat().st_uid, readers(path)) == (3, [ALICE])
 
 
@@ -352,7 +381,7 @@ def test_a_bad_folder_is_refused_at_once(start, folder):
     os.chown(folder, BOB, BOB)
     with pytest.raises(LensError, match="Others may write"):
         start()
-    assert list(folder.iterdir()) == []
+    assert os.listdir(folder) == []
 
 
 def test_a_hung_folder_costs_bounded_memory_and_is_counted(start, jobs, folder, monkeypatch):
@@ -367,7 +396,7 @@ def test_a_hung_folder_costs_bounded_memory_and_is_counted(start, jobs, folder, 
         drops += each.drops
     mended.set()
     finish(accounts, 50)
-    (path,) = folder.iterdir()
+    (path,) = recordings(folder)
     assert {drop.reason for drop in drops} == {"job_queue_full"}
     assert path.stat().st_size < 100_000 and bytes_in(path) == 50 * 23 * 4096
 

@@ -1,19 +1,27 @@
 """The daemon, and real processes in cgroups named as Slurm names them."""
 
 import contextlib
+import functools
 import os
 import pwd
+import select
+import socket
 import subprocess
+import sys
 import threading
 import time
 from types import SimpleNamespace
 
 import pytest
-from jobs.users import ALICE, BOB, as_user, open_folder, readers
+from jobs.users import ALICE, BOB, as_user, open_folder, readers, recordings
 from lab import backends, cgroups, disks, lens
+from lab.users import CHECKOUT
 from lab.watching import Watcher
 
+from otel_lens import config
 from otel_lens.sensor import jobs
+from otel_lens.sensor.scope import Targets
+from otel_lens.sensor.sensor import Sensor
 
 V2 = "system.slice/slurmstepd.scope"
 SLUID = "s7M2QHTB4XC900"
@@ -40,7 +48,7 @@ def writing(disk, folder, uid, count):
 
 
 def summaries_written(folder):
-    return sum(b'"slurm job"' in path.read_bytes() for path in folder.iterdir())
+    return sum(b'"slurm job"' in path.read_bytes() for path in recordings(folder))
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +86,7 @@ def name_of(job):
 
 
 def file_of(day, job, number=1):
-    (path,) = day.folder.glob(f"{name_of(job)}.*.{number}.jsonl")
+    (path,) = day.folder.glob(f"*/{name_of(job)}.*.{number}.jsonl")
     return path
 
 
@@ -126,7 +134,7 @@ def test_a_requeued_job_has_a_second_recording_which_says_that_the_agent_stopped
     assert span.attributes["lens.job.total.block_io_write"] == 5 * 8192
     assert (span.attributes["lens.job.ended"], span.attributes["lens.job.partial"]) == (False, True)
     assert readers(file_of(day, "21", 2)) == [ALICE]
-    assert len(day.seen.spans("slurm job")) == len(list(day.folder.iterdir())) == 7
+    assert len(day.seen.spans("slurm job")) == len(recordings(day.folder)) == 7
 
 
 @pytest.fixture(scope="module")
@@ -158,6 +166,71 @@ def test_the_owner_is_the_first_user_of_a_task(node):
         assert job.uid == ALICE
 
 
+def task(folder, uid, command):
+    """Starts a command as slurmstepd does: its child enters the cgroup, becomes the user, and executes."""
+    folder.mkdir(parents=True, exist_ok=True)
+    stepd = f"""
+import os, sys, warnings  # execvpe needs the last, which the user may be unable to read
+with open("/proc/self/comm", "w") as name: name.write("slurmstepd")
+if not os.fork():
+    with open("{folder}/cgroup.procs", "w") as group: group.write("0")
+    os.setuid({uid})
+    os.execvpe(sys.argv[1], sys.argv[1:], {{"PATH": os.defpath, "SLURM_JOB_UID": "{uid}"}})
+os.wait()
+"""
+    return [sys.executable, "-S", "-c", stepd, *command]
+
+
+#: A task's user, its command up to the program that does the work, and the job's owner.
+TASKS = [
+    (ALICE, ["env"], ALICE),
+    (0, as_user(BOB, []), 0),
+    (0, ["sh", "-c", '"$@"; :', "sh", *as_user(BOB, ["env", f"SLURM_JOB_UID={BOB}"])], 0),
+]
+
+
+@pytest.mark.portable("5.10")
+def test_a_job_belongs_to_the_user_that_slurm_started_it_as(node, watcher):
+    for number, (uid, launcher, owner) in enumerate(TASKS):
+        watcher(task(node.top / V2 / f"job_{number}/step_0/user/task_0", uid, [*launcher, "true"]))
+        assert node.roster.running()[number].uid == owner
+
+
+def test_a_job_that_began_before_the_agent_says_so_and_goes_to_no_other_user():
+    work = ["sh", "-c", "echo; read go; /bin/true; read go"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with cgroups.scratch() as top, contextlib.ExitStack() as stack:
+        steps = []
+        for number, (uid, launcher, _) in enumerate(TASKS):
+            folder = top / V2 / f"job_{number}/step_0/user/task_0"
+            steps.append(
+                stack.enter_context(subprocess.Popen(task(folder, uid, [*launcher, *work]), **pipes))
+            )
+            steps[-1].stdout.readline()
+        settings = config.load(None, {}, {"probes": "cpu,process"}, {})
+        sensor = stack.enter_context(contextlib.closing(Sensor(settings, Targets(cgroups=(top,)))))
+        roster = sensor.shared.owners.jobs
+
+        def jobs_once_there_are(count):
+            sensor.read()
+            return len(roster.running()) == count and roster.running()
+
+        # Owners are looked up in turn, so the second job's is settled once the others' are.
+        for count, number in enumerate((1, 2, 0), 1):
+            os.write(steps[number].stdin.fileno(), b"\n")
+            late = backends.eventually(functools.partial(jobs_once_there_are, count))
+        assert backends.eventually(lambda: late[-1].uid is not None)
+        assert [(job.joined_late, job.uid) for job in late] == [(True, None), (True, 0), (True, ALICE)]
+
+
+def test_with_the_recipes_settings_and_no_endpoint_nothing_is_sent(netns):
+    with socket.create_server(("127.0.0.1", 4318)) as tenant, open_folder() as folder:
+        options = "--probes=tcp", f"--pid={os.getpid()}", "--duration=0.1"
+        recipe, env = CHECKOUT / "deploy/slurm/config.toml", {"OTEL_LENS_SLURM_RECORDINGS": str(folder)}
+        assert lens.call("agent", "--config", recipe, *options, env=env).returncode == 0
+        assert select.select([tenant], [], [], 0)[0] == []
+
+
 @pytest.mark.portable("5.10")
 def test_a_cgroup_that_a_user_made_is_no_job(node):
     os.chown(node.top, BOB, BOB)
@@ -180,15 +253,6 @@ def test_a_job_lasts_as_long_as_its_cgroup(node):
     cgroups.remove(node.top / V2 / "job_1")
     assert node.roster.take_ended(later) == [job]
     assert job.start_ns < before < job.end_ns < later and not job.joined_late
-
-
-def test_a_job_that_began_before_the_agent_says_so():
-    with cgroups.scratch() as top:
-        command = cgroups.inside(top / V2 / "job_1/step_0/user/task_0", as_user(ALICE, ["true"]))
-        with contextlib.closing(Watcher({"probes": "process"})) as late:
-            late(command)
-            (job,) = late.sensor.shared.owners.jobs.running()
-    assert (job.joined_late, job.uid) == (True, ALICE)
 
 
 def test_a_hung_name_service_holds_nothing_up(node, monkeypatch):

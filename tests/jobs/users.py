@@ -26,3 +26,7 @@ def open_folder():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o755)
         yield Path(folder)
+
+
+def recordings(folder):
+    return list(folder.glob("*/*.jsonl"))

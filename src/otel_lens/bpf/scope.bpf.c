@@ -127,6 +127,7 @@ LENS_HOOK(sched_process_exec, struct task_struct *task, int old_pid, struct linu
 	struct known known;
 
 	forget_thread();
+	lens_note_task();
 	if (!find(CURRENT, &known))
 		return 0;
 	retire(&known);

@@ -97,6 +97,7 @@ struct cgroup {
 	struct cgroup_root *root;
 };
 struct css_set {
+	struct cgroup *dfl_cgrp;
 	struct list_head cgrp_links;
 };
 struct task_struct {
@@ -104,7 +105,7 @@ struct task_struct {
 	unsigned int flags;
 	int pid, tgid;
 	struct mm_struct *mm;
-	struct task_struct *group_leader;
+	struct task_struct *group_leader, *real_parent;
 	struct pid *thread_pid;
 	struct signal_struct *signal;
 	struct css_set *cgroups;

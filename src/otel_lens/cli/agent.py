@@ -32,7 +32,7 @@ _MAX_DURATION_S = 10**9
 def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **options: Any) -> None:
     """Watch the host, or the given processes and cgroups, until stopped.
 
-    Exports to the OTLP endpoint that is set; with neither that nor --output, to OTLP's default on localhost.
+    Exports to the OTLP endpoint that is set; with none and no recording, to OTLP's default on localhost.
     SIGHUP makes it read its config file again.
     """
     block_signals((*_STOP_SIGNALS, signal.SIGHUP))
@@ -58,9 +58,9 @@ def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **o
         from otel_lens.health.endpoint import HealthServer
 
         endpoint = HealthServer(*settings["health.listen"])
-    watcher = Agent(
-        settings, targets, network=endpoint_is_set() or not settings["output"], listener=log_verdict
-    )
+    # Any local user may listen on the default port, so it is used only if the data has nowhere else to go.
+    network = endpoint_is_set() or not (settings["output"] or settings["slurm.recordings"])
+    watcher = Agent(settings, targets, network=network, listener=log_verdict)
     if endpoint:
         endpoint.vitals = watcher.vitals
 

@@ -1,6 +1,6 @@
 """Tracks Slurm jobs: which exist, which user owns each, and when each ends.
 
-It relies on nothing that a job can set for itself.
+Nothing that a job can set for itself makes a user its owner.
 """
 
 import contextlib
@@ -19,26 +19,29 @@ from otel_lens.model.text import decode
 from otel_lens.semconv.resource import USER_ID, USER_NAME
 from otel_lens.sensor.clock import boot_ns, boot_to_unix_ns
 from otel_lens.sensor.losses import Losses
+from otel_lens.workload import slurm_task
 from otel_lens.workload.identity import identify, names_of
 
 MOST_JOBS = 1024
 #: How long a job is kept after its cgroup is removed. Its last events arrive later, and Slurm may remove the
 #: cgroup between one step and the next.
 _LINGER_NS = 2 * 10**9
-#: The cgroups of slurmstepd, prologs and adopted ssh sessions. Their processes may belong to other users, so
-#: they do not show who owns the job.
-_NOT_THE_OWNERS = re.compile(r"/step_(?:extern|[^/]*/slurm[^/]*)(?:/|$)")
+#: A task's cgroup beneath its job's, in v2. The others are for slurmstepd, prologs and adopted ssh sessions,
+#: whose processes do not show who owns the job.
+_TASK = re.compile(r"/step_(?!extern/)[^/]+/user/task_[^/]+")
 
 
 class _Place(NamedTuple):
-    """The id of a job's cgroup, and whether a process in some cgroup beneath it runs as the job's owner."""
+    """Where a process is: the id of its job's cgroup, and that of its task's if it is in one."""
 
     job_cgroup: int
-    runs_as_owner: bool
+    task_cgroup: int | None = None
+    #: From the job's own folder on.
+    task_path: str = ""
 
 
 class Roster:
-    """The running and recently ended jobs. The loop thread owns it; a helper thread fills in user names."""
+    """The running and recently ended jobs. The loop thread owns it; a helper thread looks up their users."""
 
     def __init__(self, kernel: Kernel, losses: Losses) -> None:
         self._cgroups, self._lives = kernel.maps["cgroups"], kernel.maps["cgroup_lives"]
@@ -50,10 +53,11 @@ class Roster:
         self._place = functools.lru_cache(maxsize=1024)(self._find_place)
         #: By uid. A requeued job's series would otherwise lose their `user.name` until the next answer.
         self._user_names: dict[int, str] = {}
-        self._nameless: queue.Queue[Job] = queue.Queue(MOST_JOBS)
-        self._namer = threading.Thread(target=self._name_users, name="user names", daemon=True)
+        #: Each job, with the first process of one of its tasks if its owner is yet to be found.
+        self._questions: queue.Queue[tuple[Job, int | None]] = queue.Queue(MOST_JOBS)
+        self._namer = threading.Thread(target=self._look_up_users, name="user names", daemon=True)
 
-    def note(self, workload: Workload, cgroups: tuple[int, ...], uid: int) -> None:
+    def note(self, workload: Workload, cgroups: tuple[int, ...], pid: int, uid: int) -> None:
         """Notes a new process, and its job if that is new. `uid` is the process's real user id."""
         names = names_of(workload)
         if not (path := names.slurm_path) or not (place := self._place(cgroups, path)):
@@ -71,10 +75,11 @@ class Roster:
             start_ns = (made_ns or self._began_ns) + boot_to_unix_ns()
             job = Job(identify({"": path}, "", None), start_ns, joined_late=not made_ns)
         self._running[path] = job, place.job_cgroup
-        if job.uid is None and (names.slurm_uid is not None or (uid and place.runs_as_owner)):
-            job.uid = uid if names.slurm_uid is None else names.slurm_uid
-            job.user_name = self._user_names.get(job.uid)
-            self._ask_name(job)
+        if job.uid is None:
+            owner = self._find_owner(job, place, pid, uid) if names.slurm_uid is None else names.slurm_uid
+            if owner is not None:
+                job.uid, job.user_name = owner, self._user_names.get(owner)
+                self._ask(job)
 
     def running(self) -> list[Job]:
         return [job for job, _ in self._running.values()]
@@ -103,6 +108,23 @@ class Roster:
             return {}
         return {USER_ID: str(job.uid)} | ({USER_NAME: job.user_name} if job.user_name else {})
 
+    def _find_owner(self, job: Job, place: _Place, pid: int, uid: int) -> int | None:
+        """Returns the user whom a process's task was started as, or None if that is not known yet."""
+        if place.task_cgroup is None:
+            return None
+        life = self._lives.get(place.task_cgroup)
+        if life and life.has_task:
+            return int(life.task_uid)
+        first = slurm_task.first_process(pid, place.task_path)
+        if not (life and life.made):  # the task began unseen, and may have changed its user since
+            if first:
+                self._ask(job, first)
+            return None
+        # The task's program has yet to start. It is root until slurmstepd has made it the owner's.
+        if not uid:
+            return None
+        return 0 if first and slurm_task.real_uid(first) == 0 else uid
+
     def _find_place(self, cgroups: tuple[int, ...], job_path: str) -> _Place | None:
         """Finds a job's cgroup above one of a process's cgroups.
 
@@ -116,19 +138,28 @@ class Roster:
             path = "".join(f"/{decode(cgroup.name)}" for _, cgroup in reversed(chain))
             if f"{path}/".startswith(f"{job_path}/"):
                 identifier, cgroup = chain[-job_path.count("/")]
-                if cgroup.uid == 0:
-                    return _Place(identifier, not _NOT_THE_OWNERS.match(path, len(job_path)))
+                if cgroup.uid != 0:
+                    continue
+                if not (task := _TASK.match(path, len(job_path))):
+                    return _Place(identifier)
+                task_cgroup = chain[-path.count("/", 0, task.end())][0]
+                return _Place(identifier, task_cgroup, path[job_path.rindex("/") : task.end()])
         return None
 
-    def _ask_name(self, job: Job) -> None:
+    def _ask(self, job: Job, first_process: int | None = None) -> None:
         if not self._namer.is_alive():
             self._namer.start()
         with contextlib.suppress(queue.Full):
-            self._nameless.put_nowait(job)
+            self._questions.put_nowait((job, first_process))
 
-    def _name_users(self) -> None:
-        """Looks up user names, in its own thread, since a directory server may take minutes to answer."""
-        while job := self._nameless.get():
-            with contextlib.suppress(KeyError, OSError):
-                uid = job.uid or 0
-                job.user_name = self._user_names[uid] = pwd.getpwuid(uid).pw_name
+    def _look_up_users(self) -> None:
+        """Finds owners and their names, in its own thread, since either may take minutes."""
+        while True:
+            job, first_process = self._questions.get()
+            if first_process and job.uid is not None:
+                continue
+            if first_process and (uid := slurm_task.owner(first_process)) is not None:
+                job.uid = uid
+            if job.uid is not None:
+                with contextlib.suppress(KeyError, OSError):
+                    job.user_name = self._user_names[job.uid] = pwd.getpwuid(job.uid).pw_name

@@ -155,7 +155,7 @@ class Owners:
         owner = Owner(workload, arrival.pid or None, executable, arrival.started, parent)
         self._processes[arrival.owner] = _KnownProcess(owner, cgroups, arrival.uid)
         self._latest[arrival.pid] = arrival.owner
-        self.jobs.note(workload, cgroups, arrival.uid)
+        self.jobs.note(workload, cgroups, arrival.pid, arrival.uid)
 
     def _depart(self, departure: Any) -> None:
         self._departed[departure.owner] = time.monotonic()
