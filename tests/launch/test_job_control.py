@@ -393,3 +393,10 @@ def test_a_sigpipe_that_the_shell_ignores_stays_ignored():
 def test_death_by_sigint_is_told_from_an_exit_with_130(run):
     assert subprocess.call([*run, *sh("kill -INT $$")]) == -signal.SIGINT
     assert subprocess.call([*run, *sh("exit 130")]) == 130
+
+
+def test_ctrl_c_while_it_reads_its_settings_ends_it_by_sigint(tmp_path):
+    os.mkfifo(settings := tmp_path / "config.toml")
+    with started([lens.COMMAND, "run", "--config", settings, "true"]) as process, settings.open("w"):
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == -signal.SIGINT

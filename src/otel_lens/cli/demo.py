@@ -8,7 +8,7 @@ import click
 
 from otel_lens.cli.common import Command, settings_from, watching_options
 from otel_lens.cli.page import html_option
-from otel_lens.cli.run import exit_now, watch_command
+from otel_lens.cli.run import exit_now, let_ctrl_c_kill, watch_command
 
 
 @click.command(cls=Command)
@@ -19,6 +19,7 @@ def demo(html: Path | None, **options: Any) -> None:
 
     They use only loopback and a scratch disk in memory. The disk's error leaves a line in the kernel's log.
     """
+    let_ctrl_c_kill()
     settings = settings_from(options, launching=True)
     command = (sys.executable, "-m", "otel_lens.demo", settings["lang"])
     exit_now(watch_command(command, settings, sys.stdout, "otel-lens-demo", html))

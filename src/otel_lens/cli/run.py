@@ -36,6 +36,7 @@ class _Run(Command):
     failure_status = _OWN_FAILURE
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        let_ctrl_c_kill()
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
@@ -55,6 +56,12 @@ def run(command: tuple[str, ...], html: Path | None, **options: Any) -> None:
     Exits with the command's status, or 125 if otel-lens fails. Exports only if an OTLP endpoint is set.
     """
     exit_now(watch_command(command, settings_from(options, launching=True), sys.stderr, html=html))
+
+
+def let_ctrl_c_kill() -> None:
+    """Makes an early Ctrl-C end this process by SIGINT. After click's exit status 1, a shell loop goes on."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def exit_now(status: int) -> NoReturn:
