@@ -89,14 +89,18 @@ class Relay:
         return os.waitid(os.P_PID, self._pid, os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
 
     def _wait(self) -> None:
-        """Waits for a signal, or until it is time to `_follow` again."""
-        settled = self._following and (self._pipeline or self._terminal.hand_over(self._group, self._pid))
-        timeout = _POLL_S if self._leading and self._terminal and not settled else None
+        """Waits for a signal, or until the command has made a group to `_follow`."""
         witnesses = [witness for witness in (self._keeper.witness, self._follower) if witness.alive]
         sources: list[Inbox | Witness] = [self._inbox, *witnesses]
-        while not select.select(sources, [], [], timeout)[0]:
-            if os.getpgid(self._pid) == self._pid:
+        while not select.select(sources, [], [], None if self._settle_terminal() else _POLL_S)[0]:
+            if not self._following and os.getpgid(self._pid) == self._pid:
                 return
+
+    def _settle_terminal(self) -> bool:
+        """Gives the terminal to the command if that is due. Returns False if it must look again."""
+        if not (self._leading and self._terminal):
+            return True
+        return self._following and (self._pipeline or self._terminal.hand_over(self._group, self._pid))
 
     def _follow(self) -> None:
         """Moves a witness into the command's group, once that is a second group of this job."""
