@@ -247,8 +247,10 @@ def test_jobs_of_one_name_do_not_see_each_others_paths(start, jobs, folder, othe
 
 def test_a_time_budget_does_not_repeat_a_verdict_on_several_jobs():
     def fault_and_budget(*lookups):
+        """Each slow lookup comes with 19 quick ones, so it takes five to make a p99."""
         watch, name = Watch(), {dns.NAME: "secret.example"}
-        tallies = [Tally(dns.LOOKUP, owner, name, totals(count, 2000)) for owner, count in lookups]
+        tallies = [Tally(dns.LOOKUP, owner, name, totals(count, 120)) for owner, count in lookups]
+        tallies += [Tally(dns.LOOKUP, owner, name, totals(19 * count, 1)) for owner, count in lookups]
         (fault,) = watch.tick(*tallies) + watch.tick(times=4)
         (budget,) = watch.tick(slow(MINE, network=500))
         assert budget.caused_by == fault.kind
