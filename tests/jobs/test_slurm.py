@@ -1,7 +1,6 @@
 """The daemon, and real processes in cgroups named as Slurm names them."""
 
 import contextlib
-import functools
 import os
 import pwd
 import select
@@ -22,6 +21,7 @@ from otel_lens import config
 from otel_lens.sensor import jobs
 from otel_lens.sensor.scope import Targets
 from otel_lens.sensor.sensor import Sensor
+from otel_lens.workload import slurm_task
 
 V2 = "system.slice/slurmstepd.scope"
 SLUID = "s7M2QHTB4XC900"
@@ -211,16 +211,15 @@ def test_a_job_that_began_before_the_agent_says_so_and_goes_to_no_other_user():
         sensor = stack.enter_context(contextlib.closing(Sensor(settings, Targets(cgroups=(top,)))))
         roster = sensor.shared.owners.jobs
 
-        def jobs_once_there_are(count):
-            sensor.read()
-            return len(roster.running()) == count and roster.running()
+        for step in steps:
+            os.write(step.stdin.fileno(), b"\n")
 
-        # Owners are looked up in turn, so the second job's is settled once the others' are.
-        for count, number in enumerate((1, 2, 0), 1):
-            os.write(steps[number].stdin.fileno(), b"\n")
-            late = backends.eventually(functools.partial(jobs_once_there_are, count))
-        assert backends.eventually(lambda: late[-1].uid is not None)
-        assert [(job.joined_late, job.uid) for job in late] == [(True, None), (True, 0), (True, ALICE)]
+        def owners():
+            sensor.read()
+            return {job.workload.name[-1]: job.uid for job in roster.running() if job.joined_late}
+
+        assert backends.eventually(lambda: owners() == {"0": ALICE, "1": None, "2": 0}), owners()
+        assert slurm_task.owner("/job_1/step_0/user/task_0") is None  # nor will it be found later
 
 
 def test_with_the_recipes_settings_and_no_endpoint_nothing_is_sent(netns):

@@ -53,8 +53,10 @@ class Roster:
         self._place = functools.lru_cache(maxsize=1024)(self._find_place)
         #: By uid. A requeued job's series would otherwise lose their `user.name` until the next answer.
         self._user_names: dict[int, str] = {}
-        #: Each job, with the first process of one of its tasks if its owner is yet to be found.
-        self._questions: queue.Queue[tuple[Job, int | None]] = queue.Queue(MOST_JOBS)
+        #: The tasks' cgroups in which an owner has been looked for.
+        self._searched: BoundedDict[int, None] = BoundedDict(MOST_JOBS)
+        #: Each job, with the path of one of its tasks if its owner is yet to be found.
+        self._questions: queue.Queue[tuple[Job, str]] = queue.Queue(MOST_JOBS)
         self._namer = threading.Thread(target=self._look_up_users, name="user names", daemon=True)
 
     def note(self, workload: Workload, cgroups: tuple[int, ...], pid: int, uid: int) -> None:
@@ -115,15 +117,15 @@ class Roster:
         life = self._lives.get(place.task_cgroup)
         if life and life.has_task:
             return int(life.task_uid)
-        first = slurm_task.first_process(pid, place.task_path)
         if not (life and life.made):  # the task began unseen, and may have changed its user since
-            if first:
-                self._ask(job, first)
+            if place.task_cgroup not in self._searched:
+                self._searched[place.task_cgroup] = None
+                self._ask(job, place.task_path)
             return None
         # The task's program has yet to start. It is root until slurmstepd has made it the owner's.
         if not uid:
             return None
-        return 0 if first and slurm_task.real_uid(first) == 0 else uid
+        return 0 if slurm_task.descends_from_root(pid, place.task_path) else uid
 
     def _find_place(self, cgroups: tuple[int, ...], job_path: str) -> _Place | None:
         """Finds a job's cgroup above one of a process's cgroups.
@@ -146,19 +148,19 @@ class Roster:
                 return _Place(identifier, task_cgroup, path[job_path.rindex("/") : task.end()])
         return None
 
-    def _ask(self, job: Job, first_process: int | None = None) -> None:
+    def _ask(self, job: Job, task_path: str = "") -> None:
         if not self._namer.is_alive():
             self._namer.start()
         with contextlib.suppress(queue.Full):
-            self._questions.put_nowait((job, first_process))
+            self._questions.put_nowait((job, task_path))
 
     def _look_up_users(self) -> None:
         """Finds owners and their names, in its own thread, since either may take minutes."""
         while True:
-            job, first_process = self._questions.get()
-            if first_process and job.uid is not None:
+            job, task_path = self._questions.get()
+            if task_path and job.uid is not None:
                 continue
-            if first_process and (uid := slurm_task.owner(first_process)) is not None:
+            if task_path and (uid := slurm_task.owner(task_path)) is not None:
                 job.uid = uid
             if job.uid is not None:
                 with contextlib.suppress(KeyError, OSError):

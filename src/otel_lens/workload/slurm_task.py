@@ -1,4 +1,7 @@
-"""Finds the owner of a running Slurm task from `/proc`, when the agent did not see the task start."""
+"""Finds the owner of a running Slurm task from `/proc`, when the agent did not see the task start.
+
+A `task_path` is the end of the path of a task's cgroup, which is the same in every cgroup namespace.
+"""
 
 import contextlib
 from pathlib import Path
@@ -6,37 +9,35 @@ from pathlib import Path
 from otel_lens.workload import procfs
 
 
-def first_process(pid: int, task_path: str) -> int | None:
-    """Returns the farthest ancestor of a process that is in its task's cgroup, or None if it has gone.
-
-    `task_path` is the end of that cgroup's path, which is the same in every cgroup namespace.
-    """
-    first = None
+def descends_from_root(pid: int, task_path: str) -> bool:
+    """Returns whether the process's farthest ancestor in its task is root's. False if it has gone."""
+    uid = None
     with contextlib.suppress(OSError):
-        while pid and f"{task_path}/" in f"{procfs.cgroups_of(pid).get('', '')}/":
-            first, pid = pid, int(_status(pid, "PPid"))
-        return first
-    return None
+        while pid and _is_in(pid, task_path):
+            uid, pid = _status(pid, "Uid"), int(_status(pid, "PPid"))
+    return uid == "0"
 
 
-def real_uid(pid: int) -> int | None:
-    with contextlib.suppress(OSError):
-        return int(_status(pid, "Uid"))
-    return None
-
-
-def owner(first: int) -> int | None:
-    """Returns the user of a task's first process, if Slurm started it and says that the job is that user's.
+def owner(task_path: str) -> int | None:
+    """Returns the user of the process that slurmstepd started, if that is the user whom Slurm named to it.
 
     The environment can only rule a user out, as when a job of root's has switched to another. Reading it may
     block.
     """
-    with contextlib.suppress(OSError):
-        uid = _status(first, "Uid")
-        started_by_slurm = _status(int(_status(first, "PPid")), "Name") == "slurmstepd"
-        if started_by_slurm and procfs.environment(first).get("SLURM_JOB_UID") == uid:
+    started = []
+    for pid in procfs.pids():
+        with contextlib.suppress(OSError):
+            if _is_in(pid, task_path) and _status(int(_status(pid, "PPid")), "Name") == "slurmstepd":
+                started.append((_status(pid, "Uid"), procfs.environment(pid).get("SLURM_JOB_UID")))
+    match list(set(started)):  # more than one if slurmstepd has adopted orphans
+        case [(uid, named)] if uid == named:
             return int(uid)
     return None
+
+
+def _is_in(pid: int, task_path: str) -> bool:
+    memberships = Path(f"/proc/{pid}/cgroup").read_bytes().decode(errors="replace")
+    return f"{task_path}/" in memberships.replace("\n", "/\n")
 
 
 def _status(pid: int, field: str) -> str:
