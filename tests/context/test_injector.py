@@ -210,7 +210,8 @@ def test_an_environment_too_large_to_copy_is_passed_as_it_is():
     assert assert_unchanged(sys.executable, "-c", script).count("\n") == 5000
 
 
-def test_a_folder_that_the_loader_cannot_name_goes_on_pythonpath(monkeypatch, tmp_path):
+def test_a_folder_that_the_loader_cannot_name_is_given_only_to_python(monkeypatch, tmp_path):
     folder = shutil.copytree(context.FOLDER, tmp_path / "a space")
     monkeypatch.setattr(injection, "INJECTOR", folder / injection.INJECTOR.name)
     assert injected(sys.executable, "-c", HAS_PUBLISHER) == (0, "True\n", "")
+    assert_unchanged(starter())

@@ -9,8 +9,6 @@ from otel_lens import context
 
 INJECTOR = context.FOLDER / "otel-lens-injector.so"
 
-#: The loader splits LD_PRELOAD at the first two, and expands the third.
-_SPECIAL = " :$"
 _Setter = ctypes.CFUNCTYPE(None, *[ctypes.c_char_p] * 4)
 
 
@@ -19,8 +17,6 @@ def environment(command: Sequence[str], variables: Mapping[str, str]) -> dict[st
 
     Call it with the ids that the command will have, since they decide which files it can read.
     """
-    if any(character in str(INJECTOR) for character in _SPECIAL):
-        return context.environment(variables)
     result = dict(variables)
     handover = result.pop(context.HANDOVER, "")
 

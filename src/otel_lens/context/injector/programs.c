@@ -174,6 +174,9 @@ enum way way_into(int directory, const char *path)
 	if (syscall(SYS_getuid) != syscall(SYS_geteuid) || syscall(SYS_getgid) != syscall(SYS_getegid))
 		return WAY_NONE;
 	enum way way = follow(directory, path);
+	/* The loader splits LD_PRELOAD at the first two, and expands the third. */
+	if (way == WAY_PRELOAD && strpbrk(library, " :$"))
+		way = WAY_VARIABLES;
 	return way && library_is_loadable() ? way : WAY_NONE;
 }
 

@@ -60,7 +60,7 @@ const struct runtime runtimes[RUNTIMES] = {
 bool is_launched_by(const struct runtime *runtime, char *const arguments[])
 {
 	bool named = false;
-	for (char *const *word = arguments && *arguments ? arguments + 1 : NULL; word && *word; word++) {
+	for (char *const *word = arguments; word && *word; word++) {
 		if (strstr(*word, runtime->variable))
 			return false;
 		named = named || runtime->is_named_in(*word);
