@@ -4,6 +4,7 @@ The file is untrusted and may be gigabytes long. So this reads the program heade
 a section or a whole symbol table, and every count has a limit.
 """
 
+import bisect
 import mmap
 import os
 import struct
@@ -19,12 +20,14 @@ MAX_RELOCATIONS = 1 << 20
 
 STT_OBJECT, STT_FUNC, STT_TLS = 1, 2, 6
 _ET_EXEC = 2
-_PT_LOAD, _PT_DYNAMIC, _PT_TLS = 1, 2, 7
+_PT_LOAD, _PT_DYNAMIC, _PT_TLS, _PT_GNU_EH_FRAME = 1, 2, 7, 0x6474E550
 _PF_X, _PF_W = 1, 2
 _DT_PLTRELSZ, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ = 2, 4, 5, 6, 7, 8
 _DT_DEBUG, _DT_JMPREL = 21, 23
 _DT_GNU_HASH, _DT_VERSYM, _DT_RELACOUNT = 0x6FFFFEF5, 0x6FFFFFF0, 0x6FFFFFF9
 _OLD_VERSION = 0x8000
+#: How linkers begin the index of the unwinding tables: version 1, and 32-bit numbers throughout.
+_FRAME_INDEX = b"\x01\x1b\x03\x3b"
 
 _HEADER = struct.Struct("<6s10xHH12xQ14xHH")
 _SEGMENT = struct.Struct("<IIQQ8xQQQ")
@@ -87,6 +90,7 @@ class Elf:
         self.data = tuple(segment for segment in self._loads if segment.flags & _PF_W)
         self.tls = next((segment for segment in segments if segment.kind == _PT_TLS), None)
         self.dynamic = next((segment for segment in segments if segment.kind == _PT_DYNAMIC), None)
+        self._frames = next((one.address for one in segments if one.kind == _PT_GNU_EH_FRAME), None)
         self._tags = dict(self._dynamic_entries())
         # Linkers give DT_DEBUG to position-independent programs, and never to libraries.
         self.is_program: bool = kind == _ET_EXEC or _DT_DEBUG in self._tags
@@ -105,6 +109,37 @@ class Elf:
             if self._read_some(self.file_offset(self._tags[_DT_STRTAB] + text), len(wanted)) == wanted:
                 return Symbol(number, value, size)
         return None
+
+    def function_numbered(self, number: int) -> int:
+        """Returns the address of a dynamic symbol if it is a function that the file defines, or else 0."""
+        entry = self._at(self._tags.get(_DT_SYMTAB, 0) + number * _SYMBOL.size, _SYMBOL.size)
+        _, info, section, value, _ = _SYMBOL.unpack(entry)
+        return int(value) if section and info & 0xF == STT_FUNC else 0
+
+    def function_at(self, address: int) -> range | None:
+        """Returns the function, or the part of one, that holds an address, from the unwinding tables."""
+        if (index := self._frames) is None or self._at(index, 4) != _FRAME_INDEX:
+            return None
+
+        def row(number: int) -> tuple[int, int]:
+            start, description = struct.unpack("<ii", self._at(index + 12 + 8 * number, 8))
+            return index + start, index + description
+
+        after = bisect.bisect(range(self._u32(index + 8)), address, key=lambda number: row(number)[0])
+        if not after:
+            return None
+        start, description = row(after - 1)
+        # A description that agrees with the index about the start has its length in the same encoding.
+        distance, length = struct.unpack("<iI", self._at(description + 8, 8))
+        agrees = description + 8 + distance == start
+        return range(start, start + length) if agrees and start <= address < start + length else None
+
+    def code_at(self, address: int, size: int) -> bytes:
+        """Returns up to `size` bytes of executable code: fewer at a segment's end, and none outside one."""
+        for segment in self.code:
+            if 0 <= (inside := address - segment.address) < segment.file_size:
+                return self._read(segment.offset + inside, min(size, segment.file_size - inside))
+        return b""
 
     def relocations(self) -> Iterator[Relocation]:
         """Yields the relocations, skipping the leading relative ones, which are most of a large library's."""

@@ -1,0 +1,44 @@
+/* Functions that end in each of the ways that workload/exits.py tells apart. */
+extern int elsewhere(int);
+__attribute__((cold)) extern void complain(int);
+
+__attribute__((noinline)) int plain(int number)
+{
+	return elsewhere(number) + 1;
+}
+
+int with_cold_part(int number)
+{
+	if (elsewhere(number)) {
+		complain(number);
+		return elsewhere(2) * number;
+	}
+	return 0;
+}
+
+int tail_calls_plain(int number)
+{
+	return plain(number * 3);
+}
+
+int tail_calls_elsewhere(int number)
+{
+	return elsewhere(number * 3);
+}
+
+int tail_calls_a_pointer(int (*function)(int))
+{
+	return function(3);
+}
+
+#ifdef __x86_64__
+#define ASSEMBLED(name, code) \
+	__asm__(".text; .globl " #name "; .type " #name ", @function; " #name ": " code "; .size " #name ", . - " #name)
+
+/* Each holds the byte of `ret`, c3, where a breakpoint would change what the function does. */
+ASSEMBLED(with_c3_in_an_operand, "mov $0xc3c3c3c3, %eax; ret");
+ASSEMBLED(with_data_after_it, "movzbl 1f(%rip), %eax; ret; 1: .byte 0xc3");
+ASSEMBLED(jumps_into_an_instruction, "jmp 1f; .byte 0xb0; 1: .byte 0xb0, 0xc3; ret");
+ASSEMBLED(with_an_unknown_instruction, ".byte 0x0f, 0x0f, 0xc3, 0x9e; ret");
+ASSEMBLED(may_tail_call_elsewhere, "test %edi, %edi; jne elsewhere@plt; ret");
+#endif
