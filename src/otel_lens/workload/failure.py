@@ -9,6 +9,8 @@ ReadErrorReason = Literal[
     "not_permitted",
     "maps_oversized",
     "file_unreadable",
+    "file_stalled",
+    "parser_failed",
     "elf_malformed",
     "context_torn",
     "context_oversized",
