@@ -53,7 +53,7 @@ def counting_uprobe(path, expected):
     program = attach.load_program(attach.KPROBE_PROGRAM, "bare", code, len(instructions))
     with path.open("rb") as file:
         (offset,) = elf.function_offsets(file, ["cuLaunchKernel"]).values()
-    link = attach.uprobe(program, str(path), offset, at_return=False)
+    link = attach.uprobe(program, str(path), offset)
     yield
     assert counter.get(0).value == expected
     os.close(link)

@@ -67,7 +67,7 @@ def looker(libc):
         flags, compiler = f"-Wl,--dynamic-linker={copy}", ("musl-gcc",)
     else:
         copy = shutil.copy(f"/lib/{machine}-linux-gnu/libc.so.6", folder)
-        flags, compiler = f"-Wl,-rpath={folder}", compile.GCC
+        flags, compiler = f"-Wl,-rpath={folder}", (*compile.GCC, "-fexceptions")
     command = [compile.program(f"lookups-{libc}", "dns_lookups.c", flags, compiler=compiler), etc()]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trial:
         assert trial.stdout.readline()

@@ -40,9 +40,13 @@ def ext4():
             yield folder
 
 
+def fuse_over(lower):
+    return _mounted("bindfs", lower)
+
+
 @contextlib.contextmanager
 def fuse():
-    with tmpfs() as lower, _mounted("bindfs", lower) as folder:
+    with tmpfs() as lower, fuse_over(lower) as folder:
         yield folder
 
 

@@ -1,11 +1,24 @@
-// Sets an error handler that throws, waits for a line, and catches what a bad call throws through MPI.
+// Sets an error handler that throws, catches what a bad call throws through MPI, and calls on from deeper.
 #define OMPI_SKIP_MPICXX
+#define MPICH_SKIP_MPICXX
 #include <cstdio>
 #include <mpi.h>
 
 static void handler(MPI_Comm *, int *code, ...)
 {
 	throw *code;
+}
+
+struct Guard {
+	~Guard()
+	{
+		puts("destroyed");
+	}
+};
+
+[[gnu::noinline]] static bool deeper()
+{
+	return MPI_Barrier(MPI_COMM_WORLD) != MPI_SUCCESS;
 }
 
 int main()
@@ -15,11 +28,11 @@ int main()
 	MPI_Init(nullptr, nullptr);
 	MPI_Comm_create_errhandler(handler, &made);
 	MPI_Comm_set_errhandler(MPI_COMM_WORLD, made);
-	getchar();
 	try {
+		Guard guard;
 		MPI_Send(&made, 1, MPI_INT, 99, 0, MPI_COMM_WORLD);
 	} catch (...) {
 		puts("caught");
 	}
-	return MPI_Finalize();
+	return deeper() || MPI_Finalize();
 }

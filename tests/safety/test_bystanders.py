@@ -113,7 +113,7 @@ def test_sigkill_leaves_nothing_behind_and_the_watched_run_on(app, gpus, tmp_pat
             assert any(b"ready" in line for line in agent.stderr)
             assert backends.eventually(lambda: sees_everything(app, output))
             print("hang", file=app.stdin, flush=True)
-            assert backends.eventually(lambda: return_is_probed(app.pid))
+            assert backends.eventually(lambda: hangs_in_the_driver(app.pid))
             held = {kind: holdings.identifiers(agent.pid, kind) for kind in ("prog", "link", "map")}
             (child,) = gpus.clients()
             assert all(held.values()) and changed_code(app.pid) and runs(child)
@@ -131,15 +131,10 @@ def test_sigkill_leaves_nothing_behind_and_the_watched_run_on(app, gpus, tmp_pat
     assert lens.call("report", output).returncode == 0
 
 
-def return_is_probed(pid):
-    """Whether it waits in `read`, under a return address that leads to the kernel's trampoline."""
+def hangs_in_the_driver(pid):
+    """Whether it waits in the stand-in's `read` of one byte."""
     call = Path(f"/proc/{pid}/syscall").read_text().split()
-    if call[:2] != ["0", "0x0"] or call[3] != "0x1":
-        return False
-    (page,) = mappings.read(pid, b"[uprobes]")
-    with open(f"/proc/{pid}/mem", "rb") as memory:
-        stack = memoryview(os.pread(memory.fileno(), 512, int(call[-2], 16))).cast("Q")
-    return any(page.start <= word < page.end for word in stack)
+    return call[:2] == ["0", "0x0"] and call[3] == "0x1"
 
 
 def test_two_agents_both_count_calls_and_budgets_exactly(app, gpus, tmp_path):

@@ -132,14 +132,6 @@ def test_a_file_overwritten_in_place_is_read_again(tmp_path):
             assert assert_follows_each_thread(publisher).model == EXPECTED[build][0]
 
 
-def test_few_files_are_remembered(monkeypatch):
-    monkeypatch.setattr(tls_objects._cache, "_limit", 2)
-    tls_objects._cache.clear()
-    with publishers.start("tlsdesc_dynamic") as publisher:
-        assert_follows_each_thread(publisher)
-    assert len(tls_objects._cache) == 2
-
-
 def test_a_program_that_does_not_export_the_variable():
     program = compile.program("unexported", "publisher.c", "publisher_tls.c")
     with publishers.running([program]) as publisher, pytest.raises(ReadError) as failure:
@@ -172,6 +164,8 @@ def test_any_memory_gives_a_bounded_location_or_a_reason(build, monkeypatch):
     with publishers.start(build) as publisher:
         publisher.span()
         mapped = mappings.read(publisher.pid)
+        objects = tls_objects.find(publisher.pid, mapped)
+        monkeypatch.setattr(tls_objects, "find", lambda *_: objects)
         monkeypatch.setattr(thread_context.memory, "read", garbled)
         for _ in range(300):
             try:

@@ -19,7 +19,7 @@ LENS_EXPORT(struct, dns_question);
 
 struct lookup {
 	struct lens_origin origin;
-	u64 start, name;
+	u64 start, name, stack;
 };
 
 struct name {
@@ -30,7 +30,7 @@ struct allowance {
 	u64 second, spent;
 };
 
-/* By thread. A thread that is killed during a lookup leaves its entry behind, which is the first to be evicted. */
+/* By thread. A thread that is killed or cancelled during a lookup leaves its entry behind, which is the first to be evicted. */
 LENS_MAP(dns_lookups, MAP_LRU_HASH, u64, struct lookup, 4096);
 LENS_MAP(dns_names, MAP_LRU_HASH, u64, struct name, 2048);
 LENS_MAP(dns_allowance, MAP_ARRAY, u32, struct allowance, 1);
@@ -77,11 +77,11 @@ LENS_FUNC u64 keep_name(u64 address)
 	return bpf_map_update_elem(MAP(dns_names), &key, &name, MAP_REPLACE) ? 0 : key;
 }
 
-LENS_FUNC int begin_lookup(u64 name, u64 hints)
+LENS_FUNC int begin_lookup(u64 name, u64 hints, u64 stack)
 {
 	u64 thread = bpf_get_current_pid_tgid();
 	struct lens_state *lens = lens_state();
-	struct lookup lookup = {.name = name};
+	struct lookup lookup = {.name = name, .stack = stack};
 	u32 flags;
 
 	bpf_probe_read_user(&flags, sizeof(flags), (void *)hints); /* a failed read zeroes */
@@ -94,7 +94,7 @@ LENS_FUNC int begin_lookup(u64 name, u64 hints)
 	return 0;
 }
 
-LENS_FUNC int record_lookup(u64 thread, u64 name, int error)
+LENS_FUNC int record_lookup(u64 thread, u64 name, int error, int timed)
 {
 	struct lookup *lookup = bpf_map_lookup_elem(MAP(dns_lookups), &thread);
 	struct lens_state *lens = lens_state();
@@ -103,6 +103,8 @@ LENS_FUNC int record_lookup(u64 thread, u64 name, int error)
 	if (!lookup || !lens)
 		return 0;
 	lens_begin(&event, EVENT_LOOKUP, &lookup->origin, lookup->start);
+	if (!timed)
+		event.end = event.start;
 	event.key.series.error = error;
 	LENS_DETAIL(&event, struct dns_question)->name = name;
 	lens_record(lens, &event);
@@ -114,21 +116,32 @@ LENS_UPROBE(lookup_begins)
 	const char *name = (void *)FUNCTION_ARG(0);
 	const struct addrinfo *hints = (void *)FUNCTION_ARG(2);
 
-	return begin_lookup((u64)name, (u64)hints);
+	return begin_lookup((u64)name, (u64)hints, CALLER_STACK);
 }
 
 /* The name is read now: at the call, its page may not have been touched yet, and a probe cannot fault it in. */
-LENS_URETPROBE(lookup_ends)
+LENS_INLINE int end_lookup(u64 stack, int error, int timed)
 {
 	u64 thread = bpf_get_current_pid_tgid();
 	struct lookup *lookup = bpf_map_lookup_elem(MAP(dns_lookups), &thread);
 
-	if (!lookup)
+	if (!lookup || lookup->stack != stack)
 		return 0;
 	if (!is_address(lookup->name))
-		record_lookup(thread, keep_name(lookup->name), FUNCTION_RESULT);
+		record_lookup(thread, keep_name(lookup->name), error, timed);
 	bpf_map_delete_elem(MAP(dns_lookups), &thread);
 	return 0;
+}
+
+LENS_UPROBE(lookup_returned)
+{
+	return end_lookup(CALLER_STACK, FUNCTION_RESULT, true);
+}
+
+/* Counts a lookup that goes out of sight, untimed. At the function's entry, it runs after lookup_begins. */
+LENS_UPROBE(lookup_departed)
+{
+	return end_lookup(CALLER_STACK, 0, false);
 }
 
 /* musl is also the dynamic linker, so the kernel maps it at exec, and no mmap() reveals it. */

@@ -167,13 +167,13 @@ LENS_INLINE int finish(u64 stack, s16 result, bool timed)
 	return gpu_call_close();
 }
 
-LENS_URETPROBE(call_returned)
+LENS_UPROBE(call_returned)
 {
-	return finish(STACK_POINTER, FUNCTION_RESULT, true);
+	return finish(CALLER_STACK, FUNCTION_RESULT, true);
 }
 
-/* Where return probes are unsafe, this runs after each entry program and ends the call at once, untimed. */
-LENS_UPROBE(call_entered)
+/* Ends a call that goes out of sight, untimed. At a function's entry, it runs after the entry program. */
+LENS_UPROBE(call_departed)
 {
 	return finish(CALLER_STACK, 0, false);
 }

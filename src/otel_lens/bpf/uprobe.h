@@ -1,4 +1,7 @@
-/* Hooks on functions of user-space libraries. The agent attaches them, file by file. */
+/* Hooks on functions of user-space libraries. The agent attaches them, file by file.
+ *
+ * There are no return probes: a C++ exception or a cancelled thread cannot unwind past one. A program that ends a
+ * call is attached to the function's own return instructions, which workload/exits.py finds. */
 #pragma once
 #include "parent.h"
 
@@ -20,7 +23,8 @@ KERNEL_TYPES_END
 #define INSTRUCTION_POINTER ctx[SAVED_IP]
 #define STACK_POINTER ctx[SAVED_SP]
 
-/* At a function's entry: its caller's stack pointer, its return address, and how many arguments are in registers. */
+/* At a function's entry, return or tail call: its caller's stack pointer and its return address. And how many
+ * arguments are in registers. */
 #ifdef LENS_ARCH_x86_64
 #define CALLER_STACK (STACK_POINTER + 8)
 #define RETURN_ADDRESS lens_user_word(STACK_POINTER)
@@ -33,15 +37,12 @@ KERNEL_TYPES_END
 
 LENS_MAP(no_programs, MAP_PROGRAMS, u32, u32, 1);
 
-#define LENS_USER_PROGRAM(kind, name)          \
+#define LENS_UPROBE(name)                      \
 	LENS_INLINE int name##_body(u64 *ctx); \
-	LENS_PROGRAM(kind "/" #name, name)     \
+	LENS_PROGRAM("uprobe/" #name, name)    \
 	{                                      \
 		KEEP_TASK_STACK(ctx);          \
 		name##_body(ctx);              \
 		return 0;                      \
 	}                                      \
 	LENS_INLINE int name##_body(u64 *ctx)
-
-#define LENS_UPROBE(name) LENS_USER_PROGRAM("uprobe", name)
-#define LENS_URETPROBE(name) LENS_USER_PROGRAM("uretprobe", name)

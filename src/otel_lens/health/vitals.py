@@ -99,6 +99,7 @@ class Vitals:
                 "cpu_seconds": round(sum(snapshot.cpu.values()), 3),
                 "resident_bytes": snapshot.resident_bytes,
                 "cost": costs.get("agent"),
+                "discovery_stalls": self._sensor.shared.discovery.stalled(),
                 "drops": drops.get("agent", {}),
             },
             "export": {"drops": drops.get("export", {})},

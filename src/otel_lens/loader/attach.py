@@ -44,11 +44,11 @@ def kprobe(program_fd: int, function: str, *, at_return: bool) -> int:
     return _perf_probe(program_fd, "kprobe", function, 0, at_return)
 
 
-def uprobe(program_fd: int, path: str, offset: int, *, at_return: bool) -> int:
-    return _perf_probe(program_fd, "uprobe", path, offset, at_return)
+def uprobe(program_fd: int, path: str, offset: int) -> int:
+    return _perf_probe(program_fd, "uprobe", path, offset, False)
 
 
-def uprobe_multi(program_fd: int, path: str, offsets: Sequence[int], *, at_return: bool) -> int:
+def uprobe_multi(program_fd: int, path: str, offsets: Sequence[int]) -> int:
     """Attaches a program at many offsets in a file with one link, and returns the link's descriptor.
 
     It calls bpf() itself, because libbpf has a function for this only from version 1.3.
@@ -56,9 +56,7 @@ def uprobe_multi(program_fd: int, path: str, offsets: Sequence[int], *, at_retur
     name, places = ctypes.create_string_buffer(os.fsencode(path)), (ctypes.c_uint64 * len(offsets))(*offsets)
     # bpf_attr: the program, the attach type, then path, offsets, their count, flags and a pid of 0 for all.
     addresses = ctypes.addressof(name), ctypes.addressof(places)
-    attributes = struct.pack(
-        "I4xI4xQQ16xIII4x", program_fd, UPROBE_MULTI, *addresses, len(offsets), at_return, 0
-    )
+    attributes = struct.pack("I4xI4xQQ16xIII4x", program_fd, UPROBE_MULTI, *addresses, len(offsets), 0, 0)
     link = int(libc.syscall(_BPF[platform.machine()], _LINK_CREATE, attributes, len(attributes)))
     if link < 0:
         raise last_error()
@@ -80,7 +78,7 @@ def has_uprobe_multi() -> bool:
     return_zero = struct.pack("B7xB7x", 0xB7, 0x95)
     program = load_program(KPROBE_PROGRAM, "feature", return_zero, 2, UPROBE_MULTI)
     try:
-        os.close(uprobe_multi(program, "/", [0], at_return=False))
+        os.close(uprobe_multi(program, "/", [0]))
     except OSError as error:
         return error.errno == errno.EBADF
     finally:

@@ -8,7 +8,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import BinaryIO
+from typing import Protocol
 
 from otel_lens.loader import attach, bcc, host
 from otel_lens.loader.libbpf import checked, library
@@ -21,6 +21,10 @@ _RUN_TIME_NS, _RUN_COUNT, _RECURSION_MISSES = 24, 25, 26
 
 #: By the name of a group, the hooks in it. A probe still works if a whole group cannot be attached.
 OptionalHooks = Mapping[str, Collection[str]]
+
+
+class _File(Protocol):
+    def fileno(self) -> int: ...
 
 
 @contextlib.contextmanager
@@ -119,7 +123,7 @@ class Kernel:
         return missing
 
     def attach_uprobes(
-        self, probe: ProbeObject, file: BinaryIO, offsets: Mapping[str, Sequence[int]]
+        self, probe: ProbeObject, file: _File, offsets: Mapping[str, Sequence[int]]
     ) -> contextlib.ExitStack:
         """Attaches each named program at its offsets in a file, for every process that maps the file: all
         of them, in order, or none. The caller closes the result to detach them."""
@@ -127,12 +131,11 @@ class Kernel:
         with contextlib.ExitStack() as links, explained(f"the uprobes of the {probe.name} probe"):
             for name, places in offsets.items():
                 program, fd = self._unattached[probe.name, name]
-                at_return = program.kind == "uretprobe"
                 if program.attach_type and places:
-                    links.callback(os.close, attach.uprobe_multi(fd, path, places, at_return=at_return))
+                    links.callback(os.close, attach.uprobe_multi(fd, path, places))
                 else:
                     for offset in places:
-                        links.callback(os.close, attach.uprobe(fd, path, offset, at_return=at_return))
+                        links.callback(os.close, attach.uprobe(fd, path, offset))
             return links.pop_all()
 
     def call(self, probe: ProbeObject, name: str, argument: int) -> int:

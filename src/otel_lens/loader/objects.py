@@ -23,14 +23,14 @@ class Program:
     """One BPF program, as its section's name describes it."""
 
     name: str
-    #: `raw_tp`, `kprobe`, `kretprobe`, `uprobe` or `uretprobe`.
+    #: `raw_tp`, `kprobe`, `kretprobe` or `uprobe`.
     kind: str
     #: The tracepoint or function that it attaches to.
     target: str
 
     @property
     def in_user_space(self) -> bool:
-        return self.kind in ("uprobe", "uretprobe")
+        return self.kind == "uprobe"
 
     @property
     def attach_type(self) -> int:

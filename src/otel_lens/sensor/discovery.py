@@ -1,18 +1,23 @@
 """Tells probes which watched processes map the files that they wait for.
 
-It has a thread of its own, since looking into another process can be slow, or hang on its filesystem.
+It has a thread of its own, since looking into another process can be slow, or hang on its filesystem. A
+thread that is held up is left to finish its callback, and a new one takes over the rest.
 """
 
+import collections
+import contextlib
 import ctypes
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from otel_lens.loader import Kernel
+from otel_lens.sensor.losses import Losses
 from otel_lens.sensor.notices import Notices
-from otel_lens.workload import mappings
+from otel_lens.workload import held_file, mappings, sandbox
 from otel_lens.workload.failure import ReadError
 
 log = logging.getLogger(__name__)
@@ -21,23 +26,40 @@ log = logging.getLogger(__name__)
 #: into one callback.
 _SETTLE_S = 0.02
 _MOST_WAITING = 8192
+_MOST_THREADS = 64
 
 #: A function that inspects the process with this pid. It runs on the discovery thread.
 Look = Callable[[int], object]
 
 
+@dataclass
+class _Callback:
+    """A callback that is running."""
+
+    pid: int
+    began: float
+    stalled: bool = False
+
+
 class Discovery:
     """The discovery thread and its queue of callbacks, each due at some time."""
 
-    def __init__(self, kernel: Kernel, notices: Notices) -> None:
+    #: A callback that takes this long is counted and logged as a stall.
+    stall_s = 10.0
+
+    def __init__(self, kernel: Kernel, notices: Notices, losses: Losses) -> None:
+        self._losses = losses
         self._files = kernel.state.files
         #: The kernel compares only this many bytes of a file's name.
         self._prefix_size = ctypes.sizeof(self._files) // len(self._files)
         self._subscribers: dict[bytes, list[Look]] = {}
         self._due: dict[tuple[Look, int], float] = {}
+        #: The callbacks whose time has come, in order.
+        self._ready: collections.deque[tuple[Look, int]] = collections.deque()
+        self._running: dict[threading.Thread, _Callback] = {}
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._work, daemon=True)
-        self._closed = False
+        self.closed = False
         layouts = kernel.core.layouts
         notices.subscribe(
             layouts.named("lens_notice").NOTICE_MAPPING, layouts.named("lens_mapping"), self._read
@@ -70,14 +92,42 @@ class Discovery:
             self._due |= {(self._survey, pid): 0 for pid in (running if self._subscribers else ())}
         self._thread.start()
 
-    def stop(self) -> bool:
-        """Asks the thread to end, and returns whether it has. A slow callback may keep it running."""
+    def supervise(self) -> None:
+        """Replaces the thread if it is held up, and counts stalls. The loop calls it on each tick."""
         with self._changed:
-            self._closed = True
-            self._changed.notify()
-        if self._thread.is_alive():
-            self._thread.join(0.5)
-        return not self._thread.is_alive()
+            now = time.monotonic()
+            for callback in self._running.values():
+                if now - callback.began > self.stall_s and not callback.stalled:
+                    callback.stalled = True
+                    self._losses.add("agent", "discovery_stalled")
+                    log.warning(
+                        "Looking into %s has stalled, perhaps on a file system that does not answer. "
+                        "Its libraries and spans are not watched until that ends.",
+                        f"process {callback.pid}" if callback.pid else "a process",
+                    )
+            current = self._running.get(self._thread)
+            if current and now - current.began > held_file.PATIENCE_S and len(self._running) < _MOST_THREADS:
+                successor = threading.Thread(target=self._work, daemon=True)
+                with contextlib.suppress(RuntimeError):  # at the limit on tasks
+                    successor.start()
+                    self._thread = successor
+
+    def stalled(self) -> int:
+        """Returns how many callbacks are stalled now. Any thread may ask."""
+        with self._changed:
+            return sum(callback.stalled for callback in self._running.values())
+
+    def stop(self) -> bool:
+        """Asks the threads to end, and returns whether they have. A slow callback may keep one running."""
+        with self._changed:
+            self.closed = True
+            self._changed.notify_all()
+            if not self._changed.wait_for(lambda: not self._running, 0.25):
+                sandbox.abandon()
+            ended = self._changed.wait_for(lambda: not self._running, 0.5)
+        if ended and self._thread.is_alive():
+            self._thread.join()
+        return ended
 
     def _read(self, notice: Any) -> None:
         for look in self._subscribers.get(notice.file.to_bytes(self._prefix_size, "little"), ()):
@@ -95,24 +145,30 @@ class Discovery:
             self.later(0, look, pid)
 
     def _work(self) -> None:
-        while (ready := self._wait()) is not None:
-            for look, pid in ready:
-                try:
-                    if not self._closed:
-                        look(pid)
-                except ReadError as error:
-                    log.debug("%s", error)
-                except Exception:
-                    log.exception("Process %d could not be looked into", pid)
+        thread = threading.current_thread()
+        while task := self._next(thread):
+            look, pid = task
+            try:
+                look(pid)
+            except ReadError as error:
+                log.debug("%s", error)
+            except Exception:
+                log.exception("Process %d could not be looked into", pid)
 
-    def _wait(self) -> list[tuple[Look, int]] | None:
-        """Waits until some callbacks are due, and returns them. Returns None after `stop`."""
+    def _next(self, thread: threading.Thread) -> tuple[Look, int] | None:
+        """Waits until a callback is due, and returns it. Returns None if the thread is to end."""
         with self._changed:
-            while not self._closed:
+            self._running.pop(thread, None)
+            while not self.closed and thread is self._thread:
                 now = time.monotonic()
-                if ready := [task for task, due in self._due.items() if due <= now]:
-                    for task in ready:
+                if not self._ready:
+                    self._ready += [task for task, due in self._due.items() if due <= now]
+                    for task in self._ready:
                         del self._due[task]
-                    return ready
+                if self._ready:
+                    task = self._ready.popleft()
+                    self._running[thread] = _Callback(task[1], now)
+                    return task
                 self._changed.wait(min(self._due.values()) - now if self._due else None)
+            self._changed.notify_all()
         return None

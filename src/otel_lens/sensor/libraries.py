@@ -4,8 +4,8 @@ Each inode is attached once, however many containers share it, and is detached w
 """
 
 import contextlib
+import functools
 import logging
-import mmap
 import os
 import platform
 import re
@@ -14,13 +14,14 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from otel_lens.model import LensError
 from otel_lens.model.text import decode, printable
 from otel_lens.sensor.probe import BpfProbe
-from otel_lens.workload import elf, mappings, memfd
+from otel_lens.workload import held_file, mappings, pages, sandbox
 from otel_lens.workload.failure import ReadError
+from otel_lens.workload.held_file import HeldFile, Status
 
 log = logging.getLogger(__name__)
 
@@ -31,38 +32,18 @@ MOST_LIBRARIES = 64
 _SWEEP_S = 1.0
 #: A mapping is announced as it begins, and on a busy host may not be there at the first look.
 _SECOND_LOOK_S = 0.4
-_MACHINES = {"x86_64": 62, "aarch64": 183}
-
-
-def functions(file: BinaryIO, names: Iterable[str]) -> dict[str, int]:
-    """Returns the file offsets of those functions in `names` that a library exports.
-
-    Raises ReadError if the file is truncated, is for another architecture or exports none of them.
-    """
-    parsed, size = elf.Elf(file), os.fstat(file.fileno()).st_size
-    found = elf.function_offsets(file, names)
-    if parsed.machine != _MACHINES[platform.machine()]:
-        problem = "is for another architecture"
-    elif any(code.offset + code.file_size > size for code in parsed.code):
-        problem = "is truncated"
-    elif not found:
-        problem = "has no dynamic symbols for the functions to watch"
-    elif not all(
-        any(0 <= at - code.offset < code.file_size for code in parsed.code) for at in found.values()
-    ):
-        problem = "has a function outside its code"
-    else:
-        return found
-    raise ReadError("elf_malformed", f"The file {problem}", "Reinstall the application's libraries")
+_STALLED_LOOK_S = 2.0
 
 
 @dataclass(eq=False)
 class LibraryFile:
-    """One copy of a library, held open, and the uprobes on it."""
+    """One copy of a library, held by its inode, and the uprobes on it."""
 
-    file: BinaryIO
-    #: Its inode number, size and modification time.
-    version: tuple[int, int, int]
+    file: HeldFile
+    #: As it was when the file was examined.
+    status: Status
+    #: What `examine` returned.
+    contents: Any = None
     offsets: Offsets = field(default_factory=dict)
     #: The attached uprobes, by program.
     links: dict[str, contextlib.ExitStack] = field(default_factory=dict)
@@ -76,12 +57,16 @@ class LibraryFile:
     #: Whether it stays attached without users.
     pinned: bool = False
 
+    def is_rewritten(self) -> bool:
+        return _version(self.file.status()) != _version(self.status)
+
 
 class Libraries:
     """Attaches a probe to the files whose names begin with `name` or one of `others`, each 8 bytes or longer.
 
-    `plan` returns the offsets in a file at which to attach each program, or raises LensError to have the file
-    skipped. It is called on the discovery thread, except from `pin`. At most `limit` files are held at once.
+    `examine` reads a file, in an unprivileged child (see `sandbox`). `plan` turns its result into the offsets
+    at which to attach each program, on the discovery thread or in `pin`. Either may raise LensError to have
+    the file skipped. At most `limit` files are held at once.
     """
 
     #: How long a library stays attached with no user. A batch job's next process is counted from its first
@@ -92,13 +77,14 @@ class Libraries:
         self,
         probe: BpfProbe,
         name: bytes,
-        plan: Callable[[BinaryIO], Offsets],
+        examine: Callable[[BinaryIO], Any],
+        plan: Callable[[Any], Offsets],
         others: Sequence[bytes] = (),
         *,
         limit: int = MOST_LIBRARIES,
     ) -> None:
         self._probe, self._shared, self._names, self._plan = probe, probe.shared, (name, *others), plan
-        self._limit = limit
+        self._examine, self._limit = examine, limit
         self._lock, self._closed = threading.Lock(), False
         self._off: set[str] = set()
         self._logged_reasons: set[str] = set()
@@ -119,20 +105,30 @@ class Libraries:
     def pin(self, soname: str, variables: Mapping[str, str]) -> None:
         """Attaches to the copy that the dynamic linker would find in that environment, and stays attached."""
         for path in filter(os.path.isfile, _search(soname, variables)):
-            with contextlib.suppress(OSError):
-                for library in self._adopt(open(path, "rb", buffering=0), path):  # noqa: SIM115
+            with contextlib.suppress(OSError, ReadError):
+                for library in self._adopt(HeldFile(os.open(path, os.O_PATH)), path):
                     if library.links:
                         library.pinned = True
                         return
 
     def switch(self, program: str, on: bool) -> None:
-        """Attaches or detaches one program in all libraries, future ones included. Any thread may call it."""
+        """Attaches or detaches one program in all libraries, future ones included.
+
+        Any thread but the loop may call it: attaching waits for each library's file system.
+        """
+        for library in self.known if on else ():
+            # The kernel would fetch a missing page itself, and no process on the host could fork meanwhile.
+            if library.links and (places := library.offsets.get(program)):
+                with contextlib.suppress(ReadError):
+                    sandbox.reach(functools.partial(pages.fetch, places), library.file.fileno())
         with self._lock:
+            if self._shared.discovery.closed:
+                return
             (self._off.discard if on else self._off.add)(program)
             for library in self.known:
                 if not on and program in library.links:
                     library.links.pop(program).close()
-                elif on and library.links and _version(library.file) == library.version:
+                elif on and library.links and not library.is_rewritten():
                     self._attach(library)
 
     def _attach(self, library: LibraryFile) -> None:
@@ -152,11 +148,14 @@ class Libraries:
         try:
             mapped = self._mapped(pid)
             for alias, mapping in mapped.items():
-                for library in self._adopt(mappings.open_file(pid, mapping), decode(mapping.path)):
-                    library.aliases.add(alias)
-                    library.users[pid] = mapping
+                with held_file.turn(pid, mapping.device):
+                    for library in self._libraries_behind(pid, mapping):
+                        library.aliases.add(alias)
+                        library.users[pid] = mapping
         except ReadError as error:
-            if error.reason != "process_gone":
+            if error.reason == "file_stalled":
+                self._shared.discovery.later(_STALLED_LOOK_S, self._look, pid)
+            elif error.reason != "process_gone" and not self._shared.discovery.closed:
                 self._skip(
                     f"The library of process {pid}", error, quietly=error.reason in self._logged_reasons
                 )
@@ -173,31 +172,61 @@ class Libraries:
             if os.path.basename(mapping.path).startswith(name)
         }
 
-    def _adopt(self, file: BinaryIO, path: str) -> list[LibraryFile]:
-        """Takes over an open file, attaches to it if it is new, and returns the library that it is.
+    def _libraries_behind(self, pid: int, mapping: mappings.Mapping) -> list[LibraryFile]:
+        """Returns the library that a mapping is of. The very file that is held needs no child to tell."""
+        for library in self.known:
+            held = library.status
+            if (held.device, held.inode) == (mapping.device, mapping.inode) and library.file.status() == held:
+                return [library]
+        return self._adopt(HeldFile.mapped(pid, mapping), decode(mapping.path))
 
-        Snapshots of one file cannot be told apart, so several may be returned.
+    def _adopt(self, file: HeldFile, path: str) -> list[LibraryFile]:
+        """Takes over a file, attaches to it if it is new, and returns the library that it is.
+
+        Snapshots of one file cannot be told apart, so several may be returned. The file is read outside the
+        lock, as that may hang.
         """
-        with self._lock, contextlib.ExitStack() as unused:
-            unused.enter_context(file)
-            version = _version(file)
-            alike = [library for library in self.known if library.version == version]
-            if self._closed or (alike and _shares_inode(file, alike[0])):
+        with contextlib.ExitStack() as unused:
+            unused.callback(file.close)
+            library = LibraryFile(file, file.status())
+            failure: LensError | None = None
+            if (alike := self._alike(library)) and _shares_inode(file, alike[0]):
                 return alike
-            if len(self.known) >= self._limit:
-                self._shared.losses.add(self._probe.name, "libraries_full", lossy=True)
+            if self._is_full():
                 return []
-            library = LibraryFile(file, version)
             try:
-                library.offsets = self._plan(file)
-                self._attach(library)
-            except LensError as error:
-                _detach(library)
-                self._skip(printable(path), error)
-            unused.pop_all()
-            self.known += (library,)
+                library.contents = file.parse(self._examine)
+            except ReadError as error:
+                failure = error
+            with self._lock:
+                if self._closed or self._shared.discovery.closed or self._is_full():
+                    return []
+                if self._alike(library) != alike or library.is_rewritten():
+                    raise ReadError("file_stalled", "The file changed while it was read", "Try again")
+                if failure := failure or self._try_to_attach(library):
+                    self._skip(printable(path), failure)
+                unused.pop_all()
+                self.known += (library,)
         self._shared.discovery.later(_SWEEP_S, self._sweep, 0)
         return [library]
+
+    def _alike(self, library: LibraryFile) -> list[LibraryFile]:
+        return [other for other in self.known if _version(other.status) == _version(library.status)]
+
+    def _is_full(self) -> bool:
+        """Returns whether there is no room for another library, and counts the loss if so."""
+        if full := len(self.known) >= self._limit:
+            self._shared.losses.add(self._probe.name, "libraries_full", lossy=True)
+        return full
+
+    def _try_to_attach(self, library: LibraryFile) -> LensError | None:
+        try:
+            library.offsets = self._plan(library.contents)
+            self._attach(library)
+        except LensError as error:
+            _detach(library)
+            return error
+        return None
 
     def _skip(self, what: str, error: LensError, *, quietly: bool = False) -> None:
         level = logging.DEBUG if quietly else logging.WARNING
@@ -215,7 +244,7 @@ class Libraries:
             for mappers in (library.users, library.inheritors):
                 for pid, was in list(mappers.items()):
                     if not os.path.lexists(was.link(pid)):
-                        del mappers[pid]
+                        mappers.pop(pid, None)
                         mappers.update(self._mappers(library, [pid]))
             if library.users or library.inheritors or library.pinned:
                 library.used_at = time.monotonic()
@@ -243,7 +272,7 @@ class Libraries:
     def _drop_rewritten(self) -> None:
         """Detaches from files overwritten in place: an old offset may now be inside an instruction."""
         for library in self.known:
-            if _version(library.file) != library.version:
+            if library.is_rewritten():
                 self._release(library)
                 for pid in (*library.users, *library.inheritors):
                     self._shared.discovery.later(0, self._look, pid)
@@ -282,33 +311,22 @@ def _detach(library: LibraryFile) -> None:
         closer.join()
 
 
-def _version(file: BinaryIO) -> tuple[int, int, int]:
-    """Returns a file's inode number, size and modification time, or zeros if it cannot be read.
+def _version(status: Status) -> tuple[int, int, int]:
+    """Returns a file's inode number, size and modification time.
 
     Overlayfs passes these through from the underlying file, but puts a layer's number in the inode number's
     high bits, so those are left out.
     """
-    try:
-        found = os.fstat(file.fileno())
-    except OSError:  # such as a file server that has lost it
-        return 0, 0, 0
-    return found.st_ino & 0xFFFFFFFF, found.st_size, found.st_mtime_ns
+    return status.inode & 0xFFFFFFFF, status.size, status.modified_ns
 
 
-def _shares_inode(file: BinaryIO, library: LibraryFile) -> bool:
+def _shares_inode(file: HeldFile, library: LibraryFile) -> bool:
     """Returns whether a file has the same underlying inode as a library that is attached.
 
-    The kernel does not say which inode lies beneath a file, but it writes breakpoints into every private
-    mapping of that inode. So this maps the file and looks for one. A snapshot or a copied-up file looks the
-    same to `stat`, but gets no breakpoint.
+    A snapshot or a copied-up file looks the same to `stat`, but gets no breakpoint.
     """
-    at = next((places[0] for name, places in library.offsets.items() if name in library.links and places), 0)
-    if not at:
+    # The last program is never switched off.
+    at = next((places[0] for places in reversed([*library.offsets.values()]) if places), 0)
+    if not (at and library.links):
         return True
-    with (
-        mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as mapped,
-        memoryview(mapped) as view,
-        open(memfd.create("page"), "r+b", buffering=0) as copy,
-    ):
-        copy.write(view[at : at + 4])  # if the file shrinks, the kernel's read fails where ours would crash
-        return os.pread(copy.fileno(), 4, 0) != os.pread(file.fileno(), 4, at)
+    return sandbox.reach(functools.partial(pages.has_breakpoint, at), file.fileno())

@@ -42,7 +42,7 @@ class Sensor:
             held = stack.enter_context(contextlib.ExitStack())
             self.scope = Scope(kernel, targets)
             notices, losses = Notices(kernel, guard), Losses()
-            discovery = Discovery(kernel, notices)
+            discovery = Discovery(kernel, notices, losses)
             owners = Owners(kernel, notices, losses)
             self.shared = Shared(
                 settings, kernel, self.scope, owners, notices, discovery, losses, guard, held
@@ -91,6 +91,7 @@ class Sensor:
         run = self.guard.run
         for probe in self.probes if last else ():
             run(Part.of_probe(probe.name), probe.finish)
+        run(TRACKING, self.shared.discovery.supervise)
         batch = self._tables.drain()
         for probe in self.probes:
             run(Part.of_probe(probe.name), probe.collect, batch)

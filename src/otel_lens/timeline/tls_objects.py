@@ -1,18 +1,18 @@
 """Finds the ELF objects needed to locate a thread context: those that define its variable, and the loader."""
 
-import os
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO, Literal, NamedTuple
 
-from otel_lens.model.bounded import BoundedDict
-from otel_lens.workload import elf
+from otel_lens.workload import elf, held_file, sandbox
 from otel_lens.workload.failure import ReadError
-from otel_lens.workload.mappings import Mapping, open_file
+from otel_lens.workload.mappings import Mapping, open_file, unreachable
 
 SYMBOL = "otel_thread_ctx_v1"
-MAX_CACHED_FILES = 2048
 MAX_OBJECTS = 16
+#: How many files one child has open.
+_FILES_AT_ONCE = 256
 
 X86_64, AARCH64 = 62, 183
 
@@ -64,7 +64,7 @@ class LoadedObject(NamedTuple):
     info: TlsInfo
 
 
-_cache: BoundedDict[tuple[int, int, int, int], TlsInfo | None] = BoundedDict(MAX_CACHED_FILES)
+_Outcome = TlsInfo | Literal["unreadable"] | None
 
 
 def find(pid: int, mappings: Iterable[Mapping]) -> list[LoadedObject]:
@@ -74,18 +74,10 @@ def find(pid: int, mappings: Iterable[Mapping]) -> list[LoadedObject]:
     """
     found: dict[int, LoadedObject] = {}
     unread: ReadError | None = None
-    for mapping in mappings:
-        if not (mapping.executable and mapping.inode):
-            continue
-        try:
-            with open_file(pid, mapping) as file:
-                info = _cached_info(file)
-        except ReadError as failure:
-            if failure.reason != "file_unreadable":
-                raise
-            unread = unread or failure
-            continue
-        if info and (bias := elf.load_bias(info.code, mapping.start, mapping.offset)) is not None:
+    for mapping, info in _examined(pid, [one for one in mappings if one.executable and one.inode]):
+        if isinstance(info, str):
+            unread = unread or unreachable(pid, mapping)
+        elif info and (bias := elf.load_bias(info.code, mapping.start, mapping.offset)) is not None:
             found[bias] = LoadedObject(mapping, bias, info)
             if len(found) == MAX_OBJECTS:
                 break
@@ -98,17 +90,37 @@ def find(pid: int, mappings: Iterable[Mapping]) -> list[LoadedObject]:
     )
 
 
-def _cached_info(file: BinaryIO) -> TlsInfo | None:
-    """Returns the result of `examine`, which is remembered for the files that were used last."""
-    status = os.fstat(file.fileno())
-    # Inode numbers are reused, and files are overwritten in place.
-    key = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
-    try:
-        info = _cache.pop(key)
-    except KeyError:
-        info = examine(file)
-    _cache[key] = info
-    return info
+def _examined(pid: int, mappings: list[Mapping]) -> Iterator[tuple[Mapping, _Outcome]]:
+    """Yields each mapping with what an unprivileged child finds in its file, one file system at a time."""
+    for device in dict.fromkeys(mapping.device for mapping in mappings):
+        alike = [mapping for mapping in mappings if mapping.device == device]
+        for start in range(0, len(alike), _FILES_AT_ONCE):
+            some = alike[start : start + _FILES_AT_ONCE]
+            with held_file.turn(pid, device):
+                outcomes = sandbox.parse(_examine_all, functools.partial(_open_all, pid, some))
+            yield from zip(some, outcomes, strict=False)
+
+
+def _open_all(pid: int, mappings: list[Mapping]) -> list[BinaryIO | None]:
+    files: list[BinaryIO | None] = []
+    for mapping in mappings:
+        try:
+            files.append(open_file(pid, mapping))
+        except ReadError as failure:
+            if failure.reason != "file_unreadable":
+                raise
+            files.append(None)
+    return files
+
+
+def _examine_all(files: list[BinaryIO | None]) -> list[_Outcome]:
+    outcomes: list[_Outcome] = []
+    for file in files:
+        try:
+            outcomes.append(examine(file) if file else "unreadable")
+        except ReadError:
+            outcomes.append("unreadable")
+    return outcomes
 
 
 def examine(file: BinaryIO) -> TlsInfo | None:

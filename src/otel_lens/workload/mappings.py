@@ -90,7 +90,7 @@ def _mapping(
 def open_file(pid: int, mapping: Mapping) -> BinaryIO:
     """Opens the regular file behind a mapping, even if it is in a container, replaced or deleted.
 
-    While it is open, /proc/self/fd/N names it to calls that want a path. Raises ReadError.
+    Its file system may hang, so the agent calls this only in a child (`sandbox`). Raises ReadError.
     """
     try:
         return _open_regular(mapping.link(pid).encode())
@@ -106,7 +106,11 @@ def open_file(pid: int, mapping: Mapping) -> BinaryIO:
         raise not_permitted(pid) from None
     except OSError:
         raise process_gone(pid) from None
-    raise ReadError(
+    raise unreachable(pid, mapping)
+
+
+def unreachable(pid: int, mapping: Mapping) -> ReadError:
+    return ReadError(
         "file_unreadable",
         f"Process {pid} maps {mapping.name}, which was replaced, is out of reach or is no regular file",
         "Restart the application, or give the agent CAP_CHECKPOINT_RESTORE or CAP_SYS_ADMIN",

@@ -184,7 +184,13 @@ def launched_names(seen):
     return [span.attributes.get(KERNEL_NAME) for span in spans]
 
 
-def test_kernels_have_demangled_names_in_spans_only(run):
+def with_launches(watch, seen, count):
+    """A span whose name is not ready comes in a later batch."""
+    missing = count - len(seen.spans("cuda launch"))
+    return seen.add(watch.until(lambda later: len(later.spans("cuda launch")) >= missing))
+
+
+def test_kernels_have_demangled_names_in_spans_only(watch, run):
     seen = run("""
         import ctypes
         d.launch(0, d.kernel("_ZN2at6native4reluIfEEvPT_i"))
@@ -197,7 +203,7 @@ def test_kernels_have_demangled_names_in_spans_only(run):
         d.cuModuleGetFunction(ctypes.byref(function), 0, b"_Zbad\\xff" + b"x" * 5000)
         d.launch(0, function)
     """)
-    assert launched_names(seen) == [
+    assert launched_names(with_launches(watch, seen, 6)) == [
         *("void at::native::relu<float>(float*, int)", "ampere_sgemm_128x64_nn", None),
         *("add(float*)", "add(float*)", "_Zbad\ufffd".ljust(kernel_names.LONGEST_NAME, "x")),
     ]
@@ -214,10 +220,11 @@ def test_all_but_the_first_kernels_fold_into_one_span(run):
     assert sum(span.attributes[COUNT] for span in spans if KERNEL_NAME not in span.attributes) == 3 * 85
 
 
-def test_a_name_that_doubles_with_each_argument_stays_mangled(run):
+def test_a_name_that_doubles_with_each_argument_stays_mangled(watch, run):
     steps = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ"
     name = "_Z1f1pIiiE" + "".join(f"S_IS{step}_S{step}_E" for step in steps)
-    assert launched_names(run(f"d.launch(0, d.kernel({name!r}))")) == [name]
+    seen = run(f"d.launch(0, d.kernel({name!r})), d.launch(0, d.kernel('_Z4nextv'))")
+    assert launched_names(with_launches(watch, seen, 2)) == [name, "next()"]
 
 
 def test_a_call_that_hangs_is_reported_until_its_process_dies(watch, env):

@@ -81,16 +81,20 @@ def test_calls_through_the_runtimes_pointers_are_counted(watch, libcuda):
     assert told.total() == 46 * len(CALLED)
 
 
-def test_every_probe_lies_on_an_instruction_before_the_stack_is_touched(libcuda):
-    library = libcuda[1]
-    symbols = subprocess.check_output(["nm", "-D", "--defined-only", library.file.name], text=True)
-    parsed = elf.Elf(library.file)
-    starts = {parsed.file_offset(int(line[:16], 16)) for line in symbols.splitlines() if " T " in line}
-    for place in (place for places in library.offsets.values() for place in places):
-        assert place in starts or (
-            {place - 12, place - 16} & starts and os.pread(library.file.fileno(), 1, place) == b"\x55"
-        )
-    assert all(os.pread(library.file.fileno(), 1, at) == b"\x55" for at in library.offsets["launch_returned"])
+def test_every_function_is_timed_and_entered_before_the_stack_is_touched(libcuda):
+    offsets, path = libcuda[1].offsets, f"{libcuda[0]['LD_LIBRARY_PATH']}/libcuda.so.1"
+    symbols = subprocess.check_output(["nm", "-D", "--defined-only", path], text=True)
+    assert not offsets["call_departed"] and not offsets["launch_departed"]
+    with open(path, "rb") as file:
+        parsed = elf.Elf(file)
+        starts = {parsed.file_offset(int(line[:16], 16)) for line in symbols.splitlines() if " T " in line}
+        for program, places in offsets.items():
+            for place in places:
+                opcode = os.pread(file.fileno(), 1, place)
+                if program.endswith("_returned"):
+                    assert opcode == b"\xc3"
+                else:
+                    assert place in starts or ({place - 12, place - 16} & starts and opcode == b"\x55")
 
 
 def test_errors_have_the_drivers_names():
@@ -104,7 +108,8 @@ def test_nccl_is_attached_and_counted(watch, tmp_path):
     env, library = attached(
         watch, "nccl", tmp_path, {"libnccl.so.2": "libnccl", "libstdc++.so.6": "libstdc++"}
     )
-    assert set(library.links) == {*watch.probe("nccl")._functions, "call_returned", "communicator_ended"}
+    attached_to = {program for program in library.links if library.offsets[program]}
+    assert attached_to == {*watch.probe("nccl")._functions, "call_returned", "communicator_ended"}
     code = """
         from cuda_driver import Library
         n = Library("libnccl.so.2")

@@ -15,7 +15,8 @@ from otel_lens.loader import host
 from otel_lens.loader.libbpf import library
 from otel_lens.semconv.common import COUNT, SIZE, TID
 from otel_lens.semconv.cuda import CALL, DIRECTION, ESTIMATED, OPERATION, STREAM
-from otel_lens.sensor import uprobe_support
+from otel_lens.signals.cuda import gpu_calls
+from otel_lens.workload.exits import Exits
 
 PROBES = "cuda,nccl"
 SETTINGS = {"cuda.time_launches": True}
@@ -94,21 +95,25 @@ def test_no_uprobe_runs_on_a_stack_that_its_cpu_shares(watch):
         assert add_this_cpus_offset not in machine_code, program
 
 
-@pytest.mark.portable("6.12")
-def test_a_confined_child_survives_a_return_probe_on_this_kernel():
-    assert uprobe_support.returns_are_safe.__wrapped__()
+@pytest.mark.parametrize("call", ["sync", "launch", "all_reduce"])
+def test_a_thread_that_is_cancelled_in_a_call_runs_its_destructors(watch, env, call):
+    libraries = [str(cuda.built() / name) for name in ("libcuda.so.1", "libnccl.so.2")]
+    program = compile.program("cancelled", "libcuda_cancelled.cpp", *libraries, compiler=("g++",))
+    seen = watch([program, call], env=watch.probe("nccl").environment(env))
+    assert seen.output == "destroyed\ncancelled\n"
+    assert seen.total(CALL, {OPERATION: "sync", ESTIMATED: None}).count == 1
+    assert not list(watch.probe("cuda").open_calls()) + list(watch.probe("nccl").open_calls())
 
 
-def test_return_probes_are_refused_if_the_confined_child_is_killed(monkeypatch, caplog):
-    """The child makes a system call that its filter forbids, as an unfixed kernel's trampoline would."""
-    forbidden = uprobe_support._CONFINED.replace("335", "110") + "libc.getppid()"
-    monkeypatch.setattr(uprobe_support, "_CONFINED", forbidden)
-    assert not uprobe_support.returns_are_safe.__wrapped__()
-    assert "counted but not timed" in caplog.text
+def test_functions_whose_exits_are_not_certain_are_still_counted(monkeypatch, tmp_path):
+    def uncertain(found):
+        return Exits(found.entry, (), (found.entry,))
 
+    def endings(kind, functions, plain=gpu_calls.endings):
+        return plain(kind, {name: list(map(uncertain, variants)) for name, variants in functions.items()})
 
-def test_without_return_probes_calls_are_still_counted(monkeypatch, tmp_path):
-    monkeypatch.setattr(uprobe_support, "returns_are_safe", lambda: False)
+    for signal in ("cuda", "nccl"):
+        monkeypatch.setattr(f"otel_lens.signals.{signal}.probe.endings", endings)
     with contextlib.closing(Watcher({"probes": "cuda,nccl"})) as watch:
         env = watch.probe("nccl").environment(watch.probe("cuda").environment(cuda.stand_ins(tmp_path)))
         code = """
@@ -117,9 +122,6 @@ def test_without_return_probes_calls_are_still_counted(monkeypatch, tmp_path):
                 d.launch(), d.to_device(5), d.sync(), n.all_reduce(1)
         """
         seen = watch(cuda.python(code), env=env)
-        for name in ("cuda", "nccl"):
-            (driver,) = watch.probe(name).libraries.known
-            assert not any("returned" in program for program in driver.links)
     assert seen.total(CALL, {ESTIMATED: True}).count == seen.total(CALL).count == 3 * 23
     assert seen.total(CALL, {DIRECTION: "host_to_device"}).size == 5 * 23
     assert seen.total("nccl.call").size == 4 * 23

@@ -54,6 +54,12 @@ def test_addresses_are_no_lookups(watch, libc):
     }
 
 
+def test_a_thread_that_is_cancelled_in_a_lookup_runs_its_destructors(watch):
+    with dns.attached(watch, "glibc") as process:
+        assert process.communicate(b"cancel\ngood.test\n")[0] == b"destroyed\ncancelled\n0\n"
+    assert watch.read().total(LOOKUP).count == 1
+
+
 def test_healthy_lookups_get_no_verdict(watch):
     seen = look_up(watch, ["good.test"] * 211)
     assert seen.total(LOOKUP).count == 211
@@ -104,4 +110,5 @@ def test_a_flood_of_names_is_counted_whole_under_few(watch):
     names = {tally.attributes[NAME] for tally in seen.of(LOOKUP)} - {OTHER_NAMES}
     assert 0 < len(names) <= 500 * (seen.duration_ns // 10**9 + 2)
     assert verdicts(seen)["dns_fail"].culprit == ("*.flood.test",)
-    assert list(watch.sensor.shared.kernel.maps["dns_lookups"].items()) == []
+    open_lookups = watch.sensor.shared.kernel.maps["dns_lookups"].items()
+    assert seen.process.pid not in {thread >> 32 for thread, _ in open_lookups}

@@ -2,7 +2,6 @@
 
 import contextlib
 import subprocess
-import time
 from collections import Counter
 
 import pytest
@@ -105,7 +104,7 @@ def test_an_unknown_abi_gives_spans_without_sizes_and_says_so(watch, caplog):
     assert [(drop.reason, drop.lossy) for drop in seen.drops] == [("abi_unknown", False)]
 
 
-def test_without_return_probes_calls_are_still_counted_once(tmp_path):
+def test_untimed_calls_are_still_counted_once(tmp_path):
     with contextlib.closing(Watcher({"probes": "mpi", "mpi.time_calls": "false"})) as watch:
         env = watch.probe("mpi").environment(mpi.environment())
         seen = watch(mpi.job("mpich", "files"), env=env, cwd=tmp_path)
@@ -115,23 +114,9 @@ def test_without_return_probes_calls_are_still_counted_once(tmp_path):
     assert not seen.total(CALL).busy_ns
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def test_an_exception_from_an_error_handler_is_still_caught(watch, env, caplog):
-    command = mpi.job("openmpi", ranks=1, source="mpi_throwing.cpp")
-    with watch.start(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
-        try:
-            wait_for(lambda: "counted but not timed" in caplog.text)
-        finally:
-            output = job.communicate(b"\n")[0]
-    assert (output, job.returncode) == (b"caught\n", 0)
-    assert sums(watch.read(), 0)["send"] == (1, 4)
-
-    control = watch.sensor.shared.kernel.maps["mpi_control"].mapped()
-    wait_for(lambda: not control.untimed)
-    assert sums(watch(mpi.job("openmpi", "messages"), env=env), 0) == messages(0)
+@each_mpi
+def test_an_exception_from_an_error_handler_is_caught_and_later_calls_are_timed(watch, env, flavour):
+    seen = watch(mpi.job(flavour, ranks=1, source="mpi_throwing.cpp"), env=env)
+    assert seen.output == "destroyed\ncaught\n"
+    assert sums(seen, 0) == {"init": (1, 0), "send": (1, 4), "barrier": (1, 0), "finalize": (1, 0)}
+    assert all(seen.total(CALL, {OPERATION: name}).busy_ns for name in ("barrier", "finalize"))

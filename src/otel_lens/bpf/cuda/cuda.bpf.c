@@ -338,26 +338,36 @@ LENS_INLINE int finish(u64 stack, s16 result, bool timed, bool launches)
 {
 	struct gpu_call *call = gpu_call_at(stack);
 
-	if (!call)
+	if (!call || launches != (call->operation == OPERATION_LAUNCH)) /* functions may share an exit */
 		return 0;
 	record(call, result, timed, launches);
 	return gpu_call_close();
 }
 
-LENS_URETPROBE(call_returned)
+LENS_UPROBE(call_returned)
 {
-	return finish(STACK_POINTER, FUNCTION_RESULT, true, false);
+	return finish(CALLER_STACK, FUNCTION_RESULT, true, false);
 }
 
-LENS_URETPROBE(launch_returned)
+LENS_UPROBE(launch_returned)
 {
-	return finish(STACK_POINTER, FUNCTION_RESULT, true, true);
+	return finish(CALLER_STACK, FUNCTION_RESULT, true, true);
 }
 
-/* Where return probes are unsafe, this runs after each entry program and ends the call at once, untimed. */
-LENS_UPROBE(call_entered)
+/* These end a call that goes out of sight, untimed. At a function's entry, they run after the entry program. */
+LENS_UPROBE(call_departed)
 {
 	return finish(CALLER_STACK, 0, false, false);
+}
+
+LENS_UPROBE(launch_departed)
+{
+	struct gpu_call *call = gpu_call_at(CALLER_STACK);
+
+	if (!call || call->operation != OPERATION_LAUNCH)
+		return 0;
+	count_launch(call->function, call->handle, call->stream);
+	return gpu_call_close();
 }
 
 LENS_HOOK(sched_process_exit, struct task_struct *task)

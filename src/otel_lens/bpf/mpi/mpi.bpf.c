@@ -15,17 +15,11 @@ struct task_struct___mpi {
 KERNEL_TYPES_END
 
 /* EVENT_WORK is a rank's work before a collective. Its size is the CPU time of that work. */
-enum mpi_events { EVENT_CALL = LENS_EVENT(0), EVENT_SIZED_CALL, EVENT_WORK, NOTICE_HANDLER };
+enum mpi_events { EVENT_CALL = LENS_EVENT(0), EVENT_SIZED_CALL, EVENT_WORK };
 
 struct mpi_detail {
 	u64 owner;
 	u32 function, sizing;
-};
-
-/* An error handler that may throw a C++ exception. */
-struct mpi_handler {
-	u32 notice, pid;
-	u64 function;
 };
 
 /* `own` is elapsed time less the thread's waits for a CPU, and `ran` is its CPU time. */
@@ -35,6 +29,8 @@ struct clocks {
 
 struct mpi_thread {
 	u64 stack, start; /* of the open call; `stack` is 0 if there is none */
+	u64 caller;       /* its return address */
+	u64 departed;     /* whether the last call went out of sight, and so may still be running */
 	struct mpi_place place;
 	struct lens_origin origin;
 	u64 arguments[16];  /* from 1; the rest are 0 */
@@ -52,7 +48,6 @@ LENS_EXPORT_CONSTANT(ERROR_ABI_SHIFT);
 LENS_EXPORT_CONSTANT(ERROR_PRESENT);
 LENS_EXPORT(enum, mpi_events);
 LENS_EXPORT(struct, mpi_detail);
-LENS_EXPORT(struct, mpi_handler);
 LENS_MAP(mpi_threads, MAP_HASH, u64, struct mpi_thread, 4096);
 
 #define ARGUMENT(n) thread->arguments[(n) & 15]
@@ -212,7 +207,7 @@ LENS_FUNC int finish(int returned, u32 result)
 }
 
 /* Opens a call, filling in all of the thread's record but the arguments, and returns whether the call is to be
- * watched. Without return probes, the library's calls to itself are recognised by `caller`, their return address. */
+ * watched. After a departure, the library's calls to itself are recognised by `caller`, their return address. */
 LENS_FUNC int begin(u64 address, u64 stack, u64 caller)
 {
 	struct lens_state *lens = lens_state();
@@ -238,10 +233,12 @@ LENS_FUNC int begin(u64 address, u64 stack, u64 caller)
 	thread->place = *place;
 	function = function_of(thread);
 	library = bpf_map_lookup_elem(MAP(mpi_libraries), &thread->place.library);
-	if (!function || !library || caller - thread->place.base < library->code_end)
+	if (!function || !library || (thread->departed && caller - thread->place.base < library->code_end))
 		return 0;
 	thread->origin = origin;
 	thread->stack = stack;
+	thread->caller = caller;
+	thread->departed = false;
 	thread->start =
 		is_file(function) ? lens_enter(lens, LAYER_CALL, thread->place.function) : bpf_ktime_get_boot_ns();
 	if (function->kind != KIND_FILE && thread->left.own) {
@@ -253,47 +250,52 @@ LENS_FUNC int begin(u64 address, u64 stack, u64 caller)
 	return 1;
 }
 
+/* Returns whether the thread is still inside its open call. An exception or longjmp() leaves a call unseen. The
+ * next call from that frame then overwrites the return address, where that is on the stack. */
+LENS_INLINE bool is_inside(struct mpi_thread *thread, u64 stack)
+{
+#ifdef LENS_ARCH_x86_64
+	return stack < thread->stack && lens_user_word(thread->stack - 8) == thread->caller;
+#else
+	return stack < thread->stack;
+#endif
+}
+
 LENS_UPROBE(call_entered)
 {
 	struct mpi_thread *thread = this_thread();
-	struct mpi_control *shared = control();
 	u64 stacked[MOST_ARGUMENTS - IN_REGISTERS];
 
-	if (!shared)
-		return 0;
 	if (thread && thread->stack) {
-		if (CALLER_STACK < thread->stack && !shared->untimed) /* the library calls itself */
+		if (is_inside(thread, CALLER_STACK)) /* the library calls itself */
 			return 0;
-		finish(false, 0); /* left by longjmp(), or its return probe was detached */
+		finish(false, 0);
 	}
-	if (!begin(INSTRUCTION_POINTER, CALLER_STACK, shared->untimed ? RETURN_ADDRESS : 0) ||
-	    !(thread = this_thread()))
+	if (!begin(INSTRUCTION_POINTER, CALLER_STACK, RETURN_ADDRESS) || !(thread = this_thread()))
 		return 0;
 	bpf_probe_read_user(stacked, sizeof(stacked), (void *)CALLER_STACK);
 	UNROLL
 	for (int i = 0; i < MOST_ARGUMENTS; i++)
 		thread->arguments[i + 1] = i < IN_REGISTERS ? FUNCTION_ARG(i) : stacked[i - IN_REGISTERS];
-	return shared->untimed ? finish(false, 0) : 0;
+	return 0;
 }
 
-LENS_URETPROBE(call_returned)
+LENS_UPROBE(call_returned)
 {
 	struct mpi_thread *thread = this_thread();
 
-	return thread && thread->stack == STACK_POINTER ? finish(true, FUNCTION_RESULT) : 0;
+	return thread && thread->stack == CALLER_STACK ? finish(true, FUNCTION_RESULT) : 0;
 }
 
-/* Tells the agent of a new error handler, in any process, watched or not. If it throws a C++ exception, a return
- * probe would stop the unwinding. */
-LENS_UPROBE(handler_made)
+/* Ends a call that goes out of sight, untimed. At a function's entry, it runs after call_entered. */
+LENS_UPROBE(call_departed)
 {
-	struct lens_state *lens = lens_state();
-	struct mpi_handler handler = {
-		.notice = NOTICE_HANDLER, .pid = lens ? lens_pid(lens) : 0, .function = FUNCTION_ARG(0)};
+	struct mpi_thread *thread = this_thread();
 
-	if (lens && bpf_ringbuf_output(MAP(notices), &handler, sizeof(handler), RING_AND_WAKE))
-		lens_drop(lens, DROP_RING_FULL);
-	return 0;
+	if (!thread || thread->stack != CALLER_STACK)
+		return 0;
+	thread->departed = true;
+	return finish(false, 0);
 }
 
 LENS_HOOK(sched_process_exit, struct task_struct *task)

@@ -15,7 +15,6 @@ struct mpi_rank {
 };
 
 struct mpi_control {
-	u64 untimed; /* no return probes are attached */
 	struct lens_variable variables[LAUNCHER_VARIABLES];
 	struct mpi_rank no_rank; /* too big for the stack */
 };

@@ -12,7 +12,7 @@ from otel_lens.workload import elf, mappings
 from otel_lens.workload.failure import ReadError
 
 #: Failures that are retried, since a process that is still starting to publish can cause them.
-_TRANSIENT = ("context_torn", "tls_unresolved", "no_tls_symbol")
+_TRANSIENT = ("file_stalled", "context_torn", "tls_unresolved", "no_tls_symbol")
 _RETRIES_S = (0.05, 0.1, 0.25, *[0.5] * 9, *[5.0] * 12)
 
 

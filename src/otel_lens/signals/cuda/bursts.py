@@ -1,9 +1,9 @@
 """Times CUDA launches in short bursts, every few seconds.
 
-A return probe makes each launch half as slow again, even if it does nothing, so it is attached only for a
-burst. While `burst` is set in the kernel, a launch is counted at its return. So the return probe is attached
-before `burst` is set, and stays until `burst` is clear and every such launch has returned. A launch that
-hangs therefore stays visible.
+A probe on its return makes each launch much slower, even if it does nothing, so it is attached only for a
+burst. While `burst` is set in the kernel, a launch is counted at its return. So that probe is attached before
+`burst` is set, and stays until `burst` is clear and every such launch has returned. A launch that hangs
+therefore stays visible.
 """
 
 import itertools
@@ -14,6 +14,7 @@ from typing import Any
 from otel_lens.model import LensError
 from otel_lens.semconv import cuda
 from otel_lens.signals.cuda.gpu_calls import GpuLibraryProbe
+from otel_lens.workload import sandbox
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Bursts:
         probe.shared.held.callback(self._close)
 
     def allow(self) -> None:
-        """Starts the first burst. Call it once return probes are known to be safe."""
+        """Starts the first burst, unless it has been started."""
         if not self._allowed:
             self._allowed = True
             self._state.reported, self._state.burst = self._always, 1
@@ -49,8 +50,10 @@ class Bursts:
     def _close(self) -> None:
         self._closed.set()
         self._launching.set()
-        if self._thread.is_alive():
-            self._thread.join()
+        while self._thread.is_alive():
+            self._thread.join(0.25)
+            if self._thread.is_alive():  # it may be waiting for a library's file system
+                sandbox.abandon()
 
     def _work(self) -> None:
         for number in itertools.count(2):
@@ -71,7 +74,7 @@ class Bursts:
             self._state.reported, self._state.burst = False, number
 
     def _end(self) -> None:
-        """Ends a burst, waits for the timed launches to return, and detaches the return probe."""
+        """Ends a burst, waits for the timed launches to return, and detaches from their returns."""
         probe = self._probe
         self._state.burst = 0
         probe.shared.kernel.barrier.wait()

@@ -6,7 +6,8 @@ import re
 from collections.abc import Collection
 from typing import BinaryIO
 
-from otel_lens.sensor import libraries
+from otel_lens.workload import functions
+from otel_lens.workload.exits import Exits
 
 #: Most functions also have a variant that uses the per-thread default stream.
 _STREAM_SUFFIXES = ("", "_ptsz", "_ptds")
@@ -50,13 +51,18 @@ def error_name(code: int) -> str:
     return f"CUDA_ERROR_{found[1] if found else code}"
 
 
-def entries(file: BinaryIO, functions: Collection[str]) -> dict[str, list[int]]:
-    """Returns, by function, the offsets at which to probe it and its variants. No offset appears twice."""
-    symbols = {function + suffix: function for function in functions for suffix in _STREAM_SUFFIXES}
-    at = {offset: symbols[symbol] for symbol, offset in libraries.functions(file, symbols).items()}
-    places: dict[str, list[int]] = {}
-    for offset, function in at.items():
-        places.setdefault(function, []).append(offset + _guard_length(file, offset))
+def examine(names: Collection[str], file: BinaryIO) -> dict[str, list[Exits]]:
+    """Returns, by function, where to probe it and its variants. No entry appears twice.
+
+    It runs in an unprivileged child.
+    """
+    symbols = {name + suffix: name for name in names for suffix in _STREAM_SUFFIXES}
+    at = {found.entry: (found, symbols[symbol]) for symbol, found in functions.find(symbols, file).items()}
+    places: dict[str, list[Exits]] = {}
+    for found, name in at.values():
+        if found.entry not in found.departures:
+            found = found._replace(entry=found.entry + _guard_length(file, found.entry))
+        places.setdefault(name, []).append(found)
     return places
 
 

@@ -1,6 +1,6 @@
 """What the probes on GPU libraries have in common. `bpf/cuda/gpu_call.h` is the other half."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, ClassVar
 
 from otel_lens.loader.libbpf import trim_heap
@@ -10,6 +10,10 @@ from otel_lens.sensor.clock import boot_ns
 from otel_lens.sensor.libraries import Libraries, Offsets
 from otel_lens.sensor.probe import BpfProbe
 from otel_lens.signals.cuda.facts import OpenCall
+from otel_lens.workload.exits import Exits, departures_of, returns_of
+
+#: By entry program, the functions that it is attached to.
+Functions = dict[str, list[Exits]]
 
 
 class GpuLibraryProbe(BpfProbe):
@@ -28,15 +32,20 @@ class GpuLibraryProbe(BpfProbe):
         self._probe_numbers = self.shared.kernel.core.layouts.constant("LENS_PROBES")
         if self.shared.settings["probes"][self.name] or self.shared.kernel.loader == "bcc":
             self._load()
-        self.libraries = Libraries(self, self.soname.encode().partition(b".so")[0] + b".so", self._plan)
+        name = self.soname.encode().partition(b".so")[0] + b".so"
+        self.libraries = Libraries(self, name, self.examiner(), self._plan)
 
-    def entries(self, file: BinaryIO) -> Offsets:
-        """Returns the offsets for each entry program. Raises ReadError if the file must not be probed."""
+    def examiner(self) -> Callable[[BinaryIO], Any]:
+        """Returns the function that reads a library's file, in an unprivileged child."""
         raise NotImplementedError
 
-    def returns(self, entries: Offsets) -> Offsets:
-        """Returns the offsets for each return program."""
-        return {"call_returned": everywhere(entries)}
+    def plan(self, contents: Any) -> Offsets:
+        """Returns the offsets for all programs, given what the examiner found.
+
+        Those that end a call are attached first, so that no call is left open. Of two programs at one offset,
+        the one attached last runs first.
+        """
+        raise NotImplementedError
 
     def names_of(self, call: Any) -> tuple[str, str]:
         """Returns the names of a call's function and operation."""
@@ -67,19 +76,16 @@ class GpuLibraryProbe(BpfProbe):
             self._loaded = True
             trim_heap()
 
-    def _plan(self, file: BinaryIO) -> Offsets:
-        """Returns the offsets for all programs, with the one that ends a call first.
-
-        It is attached first, so that no call is left open. Of two programs at one offset, the one attached
-        last runs first.
-        """
-        entries = self.entries(file)
+    def _plan(self, contents: Any) -> Offsets:
         self._load()
-        if uprobe_support.returns_are_safe():
-            return {**self.returns(entries), **entries}
-        return {"call_entered": everywhere(entries), **entries}
+        return self.plan(contents)
 
 
-def everywhere(entries: Offsets) -> list[int]:
-    """Returns all programs' offsets in one list."""
-    return [place for places in entries.values() for place in places]
+def entries(functions: Functions) -> Offsets:
+    return {program: [one.entry for one in variants] for program, variants in functions.items()}
+
+
+def endings(kind: str, functions: Functions) -> Offsets:
+    """Returns the offsets for the programs `<kind>_returned` and `<kind>_departed`."""
+    every = [one for variants in functions.values() for one in variants]
+    return {f"{kind}_returned": returns_of(every), f"{kind}_departed": departures_of(every)}

@@ -1,8 +1,10 @@
 """Calls into the CUDA driver: launches, copies, syncs and allocations."""
 
 import contextlib
+import functools
 import os
 import re
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from otel_lens.model import Attributes, Batch, Owner, Tally, Totals, Value
@@ -12,9 +14,9 @@ from otel_lens.semconv import common, cuda
 from otel_lens.sensor.libraries import Offsets
 from otel_lens.sensor.probe import EventKind, slow
 from otel_lens.signals.cuda import driver
-from otel_lens.signals.cuda.bursts import LAUNCH_RETURNED, Bursts
+from otel_lens.signals.cuda.bursts import Bursts
 from otel_lens.signals.cuda.facts import DriverUser
-from otel_lens.signals.cuda.gpu_calls import GpuLibraryProbe, everywhere
+from otel_lens.signals.cuda.gpu_calls import Functions, GpuLibraryProbe, endings, entries
 from otel_lens.signals.cuda.kernel_names import KernelNames
 from otel_lens.workload import identify, procfs
 
@@ -50,6 +52,8 @@ class CudaProbe(GpuLibraryProbe):
         self._idle_users: dict[int, Owner] = {}
         super().start()
         self._kernels = KernelNames(self.shared.owners)
+        self.shared.held.callback(self._kernels.close)
+        self._last = False
         self.bursts = Bursts(self, self._state, always=self.shared.settings["cuda.time_launches"])
         notices, numbers = self.shared.notices, named("cuda_events")
         if self.shared.settings["spans.level"] in ("traced", "all"):
@@ -72,14 +76,14 @@ class CudaProbe(GpuLibraryProbe):
         )
         return *calls, EventKind(cuda.CPU_IN_CALLS, "EVENT_CPU", "cuda_detail", lambda _: ("", {}))
 
-    def entries(self, file: BinaryIO) -> Offsets:
-        return driver.entries(file, self._functions)
+    def examiner(self) -> Callable[[BinaryIO], Functions]:
+        return functools.partial(driver.examine, self._functions)
 
-    def returns(self, entries: Offsets) -> Offsets:
-        launches = {name: places for name, places in entries.items() if name in self._launches}
-        others = {name: places for name, places in entries.items() if name not in launches}
+    def plan(self, contents: Functions) -> Offsets:
+        launches = {name: found for name, found in contents.items() if name in self._launches}
+        others = {name: found for name, found in contents.items() if name not in launches}
         self.bursts.allow()
-        return {"call_returned": everywhere(others), LAUNCH_RETURNED: everywhere(launches)}
+        return {**endings("call", others), **endings("launch", launches), **entries(contents)}
 
     def names_of(self, call: Any) -> tuple[str, str]:
         return re.sub(r"_v\d$", "", self._functions[call.function]), self._operations[call.operation]
@@ -87,10 +91,11 @@ class CudaProbe(GpuLibraryProbe):
     def owner_of(self, pid: int) -> Owner | None:
         return super().owner_of(pid) or self._idle_users.get(pid)
 
-    def prepare(self) -> None:
-        self._kernels.demangle_new()
+    def finish(self) -> None:
+        self._last = True
 
     def collect(self, batch: Batch) -> None:
+        self._kernels.demangle(batch, last=self._last)
         if not self.libraries.known:
             return
         super().collect(batch)

@@ -1,17 +1,19 @@
 """Name lookups, as calls of getaddrinfo() in each C library that watched processes use."""
 
+import functools
 import os
 import platform
 import re
 import socket
-from typing import Any, BinaryIO
+from typing import Any
 
-from otel_lens.model import Attributes, LensError
+from otel_lens.model import Attributes
 from otel_lens.model.text import decode
 from otel_lens.semconv import dns
 from otel_lens.sensor import libraries, uprobe_support
 from otel_lens.sensor.probe import BpfProbe, EventKind, slow
-from otel_lens.workload import mappings
+from otel_lens.workload import functions, mappings
+from otel_lens.workload.exits import Exits
 
 #: glibc, glibc before 2.34, and musl on Alpine and on Debian.
 _LIBRARY = re.compile(rb"libc\.so\.6|libc-2\.\d+\.so|ld-musl-\w+\.so\.1|libc\.so")
@@ -20,9 +22,10 @@ _PREFIXES = (b"libc.so.", b"libc-2.", b"ld-musl-", b"libc.so")
 _ERRORS = {getattr(socket, name): name for name in dir(socket) if name.startswith("EAI_")}
 
 
-def _plan(file: BinaryIO) -> libraries.Offsets:
-    offsets = list(libraries.functions(file, ["getaddrinfo"]).values())
-    return {"lookup_ends": offsets, "lookup_begins": offsets}
+def _plan(found: dict[str, Exits]) -> libraries.Offsets:
+    """Returns each program's offsets. Those that end a lookup come first, so none is left open."""
+    entry, returns, departures = found["getaddrinfo"]
+    return {"lookup_returned": returns, "lookup_departed": departures, "lookup_begins": [entry]}
 
 
 class _CLibraries(libraries.Libraries):
@@ -43,13 +46,9 @@ class DnsProbe(BpfProbe):
 
     def start(self) -> None:
         uprobe_support.require_uprobes()
-        if not uprobe_support.returns_are_safe():
-            raise LensError(
-                "The dns probe needs return probes, which on this kernel could kill a process under seccomp",
-                "Use Linux 6.14 or later, or leave `dns` out",
-            )
         super().start()
-        self.libraries = _CLibraries(self, _PREFIXES[0], _plan, _PREFIXES[1:])
+        examine = functools.partial(functions.find, ["getaddrinfo"])
+        self.libraries = _CLibraries(self, _PREFIXES[0], examine, _plan, _PREFIXES[1:])
 
     def event_kinds(self) -> tuple[EventKind, ...]:
         lookup = EventKind(

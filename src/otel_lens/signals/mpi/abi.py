@@ -1,11 +1,16 @@
-"""Finds in an MPI library's file what the BPF programs need to interpret its handles."""
+"""Finds in an MPI library's file what the BPF programs need to interpret its handles.
+
+`examine` runs in an unprivileged child.
+"""
 
 import os
 import re
 import struct
-from typing import Any, BinaryIO
+from typing import BinaryIO, Literal, NamedTuple
 
-from otel_lens.workload import elf
+from otel_lens.signals.mpi.functions import FUNCTIONS
+from otel_lens.workload import elf, functions
+from otel_lens.workload.exits import Exits
 
 _MOST_DATA = 1 << 20
 #: In MPICH's pool of datatypes: fields that begin as zeros, the kind of its objects, and their size.
@@ -24,12 +29,45 @@ _ERRORS = {
 }
 
 
+class Layout(NamedTuple):
+    """The fields of `struct mpi_library` that depend on the ABI."""
+
+    abi: Literal["OPEN_MPI", "MPICH", "UNKNOWN"]
+    types: int = 0
+    data: int = 0
+    data_end: int = 0
+
+
+class Contents(NamedTuple):
+    """What an MPI library's file holds."""
+
+    mark: int
+    layout: Layout
+    code_end: int
+    #: The address of each of `FUNCTIONS`, or 0.
+    addresses: list[int]
+    exits: list[Exits]
+
+
+def examine(mark_words: int, file: BinaryIO) -> Contents:
+    exits = functions.find((function.symbol for function in FUNCTIONS), file)
+    parsed = elf.Elf(file)
+    symbols = (parsed.symbol(function.symbol, elf.STT_FUNC) for function in FUNCTIONS)
+    return Contents(
+        _mark(file, mark_words),
+        _layout(file, parsed),
+        max(code.address + code.file_size for code in parsed.code),
+        [symbol.value if symbol else 0 for symbol in symbols],
+        list(exits.values()),
+    )
+
+
 def error_name(abi: str, error_class: int) -> str:
     names = _ERRORS.get(abi, "").split()
     return f"MPI_ERR_{names[error_class - 1]}" if 0 < error_class <= len(names) else "_OTHER"
 
 
-def mark(file: BinaryIO, words: int) -> int:
+def _mark(file: BinaryIO, words: int) -> int:
     """Returns a checksum of the file's first `words` 64-bit words, as `mark_at` computes it in the C.
 
     They hold the header, the layout and the build id, so it tells builds apart.
@@ -38,23 +76,18 @@ def mark(file: BinaryIO, words: int) -> int:
     return int(sum(struct.unpack(f"{words}Q", head)) % 2**64)
 
 
-def describe(file: BinaryIO, library: Any) -> str:
-    """Fills in the layout in a `struct mpi_library`, and returns the ABI's name."""
-    parsed = elf.Elf(file)
-    library.code_end = max(code.address + code.file_size for code in parsed.code)
+def _layout(file: BinaryIO, parsed: elf.Elf) -> Layout:
     if place := _open_mpi_size(file, parsed):
-        library.types = place
-        return "OPEN_MPI"
+        return Layout("OPEN_MPI", place)
     if not parsed.data:
-        return "UNKNOWN"
+        return Layout("UNKNOWN")
     data = max(parsed.data, key=lambda segment: segment.memory_size)
-    library.data, library.data_end = data.address & -4096, data.address + data.memory_size
+    extent = data.address & -4096, data.address + data.memory_size
     if not parsed.symbol("MPIR_Dup_fn", elf.STT_FUNC):  # MPI_DUP_FN, in that ABI's mpi.h
-        return "UNKNOWN"
+        return Layout("UNKNOWN", 0, *extent)
     contents = os.pread(file.fileno(), min(data.file_size, _MOST_DATA), data.offset)
     pools = [data.address + found.start(1) for found in _POOL.finditer(contents)]
-    library.types = pools[0] if pools else 0
-    return "MPICH"
+    return Layout("MPICH", pools[0] if pools else 0, *extent)
 
 
 def _open_mpi_size(file: BinaryIO, parsed: elf.Elf) -> int | None:

@@ -82,5 +82,3 @@ FUNCTIONS = (
     *_alike("file_collective", "file_open file_close file_sync file_set_view file_set_size file_set_info"),
     *_alike("file_collective", "file_set_atomicity file_preallocate file_seek_shared"),
 )
-
-HANDLER_MAKERS = [f"PMPI_{of}_create_errhandler" for of in ("Comm", "File", "Win")]

@@ -1,8 +1,9 @@
 """Calls into Open MPI, MPICH and their kin, in one trace for each job."""
 
 import contextlib
+import functools
 import os
-from typing import Any, BinaryIO
+from typing import Any
 
 from otel_lens.model import Attributes, Batch, Interval
 from otel_lens.model.settings import Setting, boolean
@@ -10,10 +11,9 @@ from otel_lens.semconv import common, mpi
 from otel_lens.sensor import libraries, uprobe_support
 from otel_lens.sensor.probe import BpfProbe, EventKind, slow
 from otel_lens.signals.mpi import abi
-from otel_lens.signals.mpi.exceptions import ExceptionGuard
-from otel_lens.signals.mpi.functions import FUNCTIONS, HANDLER_MAKERS
+from otel_lens.signals.mpi.functions import FUNCTIONS
 from otel_lens.signals.mpi.ranks import Ranks
-from otel_lens.workload import elf, mappings, memory
+from otel_lens.workload import exits, mappings, memory, sandbox
 from otel_lens.workload.failure import ReadError
 
 #: Open MPI; MPICH and its kin; Debian's MPICH; the standard ABI.
@@ -24,16 +24,16 @@ class _Libraries(libraries.Libraries):
     #: A node's next job is counted from MPI_Init, and old kernels take long to detach so many uprobes.
     linger_s = 600.0
 
-    def _look(self, pid: int) -> bool:
+    def _libraries_behind(self, pid: int, mapping: mappings.Mapping) -> list[libraries.LibraryFile]:
         """Faults in the first page of the process's MPI library, and then attaches as usual.
 
         The BPF programs recognise a library by that page, and cannot read it if it has been evicted.
         """
         with contextlib.suppress(ReadError):
-            for mapping in mappings.read(pid, b"/libmpi"):
-                if not mapping.offset:
-                    memory.read(pid, mapping.start, 1)
-        return super()._look(pid)
+            for first in mappings.read(pid, b"/libmpi"):
+                if not first.offset and (first.device, first.inode) == (mapping.device, mapping.inode):
+                    sandbox.reach(functools.partial(memory.read, pid, first.start, 1))
+        return super()._libraries_behind(pid, mapping)
 
 
 class MpiProbe(BpfProbe):
@@ -41,7 +41,9 @@ class MpiProbe(BpfProbe):
     default = False
     settings = (
         slow("mpi", "100ms", "A call"),
-        Setting("mpi.time_calls", boolean, True, "Whether calls are timed, which takes return probes."),
+        Setting(
+            "mpi.time_calls", boolean, True, "Whether calls are timed, which takes a second trap in each."
+        ),
     )
 
     def start(self) -> None:
@@ -53,17 +55,14 @@ class MpiProbe(BpfProbe):
             del fields["name"]
             maps["mpi_functions"].put(number, maps["mpi_functions"].Value(**fields))
         control = maps["mpi_control"].mapped()
-        self._timed = self.shared.settings["mpi.time_calls"] and uprobe_support.returns_are_safe()
-        control.untimed = not self._timed
         self._ranks = Ranks(self.shared, control.variables)
         #: The mark of the library in each of the kernel's slots.
         self._slots: list[int] = []
         self._last = False
         super().start()
         others, slots = (b"libmpich.so", b"libmpi_abi.so"), maps["mpi_libraries"].capacity
-        self.libraries = _Libraries(self, b"libmpi.so", self._plan, others, limit=slots)
-        guard = ExceptionGuard(self.shared, self.libraries, control)
-        self.shared.notices.subscribe(named("mpi_events").NOTICE_HANDLER, named("mpi_handler"), guard.notice)
+        examine = functools.partial(abi.examine, self.object.layouts.constant("MARK_WORDS"))
+        self.libraries = _Libraries(self, b"libmpi.so", examine, self._plan, others, limit=slots)
 
     def event_kinds(self) -> tuple[EventKind, ...]:
         return (
@@ -102,27 +101,26 @@ class MpiProbe(BpfProbe):
         batch.intervals += (span for span in dropped if span.span_id in holders)
         dropped[:] = (span for span in dropped if span.span_id not in holders)
 
-    def _plan(self, file: BinaryIO) -> libraries.Offsets:
-        """Returns each program's offsets. The one that ends a call comes first, so no call is left open."""
-        calls = libraries.functions(file, (function.symbol for function in FUNCTIONS))
-        self._register_library(file)
-        places = list(set(calls.values()))
-        if not self._timed:
-            return {"call_entered": places}
-        makers = list(elf.function_offsets(file, HANDLER_MAKERS).values())
-        return {"handler_made": makers, "call_returned": places, "call_entered": places}
+    def _plan(self, contents: abi.Contents) -> libraries.Offsets:
+        """Returns each program's offsets. Those that end a call come first, so no call is left open."""
+        self._register_library(contents)
+        entries = sorted({function.entry for function in contents.exits})
+        if not self.shared.settings["mpi.time_calls"]:
+            return {"call_departed": entries, "call_entered": entries}
+        return {
+            "call_returned": exits.returns_of(contents.exits),
+            "call_departed": exits.departures_of(contents.exits),
+            "call_entered": entries,
+        }
 
-    def _register_library(self, file: BinaryIO) -> None:
+    def _register_library(self, contents: abi.Contents) -> None:
         """Describes a library to the BPF programs, in a slot that no attached library is using."""
-        known, parsed = self.shared.kernel.maps["mpi_libraries"], elf.Elf(file)
-        words = self.object.layouts.constant("MARK_WORDS")
-        library = known.Value(mark=abi.mark(file, words))
-        library.abi = self._abis[f"ABI_{abi.describe(file, library)}"]
-        for number, function in enumerate(FUNCTIONS):
-            if symbol := parsed.symbol(function.symbol, elf.STT_FUNC):
-                library.functions[number] = symbol.value
+        known = self.shared.kernel.maps["mpi_libraries"]
+        layout = contents.layout._asdict() | {"abi": self._abis[f"ABI_{contents.layout.abi}"]}
+        library = known.Value(mark=contents.mark, code_end=contents.code_end, **layout)
+        library.functions[: len(contents.addresses)] = contents.addresses
         if library.mark not in self._slots:
-            used = {abi.mark(other.file, words) for other in self.libraries.known}
+            used = {other.contents.mark for other in self.libraries.known if other.contents}
             free = next((at for at, mark in enumerate(self._slots) if mark not in used), len(self._slots))
             self._slots[free : free + 1] = [library.mark]
         known.put(self._slots.index(library.mark), library)

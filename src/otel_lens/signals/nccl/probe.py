@@ -1,19 +1,21 @@
 """Calls into NCCL, and the order in which this host's ranks enter each collective."""
 
+import functools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from otel_lens.model import Attributes, Batch, Owner, Value
 from otel_lens.semconv import common, nccl
 from otel_lens.semconv.collectives import RANK
-from otel_lens.sensor import libraries
 from otel_lens.sensor.libraries import Offsets
 from otel_lens.sensor.probe import EventKind, slow
 from otel_lens.signals.cuda.facts import Collective, RankEntry
-from otel_lens.signals.cuda.gpu_calls import GpuLibraryProbe
+from otel_lens.signals.cuda.gpu_calls import GpuLibraryProbe, endings, entries
+from otel_lens.workload import functions
+from otel_lens.workload.exits import Exits
 
 _ENDINGS = ("ncclCommDestroy", "ncclCommAbort")
 _ERRORS = (
@@ -38,8 +40,8 @@ class NcclProbe(GpuLibraryProbe):
     settings = (slow("nccl", "1s", "A call"),)
 
     def start(self) -> None:
-        functions = self.object.layouts.named("nccl_function")
-        self._functions = [function.name.removeprefix("FUNCTION_") for function in functions]
+        numbers = self.object.layouts.named("nccl_function")
+        self._functions = [function.name.removeprefix("FUNCTION_") for function in numbers]
         #: By communicator, the number of the first collective that has not been reported.
         self._reported: dict[int, int] = {}
         super().start()
@@ -47,15 +49,14 @@ class NcclProbe(GpuLibraryProbe):
     def event_kinds(self) -> tuple[EventKind, ...]:
         return (EventKind(nccl.CALL, "EVENT_CALL", "nccl_detail", self._describe, _error_name, common.SIZE),)
 
-    def entries(self, file: BinaryIO) -> Offsets:
-        places = defaultdict(list)
-        found = libraries.functions(file, (*self._functions, *_ENDINGS))
-        for offset, name in {offset: name for name, offset in found.items()}.items():
-            places["communicator_ended" if name in _ENDINGS else name].append(offset)
-        return places
+    def examiner(self) -> Callable[[BinaryIO], dict[str, Exits]]:
+        return functools.partial(functions.find, (*self._functions, *_ENDINGS))
 
-    def returns(self, entries: Offsets) -> Offsets:
-        return super().returns({name: entries[name] for name in entries if name in self._functions})
+    def plan(self, contents: dict[str, Exits]) -> Offsets:
+        names = {found.entry: name for name, found in contents.items()}.values()
+        calls = {name: [contents[name]] for name in names if name not in _ENDINGS}
+        ended = [contents[name].entry for name in names if name in _ENDINGS]
+        return {**endings("call", calls), "communicator_ended": ended, **entries(calls)}
 
     def names_of(self, call: Any) -> tuple[str, str]:
         function = self._functions[call.function]
@@ -83,12 +84,10 @@ class NcclProbe(GpuLibraryProbe):
         counts, kept = [one.collectives for _, one in ranks], len(ranks[0][1].entered)
         # The oldest slot may be in the middle of being reused.
         for number in range(max(self._reported[group], max(counts) - kept + 1), min(counts)):
-            entries = [(one.entered[number % kept], one.rank, owner) for owner, one in ranks]
-            entries.sort(key=lambda entry: entry[0])
-            began = entries[0][0]
-            yield Collective(
-                group, began, tuple(RankEntry(who, rank, at - began) for at, rank, who in entries)
-            )
+            order = [(one.entered[number % kept], one.rank, owner) for owner, one in ranks]
+            order.sort(key=lambda entry: entry[0])
+            began = order[0][0]
+            yield Collective(group, began, tuple(RankEntry(who, rank, at - began) for at, rank, who in order))
             self._reported[group] = number + 1
 
     def _describe(self, detail: Any) -> tuple[str, Attributes]:
