@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import threading
 
 import pytest
 from lab import cgroups, lens
@@ -91,10 +92,18 @@ def test_a_record_that_its_probe_cannot_handle_costs_no_other(tmp_path, monkeypa
     output = tmp_path / "recording"
     with cgroups.scratch() as top, agent_of(top, output, {"tcp": True, "process": True}) as agent:
         knock(agent)
+        looked = threading.Event()
+        agent.sensor.shared.discovery.later(0, fail, os.getpid())
+        agent.sensor.shared.discovery.later(0, lambda _: looked.set(), os.getpid())
+        assert looked.wait(60)
     recording = lens.Recording(output)
     assert recording.total("lens.tcp.connect.duration", {"error.type": "ECONNREFUSED"}) == 23
     assert recording.total("lens.agent.dropped", {"lens.drop.reason": "record_malformed"}) == 23
-    assert agent.vitals.describe()["failures"].keys() == {"tcp probe", "process probe"}
+    assert agent.vitals.describe()["failures"].keys() == {
+        "tcp probe",
+        "process probe",
+        "discovery of libraries",
+    }
 
 
 @pytest.mark.parametrize("name", [b"a\rb", b"a\r0::", b"a:b c\x0b\x0c\x1c\xc2\x85\xe2\x80\xa8", b"\xff\xfe"])

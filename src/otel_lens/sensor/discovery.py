@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _SETTLE_S = 0.02
 _MOST_WAITING = 8192
 _MOST_THREADS = 64
+_MOST_ERRORS = 100
 
 #: A function that inspects the process with this pid. It runs on the discovery thread.
 Look = Callable[[int], object]
@@ -60,6 +61,8 @@ class Discovery:
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._work, daemon=True)
         self.closed = False
+        #: The callbacks' latest unexpected exceptions, which the loop takes and reports.
+        self.errors: collections.deque[Exception] = collections.deque(maxlen=_MOST_ERRORS)
         layouts = kernel.core.layouts
         notices.subscribe(
             layouts.named("lens_notice").NOTICE_MAPPING, layouts.named("lens_mapping"), self._read
@@ -152,8 +155,8 @@ class Discovery:
                 look(pid)
             except ReadError as error:
                 log.debug("%s", error)
-            except Exception:
-                log.exception("Process %d could not be looked into", pid)
+            except Exception as error:
+                self.errors.append(error)
 
     def _next(self, thread: threading.Thread) -> tuple[Look, int] | None:
         """Waits until a callback is due, and returns it. Returns None if the thread is to end."""

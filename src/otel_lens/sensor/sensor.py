@@ -20,6 +20,7 @@ from otel_lens.sensor.span_budget import SpanBudget
 from otel_lens.sensor.tables import Tables
 
 _NESTING = Part("core", "nesting of spans")
+_DISCOVERY = Part("core", "discovery of libraries")
 
 
 class Sensor:
@@ -91,7 +92,9 @@ class Sensor:
         run = self.guard.run
         for probe in self.probes if last else ():
             run(Part.of_probe(probe.name), probe.finish)
-        run(TRACKING, self.shared.discovery.supervise)
+        run(_DISCOVERY, self.shared.discovery.supervise)
+        while self.shared.discovery.errors:
+            self.guard.note(_DISCOVERY, None, self.shared.discovery.errors.popleft())
         batch = self._tables.drain()
         for probe in self.probes:
             run(Part.of_probe(probe.name), probe.collect, batch)
