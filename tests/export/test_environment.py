@@ -18,7 +18,7 @@ from otel_lens.model import LensError
         ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1/a b"),
         ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://me:secret@127.0.0.1"),
         ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://me:secret/secret@127.0.0.1"),
-        ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1/secret@127.0.0.1"),
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://me:1/secret@127.0.0.1"),
         ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:#secret@127.0.0.1"),
         ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://me:secret"),
         ("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE", "-----BEGIN PRIVATE KEY-----\nsecret"),
@@ -54,7 +54,6 @@ def test_what_the_specification_ignores_is_reported_once_and_counts_as_unset(rec
         "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": "often",
         "OTEL_METRIC_EXPORT_INTERVAL": "nan",
         "OTEL_SDK_DISABLED": "1",
-        "OTEL_TRACES_EXPORTER": "otpl",
     }
     setenv(**bad, OTEL_EXPORTER_OTLP_COMPRESSION="gzip")
     exporter = start()
@@ -123,3 +122,17 @@ def test_another_exporter_turns_a_signal_off_with_a_warning(setenv, caplog):
     setenv(OTEL_TRACES_EXPORTER="console")
     assert [endpoint.otlp_signal for endpoint in environment.endpoints()] == ["metrics"]
     assert "OTEL_TRACES_EXPORTER" in caplog.text
+
+
+@pytest.mark.parametrize("exporters", ["gcp_trace", "off", "otlp/stdout", "console,azure_monitor"])
+def test_a_list_of_exporters_without_otlp_sends_nothing(receiver, setenv, caplog, exporters):
+    setenv(OTEL_TRACES_EXPORTER=exporters)
+    assert [endpoint.otlp_signal for endpoint in environment.endpoints()] == ["metrics"]
+    assert "No traces are sent" in caplog.text and not list(environment.ignored())
+
+
+@pytest.mark.parametrize("rest", ["/secret@corp/v1/traces", "/v1/traces?user=secret@corp.test"])
+def test_an_at_sign_after_a_plain_host_is_kept_and_never_shown(setenv, rest):
+    setenv(OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=f"http://127.0.0.1:1{rest}")
+    (endpoint,) = environment.endpoints()
+    assert (endpoint.url.geturl(), str(endpoint)) == (f"http://127.0.0.1:1{rest}", "http://127.0.0.1...")

@@ -27,10 +27,9 @@ _MAX_TIMEOUT_S = 3600
 _RESOURCE = "OTEL_RESOURCE_ATTRIBUTES"
 _INTERVAL = "OTEL_METRIC_EXPORT_INTERVAL"
 _TEMPORALITY = f"{_OTLP}_METRICS_TEMPORALITY_PREFERENCE"
-#: The longer names are what Python's SDK calls them, for an application that shares the variable.
-_OTLP_EXPORTERS = {"otlp", "otlp_proto_http", "otlp_proto_grpc"}
-#: The specification's other exporters, none of which otel-lens has.
-_OTHER_EXPORTERS = {"console", "logging", "otlp/stdout", "prometheus", "zipkin", "jaeger"}
+#: A URL whose `@` can be trusted to be in its path or query, since what comes before is plainly a host.
+#: In any other it may end a password that holds `/`, `?` or `#`, which would be parsed as a port and a path.
+_PLAIN_HOST = re.compile(r"\w+://(localhost|[\w-]+(\.[\w-]+)+\.?|\[[^]@]+])(:\d+)?[/?][^#]*")
 
 
 def _forms_of(option: str) -> list[str]:
@@ -70,6 +69,8 @@ class Endpoint:
 
     def __str__(self) -> str:
         """Returns the URL without its query or any long part of its path, where backends put tokens."""
+        if "@" in self.url.geturl():  # All that follows the host could still be a password.
+            return f"{self.url.scheme}://{self.url.hostname}..."
         return self.url._replace(path=re.sub("[^/]{20,}", "...", self.url.path), query="").geturl()
 
 
@@ -146,8 +147,7 @@ def _url(otlp_signal: OtlpSignal, grpc: bool) -> SplitResult:
     if grpc and "://" not in text:
         insecure = _choice(_name(otlp_signal, "INSECURE")) == "true"
         text = f"{'http' if insecure else 'https'}://{text}"
-    # Anywhere, because a password that holds `/`, `?` or `#` would be parsed as a port and a path.
-    if "@" in text:
+    if "@" in text and (grpc or not _PLAIN_HOST.fullmatch(text)):
         raise LensError(
             f"{name} seems to hold a user name or a password",
             f"Put credentials in {_OTLP}_HEADERS, and write any other @ as %40",
@@ -184,22 +184,19 @@ def _endpoint(otlp_signal: OtlpSignal) -> Endpoint:
     )
 
 
-def _exporters(otlp_signal: OtlpSignal) -> tuple[str, set[str], set[str]]:
-    """Returns the variable that lists a signal's exporters, and its known and unknown words."""
-    name = f"OTEL_{otlp_signal.upper()}_EXPORTER"
-    words = {word.strip() for word in _get(name).lower().split(",")} - {""}
-    known = words & {"none", *_OTLP_EXPORTERS, *_OTHER_EXPORTERS}
-    return name, known, words - known
-
-
 def _wanted(otlp_signal: OtlpSignal) -> bool:
-    """Returns whether traces, or metrics, are to be sent. Warns if only other exporters are named."""
-    name, known, _ = _exporters(otlp_signal)
-    if known and known <= _OTHER_EXPORTERS:
+    """Returns whether traces, or metrics, are to be sent. Warns if only other exporters are named.
+
+    Plug-ins add exporters to an SDK, so any name may be right for an application that shares the variable.
+    """
+    name = f"OTEL_{otlp_signal.upper()}_EXPORTER"
+    exporters = {word.strip() for word in (_get(name).lower() or "otlp").split(",")}
+    # Python's SDK also has longer names, such as `otlp_proto_http`.
+    chosen = any(word.startswith("otlp") for word in exporters - {"otlp/stdout"})
+    if not chosen and "none" not in exporters:
         log.warning(
             "No %s are sent, because %s is %r. Add otlp to it to send them.", otlp_signal, name, _get(name)
         )
-    chosen = not known or bool(known & _OTLP_EXPORTERS)
     return chosen and bool(_get(_name(otlp_signal, "ENDPOINT")) or not endpoint_is_set())
 
 
@@ -213,9 +210,6 @@ def ignored() -> Iterator[LensError]:
         value = os.environ.get(name, "").strip()
         if remedy := _remedy(name, value):
             yield LensError(f"{name} is ignored, because it is {value!r}", remedy)
-    for name, _, unknown in map(_exporters, OTLP_SIGNALS):
-        for word in sorted(unknown):
-            yield LensError(f"{word!r} in {name} is ignored", "Set it to otlp or none")
     try:
         _resource_pairs()
     except LensError as error:
