@@ -34,12 +34,13 @@ groups:
 
       # A Collector serves a dead agent's last value for minutes, so the test is change, not presence.
       # A node that was scaled down is no longer a target, so it has no `up`. One that does not answer gets
-      # a few minutes more, for discovery to notice that it is gone.
+      # a few minutes more, for discovery to notice that it is gone. Metrics that are pushed have no target.
       - alert: LensAgentSilent
         expr: |
           group by (host_name) (
             last_over_time(lens_agent_heartbeat_total[1d])
             and on (lens_node) (up == 1 or (up and max_over_time(up[8m]) == 0))
+            or last_over_time(lens_agent_heartbeat_total{lens_node=""}[1d])
           )
           unless on (host_name) changes(lens_agent_heartbeat_total[3m]) > 0
         for: 2m

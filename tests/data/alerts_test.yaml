@@ -93,11 +93,10 @@ tests:
       - {eval_time: 70m, alertname: LensAgentSilent, exp_alerts: *silent}
       - {eval_time: 73m, alertname: LensAgentSilent}
 
-  - name: a dead agent alerts even if the scrape adds no lens_node
+  - name: a dead agent alerts even with no lens_node and no target, as when metrics are pushed
     interval: 1m
     input_series:
       - {series: 'lens_agent_heartbeat_total{host_name="dead"}', values: 0+60x10 600x4 stale}
-      - {series: 'up{job="otel-lens"}', values: 1x20}
     alert_rule_test:
       - {eval_time: 15m, alertname: LensAgentSilent, exp_alerts: *silent}
 
