@@ -77,7 +77,9 @@ SETTINGS = {
         Setting("lang", choice("en", "ja"), "en", "The language of verdicts and reports: `en` or `ja`."),
         Setting("output", _path, "", "A file to record to."),
         Setting("recording.rotate_size", size, "1GiB", "When `output` rotates; 0 for never. Under `run`, 0."),
-        Setting("recording.keep", _part_count, 4, "How many older parts of `output` are kept."),
+        Setting(
+            "recording.keep", _part_count, 4, "How many older parts of `output` are kept, or more if short."
+        ),
         Setting("slurm.recordings", _path, "", "A folder in which `agent` writes one recording a job."),
         Setting("slurm.recording_size", size, "256MiB", "From this size a job's recording takes no events."),
         Setting("slurm.recording_interval", duration, "10s", "The time between points in a job's recording."),

@@ -192,3 +192,21 @@ def test_a_large_recording_shows_progress_on_a_terminal_only(start, path):
     assert small == large == piped.stdout and "92 KiB" in small
     assert (nothing, piped.stderr) == (b"", "")
     assert b"16.0/16.0 MB" in bar and bar.rindex(b"\x1b[2K") > bar.rindex(b"MB")
+
+
+@pytest.mark.parametrize("rotate_size, keep", [(SIZE, 1), (SIZE, 2), (0, 0), (0, 2)])
+def test_older_parts_take_no_more_room_than_keep_allows(start, path, monkeypatch, rotate_size, keep):
+    monkeypatch.setattr("otel_lens.export.recording.parts.USUAL_SIZE", SIZE)
+    for ticks in 30, 30, 30, 1, 1, 1, 1:
+        older = record(start, path, ticks=ticks, rotate_size=rotate_size, keep=keep)[:-1]
+        assert len(older) <= keep or sum(part.stat().st_size for part in older) <= keep * SIZE
+    assert len(older) > keep if keep else not older
+
+
+def test_the_file_behind_a_descriptor_is_added_to_and_never_renamed(start, path):
+    with path.open("ab") as file:
+        for tick in range(3):
+            exporter = start(output=type(path)(f"/dev/fd/{file.fileno()}"), network=False)
+            exporter.export(busy_batch(tick), [])
+            exporter.close(60)
+    assert (list(path.parent.iterdir()), bytes_and_ticks(path)) == ([path], (3 * EACH, 3))

@@ -6,8 +6,10 @@ import os
 from itertools import count, takewhile
 from pathlib import Path
 
-#: However short they are, a recording that rotates has no more older parts than this.
+#: However short they are, a recording has no more older parts than this.
 MOST_PARTS = 999
+#: The room for each kept part of a recording that does not rotate by size.
+USUAL_SIZE = 2**30
 
 
 def shift(path: Path) -> int:
@@ -31,15 +33,15 @@ def shift_back(path: Path, shifted: int) -> None:
 
 
 def prune(path: Path, keep: int, size: int) -> None:
-    """Deletes the parts after the first `keep`, once those before them hold `keep` times `size` bytes.
+    """Deletes the parts after the first `keep`, but for those that fit with them in `keep` times `size`.
 
-    So the short parts that restarts leave push out no history. A file that is no recording stays.
+    So a series of restarts, each with a short part, does not push out all history. A file that is no
+    recording stays.
     """
-    kept_bytes = 0
+    total = 0
     for number, part in enumerate(_older(path), 1):
-        if number <= keep or (kept_bytes < keep * size and number <= MOST_PARTS):
-            kept_bytes += part.lstat().st_size
-        elif _is_recording(part):
+        total += part.lstat().st_size
+        if number > keep and (total > keep * size or number > MOST_PARTS) and _is_recording(part):
             part.unlink()
 
 

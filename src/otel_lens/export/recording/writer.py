@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import logging
 import os
+import re
 import stat
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from otel_lens.model import LensError
 from otel_lens.model.text import printable
 
 log = logging.getLogger(__name__)
+
+_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/[^/]+)/fd/\d+")
 
 
 class PartHeader(bytes):
@@ -41,8 +44,8 @@ def append(fd: int, lines: bytes, length: int) -> None:
 class Writer:
     """A `Transport` that appends to a file. What the file held before becomes an older part of it.
 
-    A writer that is closed before its first line puts that back. Older parts are deleted only if the file
-    rotates, at `rotate_size`, and then about `keep` of them stay.
+    A writer that is closed before its first line puts that back. The newest `keep` older parts stay, and
+    as many more as fit in the room of that many full ones.
     """
 
     def __init__(self, path: Path, keep: int = 0, rotate_size: int = 0) -> None:
@@ -69,8 +72,10 @@ class Writer:
         if self.regular and not lock(self._fd):
             os.close(self._fd)
             raise LensError(f"Another process is recording to {self._name}", "Give --output another file")
+        # Whoever passed a descriptor chose between `>` and `>>`, and would go on writing to a renamed file.
+        in_the_way = self.regular and os.fstat(self._fd).st_size and not _DESCRIPTOR.fullmatch(str(path))
         #: How many files were renamed to make way.
-        self._shifted = self._set_aside() if self.regular and os.fstat(self._fd).st_size else 0
+        self._shifted = self._set_aside() if in_the_way else 0
 
     def send(self, body: bytes) -> None:
         try:
@@ -78,7 +83,7 @@ class Writer:
                 self._length, self._header, body = 0, body, b""
                 if self.regular:
                     self._prepare_first_write()
-                if self._length:  # It could not be rotated, and a crash may have cut off its last line.
+                if self._length:  # It was not rotated, and a crash may have cut off its last line.
                     self._header = b"\n" + self._header
             elif isinstance(body, PartHeader):
                 self._header, body = body, b""
@@ -126,7 +131,8 @@ class Writer:
         # It may be another user's file that we can write to, but not change the mode of.
         with contextlib.suppress(PermissionError), invoker.acting():
             os.fchmod(self._fd, 0o600)
-        self._prune()
+        if self._shifted:
+            self._prune()
 
     def _begin_file(self) -> int:
         """Renames the file and its parts, goes on in a new file, and returns how many were renamed.
@@ -145,12 +151,11 @@ class Writer:
         return shifted
 
     def _prune(self) -> None:
-        if self._rotate_size:
-            try:
-                with invoker.acting():
-                    parts.prune(self._path, self._keep, self._rotate_size)
-            except OSError as error:
-                self._warn_of_growth(error)
+        try:
+            with invoker.acting():
+                parts.prune(self._path, self._keep, self._rotate_size or parts.USUAL_SIZE)
+        except OSError as error:
+            self._warn_of_growth(error)
 
     def _warn_of_growth(self, error: OSError) -> None:
         if not self._warned:
