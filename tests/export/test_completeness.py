@@ -176,6 +176,21 @@ def test_an_agents_recording_of_the_first_release_is_whole_if_it_ends_with_metri
     assert (gaps(whole), gaps(cut), gaps(cut, whole)) == ([], ["cut"], [])
 
 
+@pytest.mark.parametrize("heartbeat", [True, False])
+def test_the_first_releases_recording_is_cut_if_its_last_metrics_came_on_schedule(
+    start, path, files, heartbeat
+):
+    readings = [Reading(agent.MEMORY, AGENT, {}, 9), *[Reading(agent.HEARTBEAT, AGENT, {}, 1)] * heartbeat]
+    exporter = start(output=path, network=False)
+    for tick in range(5):
+        one = batch(tick, readings=readings)
+        one.end_ns -= 300 * 10**6 * (tick == 4)
+        exporter.export(one, [])
+    exporter.close(60)
+    lines = as_release_0_1_0(path.read_bytes().splitlines(True))
+    assert [gaps(*files(lines[:kept])) for kept in (4, 5, len(lines))] == [["cut"], ["cut"], []]
+
+
 def test_the_terminal_and_the_page_say_what_is_lacking(start, path, files):
     exporter = start(output=path, network=False)
     exporter.export(batch(tallies=[tally()]), [])

@@ -8,13 +8,14 @@ import subprocess
 import threading
 
 import pytest
-from export.samples import NOW, SECOND, batch, interval, tally
+from export.samples import AGENT, NOW, SECOND, batch, interval, tally
 from jobs.users import ALICE, BOB, as_user, open_folder, readers, recordings
 from lab import backends, lens
 from signals.time_budget.test_rules import slow
 from verdicts.batches import MS, Watch, connects, requests, steady, totals
 
 from otel_lens import config, invoker
+from otel_lens.export import Exporter
 from otel_lens.export.recording import jobs_folder, read
 from otel_lens.jobs import Accounts
 from otel_lens.jobs.privacy import HIDDEN, Privacy
@@ -411,3 +412,31 @@ def test_a_full_disk_is_logged_once_and_the_summary_is_still_sent(start, jobs, m
     jobs.begin(1)
     assert len(finish(start())) == 1
     assert ["No space left" in message for message in caplog.messages] == [True]
+
+
+def test_a_job_counts_once_when_its_recording_is_given_with_its_nodes(start, jobs, folder, tmp_path):
+    node, accounts, watch = tmp_path / "node.jsonl", start(), Watch()
+    exporter = Exporter(AGENT, output=node, network=False, metric_interval_s=7)
+    for tick in range(40):
+        if tick == 3:
+            job = jobs.begin(1)
+        running = 3 <= tick <= 27
+        verdicts = watch.tick(*waiting(MINE, STRANGER) * running)
+        owners = [STRANGER, *[MINE] * running]
+        one = batch(
+            tick, tallies=[tally(owner=o) for o in owners], intervals=[interval(owner=o) for o in owners]
+        )
+        if tick == 27:
+            job.end_ns = one.end_ns
+        accounts.observe(one, verdicts)
+        exporter.export(one, verdicts)
+    exporter.close(60)
+    accounts.close()
+    (own,) = recordings(folder)
+
+    def told(*paths):
+        return [getattr(one, "summary", None) for one in read(*paths) if not isinstance(one, Point)]
+
+    assert any(HIDDEN in summary for summary in filter(None, told(own)))
+    assert told(own, node) == told(node, own) == told(node)
+    assert bytes_in(own, node) == bytes_in(node, own) == bytes_in(node) == bytes_in(own) * 65 / 25

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from otel_lens.export.recording.decoder import Line
 from otel_lens.model.gaps import Gap
 from otel_lens.semconv.agent import HEARTBEAT, MEMORY
-from otel_lens.semconv.common import DROPPED, SCOPE_NAME
+from otel_lens.semconv.common import DROPPED
 from otel_lens.semconv.recording import BASELINE_TIME, CONTINUED, FORMAT_VERSION, LINES, START_TIME
+
+#: How closely the exports of an agent that is not held up follow their schedule.
+_JITTER_NS = 3 * 10**6
 
 
 @dataclass(slots=True)
@@ -38,6 +41,9 @@ class _Stretch:
     #: The time of its latest metrics, and of the latest that include the agent's own.
     metrics_ns: int = 0
     vitals_ns: int = 0
+    #: The time between its last two exports of metrics, and between the two before.
+    step_ns: int = 0
+    earlier_step_ns: int = 0
 
     @property
     def baseline_ns(self) -> int:
@@ -55,6 +61,8 @@ class _Stretch:
         self.has_heartbeat |= HEARTBEAT.name in line.metrics
         self.ends_with_metrics = bool(line.metrics)
         if line.metrics - {DROPPED.name}:
+            if 0 < self.metrics_ns < line.time_ns:
+                self.earlier_step_ns, self.step_ns = self.step_ns, line.time_ns - self.metrics_ns
             self.metrics_ns = line.time_ns
         if MEMORY.name in line.metrics:
             self.vitals_ns = line.time_ns
@@ -71,12 +79,17 @@ class _Stretch:
             return self.torn
         if START_TIME in self.first.facts:
             return True
-        if self.first.writer and self.first.writer.name != SCOPE_NAME:  # a job's recording
+        if self.first.begins_job:
             return not self.has_closing_span
         if self.has_heartbeat or not self.vitals_ns:  # not that of `run`
-            return not self.ends_with_metrics
-        ended = self.has_closing_span or not self.has_spans
+            return not self.ends_with_metrics or self._ends_on_schedule()
+        ended = self.has_closing_span or not (self.has_spans or self._ends_on_schedule())
         return not (ended and self.ends_with_metrics and self.vitals_ns == self.metrics_ns)
+
+    def _ends_on_schedule(self) -> bool:
+        """Returns whether its last metrics were a regular export. The final ones come between two ticks."""
+        interval_ns = round(self.earlier_step_ns, -9)
+        return interval_ns > 0 and abs(self.step_ns - interval_ns) < _JITTER_NS
 
 
 class Completeness:

@@ -55,6 +55,11 @@ class Line:
     has_closing_span: bool = False
     write_failed: bool = False
 
+    @property
+    def begins_job(self) -> bool:
+        """Whether it is the first line of a job's recording."""
+        return FORMAT_VERSION in self.facts and self.writer is not None and self.writer.name != SCOPE_NAME
+
 
 def _attributes(pairs: schema.KeyValues) -> dict[str, Any]:
     found: dict[str, Any] = {}

@@ -49,6 +49,11 @@ class Memory:
         insert = "INSERT OR IGNORE INTO seen VALUES (?, ?)"
         return self._cursor.execute(insert, (time_ns, hash(item))).rowcount == 1
 
+    def has(self, time_ns: int, item: Hashable) -> bool:
+        """Returns whether `is_new` has been called for that item and time."""
+        select = "SELECT 1 FROM seen WHERE time = ? AND hash = ?"
+        return self._cursor.execute(select, (time_ns, hash(item))).fetchone() is not None
+
     def total(self, series: Hashable) -> RunningTotal | None:
         """Returns a series' total, which may be changed in place until the next call."""
         if (known := self._totals.get(series)) or len(self._totals) < SERIES:

@@ -11,12 +11,14 @@ import sqlite3
 import stat
 import zlib
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from io import BufferedIOBase, BufferedReader
 from pathlib import Path
 from typing import cast
 
 from otel_lens.export.recording.completeness import Completeness
 from otel_lens.export.recording.decoder import RecordingDecoder
+from otel_lens.export.recording.job_overlap import JobOverlap
 from otel_lens.export.recording.memory import Memory
 from otel_lens.model import LensError
 from otel_lens.model.gaps import Gap
@@ -50,15 +52,23 @@ def read(
     Raises LensError for a bad file. After the last record, `on_gap` is called with each thing that the files
     lack. `advance` is called with the number of bytes of a file that each line took.
     """
-    completeness, empty = Completeness(), []
+    completeness = Completeness()
+    empty: list[str] = []
     try:
         with contextlib.closing(Memory()) as memory:
             # The files share one decoder, because a Collector continues running totals from one to the next.
             decoder = RecordingDecoder(memory)
-            for path in paths:
+            jobs = {path for path in paths if len(paths) > 1 and _is_of_a_job(path)}
+            overlap = JobOverlap(memory) if jobs and not jobs.issuperset(paths) else None
+            if overlap:
+                for path in jobs:
+                    overlap.note_job(read(path))
+            for path in sorted(paths, key=jobs.__contains__):
                 decoder.begin_file(printable(str(path)))
-                if not (yield from _read_file(path, decoder, completeness, advance)):
-                    empty.append(decoder.name)
+                records = _read_file(path, decoder, completeness, advance, empty)
+                if overlap:
+                    records = filter(partial(overlap.counts, of_job=path in jobs), records)
+                yield from records
     except sqlite3.Error as error:
         raise LensError(
             f"Cannot keep a temporary file of what has been read: {error}", "Set TMPDIR to a folder with room"
@@ -75,21 +85,41 @@ def read(
         on_gap(gap)
 
 
+def _is_of_a_job(path: Path) -> bool:
+    """Returns whether a file begins as a job's recording. A pipe is not looked into, as it is read once."""
+    if not os.path.isfile(path):
+        return False
+    # What is wrong with a file is explained when it is read.
+    unreadable = LensError, OSError, EOFError, ValueError, zlib.error, lzma.LZMAError
+    with (
+        contextlib.suppress(*unreadable),
+        contextlib.closing(Memory()) as memory,
+        open(path, "rb") as file,
+    ):
+        for _, text in _lines(file, "", lambda _: None):
+            return RecordingDecoder(memory).decode(text.decode(errors="replace")).begins_job
+    return False
+
+
 def _read_file(
-    path: Path, decoder: RecordingDecoder, completeness: Completeness, advance: Callable[[int], object]
-) -> Generator[Record, None, bool]:
-    """Yields one file's records, and returns whether it had any line."""
+    path: Path,
+    decoder: RecordingDecoder,
+    completeness: Completeness,
+    advance: Callable[[int], object],
+    empty: list[str],
+) -> Iterator[Record]:
+    """Yields one file's records, and adds its name to `empty` if it has no line."""
     completeness.begin_file(decoder.name)
     try:
         with cast(BufferedReader, open(path, "rb", buffering=2**20)) as file:
             has_lines = yield from _records(_lines(file, decoder.name, advance), decoder, completeness)
             if not has_lines:
                 completeness.tear()
+                empty.append(decoder.name)
             completeness.end_file(growing=completeness.is_unfinished and _is_growing(file))
     except (OSError, zlib.error, lzma.LZMAError) as error:
         cause = getattr(error, "strerror", None) or printable(str(error))
         raise LensError(f"Cannot read {decoder.name}: {cause}", _GIVE_A_RECORDING) from None
-    return has_lines
 
 
 def _records(
