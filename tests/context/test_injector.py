@@ -128,7 +128,39 @@ def test_the_programs_own_preloads_stay_as_they_are(own, tmp_path):
     printed = assert_unchanged("make", "-sC", tmp_path, env=PLAIN | own)
     assert f"LD_PRELOAD={own.get('LD_PRELOAD', 'libm.so.6')}\n" in printed
     assert_unchanged(starter(), "system", starter(), "-", env=PLAIN | own)
-    assert_unchanged("sh", "-c", "tr '\\0' '\\n' </proc/$$/environ | grep .", env=PLAIN | own)
+    # As psutil reads it: up to the first empty entry.
+    script = "print(open('/proc/self/environ').read().split('\\0\\0')[0].strip('\\0'))"
+    assert_unchanged(sys.executable, "-c", script, env=own | PLAIN)
+
+
+@pytest.mark.parametrize("place", ["thread", "handler", "crash"])
+def test_a_program_starts_another_from_a_small_stack_or_a_crash_handler(place):
+    assert_unchanged(compile.program("cramped", "cramped.c"), place, "/bin/echo", "started")
+
+
+@pytest.mark.parametrize("own", [{}, {"LD_PRELOAD": "libm.so.6"}], ids=str)
+def test_the_auxiliary_vector_still_follows_the_environment(own):
+    printed = assert_unchanged(compile.program("cramped", "cramped.c"), "vector", env=PLAIN | own)
+    assert int(printed) == os.sysconf("SC_PAGESIZE")
+
+
+def test_it_reaches_a_script_beneath_a_static_or_setuid_launcher(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "bin").mkdir()
+    (folder / "serve").write_text(f"#!{sys.executable}\n{HAS_PUBLISHER}")
+    (folder / "pixi").write_text(f"#!{shutil.which('busybox')} sh\nserve")
+    for script in folder.iterdir():
+        script.chmod(0o755)
+    (setuid := Path(shutil.copy("/usr/bin/env", tmp_path))).chmod(0o4755)  # as `su` is to root
+    env = {"PATH": f"{folder}:{PLAIN['PATH']}"}
+    for command in (
+        ["busybox", "env", "serve"],
+        ["busybox", "sh", "-c", "bin/serve --now"],
+        ["serve"],
+        ["pixi", "run", "task"],
+        [str(setuid), "serve"],
+    ):
+        assert injected(*command, env=env) == (0, "True\n", ""), command
 
 
 @pytest.mark.parametrize("build", ["asan", "musl", pytest.param("static_asan", marks=pytest.mark.extended)])

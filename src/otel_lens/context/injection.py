@@ -12,6 +12,15 @@ INJECTOR = context.FOLDER / "otel-lens-injector.so"
 _Setter = ctypes.CFUNCTYPE(None, *[ctypes.c_char_p] * 4)
 
 
+class _Again(str):
+    """A name that an environment holds for a second time. The loader takes the last LD_PRELOAD."""
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
 def environment(command: Sequence[str], variables: Mapping[str, str]) -> dict[str, str]:
     """Returns the environment in which to start `command`, so that every Python beneath it publishes.
 
@@ -21,7 +30,8 @@ def environment(command: Sequence[str], variables: Mapping[str, str]) -> dict[st
     handover = result.pop(context.HANDOVER, "")
 
     def assign(name: bytes, *parts: bytes) -> None:
-        result[os.fsdecode(name)] = os.fsdecode(b"".join(parts))
+        key = os.fsdecode(name)
+        result[_Again(key) if key == "LD_PRELOAD" and key in result else key] = os.fsdecode(b"".join(parts))
         result[context.HANDOVER] = handover
 
     entries = _strings(f"{name}={value}" for name, value in result.items())

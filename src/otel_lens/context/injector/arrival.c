@@ -35,15 +35,17 @@ static void erase(char **entry)
 		entry[0] = entry[1];
 }
 
-/* Takes the library off the end of LD_PRELOAD. Returns false if it is not there. */
+/* Removes the LD_PRELOAD that was added for the library, or takes the library off the end of the only one.
+ * Returns false if it is not there. */
 static bool leave_preload(void)
 {
+	const char *first = lookup(environ, PRELOAD);
 	for (char **entry = environ; *entry; entry++) {
 		char *value = (char *)value_in(*entry, PRELOAD);
 		char *others_end = value ? strrchr(value, ':') : NULL;
 		if (!value || strcmp(others_end ? others_end + 1 : value, library))
 			continue;
-		if (others_end)
+		if (others_end && value == first)
 			memset(others_end, 0, strlen(others_end));
 		else
 			erase(entry);
@@ -63,6 +65,14 @@ static void take_handover(void)
 	}
 }
 
+static char **end_of_environment(void)
+{
+	char **end = environ;
+	while (end && *end)
+		end++;
+	return end;
+}
+
 static int find_libdl(struct dl_phdr_info *object, size_t size, void *unused)
 {
 	if (strstr(object->dlpi_name, "/libdl.so"))
@@ -79,8 +89,12 @@ __attribute__((constructor)) static void arrive(int count, char **arguments)
 	if (dladdr(library, &self) && strchr(self.dli_fname, '/')) {
 		strncpy(library, self.dli_fname, sizeof library - 1);
 		memcpy(folder, library, strrchr(library, '/') - library);
+		char **end = end_of_environment();
 		if (environ && leave_preload()) {
 			take_handover();
+			/* Some runtimes expect the auxiliary vector next, so the two spare slots join it. */
+			if (end_of_environment() + 2 == end)
+				end[-1] = (char *)AT_IGNORE;
 			prepare_runtimes(arguments);
 			active = true;
 		}

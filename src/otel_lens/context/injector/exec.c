@@ -2,11 +2,13 @@
  * calls from one of them to another cannot be wrapped, so all are here. */
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <spawn.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -15,6 +17,8 @@
 
 /* An environment is copied on the stack, which may be a thread's small one. */
 enum { MOST_VARIABLES = 4096, LONGEST_VALUE = 16384 };
+/* Enough stack for looking at a program's file, or for the C library to start it. */
+enum { WORKING_ROOM = 8192, SMALLEST_PAGE = 4096 };
 /* The kernel's limit on one argument. */
 enum { LONGEST_ARGUMENT = 131072 };
 
@@ -59,6 +63,7 @@ struct call {
 	pid_t *pid;
 	const posix_spawn_file_actions_t *actions;
 	const posix_spawnattr_t *attributes;
+	char *const *searcher; /* The environment whose PATH finds the program, if not this process's. */
 };
 
 static int make(const struct call *call, char *const environment[])
@@ -95,18 +100,13 @@ static enum way way_into_target(const struct call *call)
 	switch (call->function) {
 	case EXECVPE:
 	case SPAWNP:
-		return way_into_command(call->path);
+		return way_into_command(call->path, lookup(call->searcher ? call->searcher : environ, "PATH"));
 	case FEXECVE:
 	case EXECVEAT:
 		return *call->path ? way_into(call->fd, call->path) : way_into_descriptor(call->fd);
 	default:
 		return way_into(AT_FDCWD, call->path);
 	}
-}
-
-static bool wants_injector(char *const environment[])
-{
-	return active && !lookup(environment, HANDOVER);
 }
 
 /* Set when the process prepares a seccomp filter, which might kill it for looking at a file. */
@@ -123,6 +123,28 @@ EXPORT int prctl(int option, ...)
 	if (option == PR_SET_NO_NEW_PRIVS || option == PR_SET_SECCOMP)
 		is_confined = true;
 	return syscall(SYS_prctl, option, values[0], values[1], values[2], values[3]);
+}
+
+/* Returns whether the stack has `size` bytes to spare, besides working room. A signal's own stack has none. */
+static bool has_room(size_t size)
+{
+	if (is_confined)
+		return size < SMALLEST_PAGE;
+	int saved = errno;
+	stack_t stack;
+	bool room = !syscall(SYS_sigaltstack, NULL, &stack) && !(stack.ss_flags & SS_ONSTACK);
+	/* The kernel reads the mask before it refuses the operation, and so finds a guard page. */
+	for (size_t depth = 0; room && depth < size + WORKING_ROOM;) {
+		depth += SMALLEST_PAGE;
+		room = syscall(SYS_rt_sigprocmask, -1L, (size_t)&stack - depth, NULL, 8L) && errno != EFAULT;
+	}
+	errno = saved;
+	return room;
+}
+
+static bool wants_injector(char *const environment[])
+{
+	return active && !lookup(environment, HANDOVER) && has_room(0);
 }
 
 static enum way choose_way(const struct call *call, char *const environment[])
@@ -148,7 +170,8 @@ static int settings_for(const struct call *call, char *const environment[], stru
 		settings[count++] = (struct setting){PRELOAD, own ? own : "", own ? ":" : "", library};
 	}
 	for (const struct runtime *runtime = runtimes; runtime < runtimes + RUNTIMES; runtime++) {
-		if (way != WAY_VARIABLES || !is_launched_by(runtime, call->arguments))
+		if (way != WAY_VARIABLES ||
+		    !is_launched_by(runtime, call->arguments, lookup(environment, "PATH"), !is_confined))
 			continue;
 		const char *own = lookup(environment, runtime->variable);
 		const char *separator = own && *own ? runtime->separator : "";
@@ -164,7 +187,8 @@ EXPORT void otel_lens_prepare(char *const arguments[], char *const environment[]
                               void (*set)(const char *, const char *, const char *, const char *))
 {
 	struct setting settings[1 + RUNTIMES];
-	int count = settings_for(&(struct call){EXECVPE, arguments[0], arguments}, environment, settings);
+	struct call call = {EXECVPE, arguments[0], arguments, .searcher = environment};
+	int count = settings_for(&call, environment, settings);
 	for (struct setting *it = settings; it < settings + count; it++)
 		set(it->name, it->first, it->separator, it->second);
 }
@@ -177,14 +201,15 @@ static int make_with(const struct call *call, char *const environment[], const s
 		entries++;
 	for (const struct setting *it = settings; it < settings + count; it++)
 		size += strlen(it->name) + strlen(it->first) + strlen(it->separator) + strlen(it->second) + 2;
-	if (entries > MOST_VARIABLES || size > LONGEST_VALUE)
+	if (entries > MOST_VARIABLES || size > LONGEST_VALUE || !has_room(entries * sizeof(char *) + size))
 		return make(call, environment);
 
 	char *copy[entries + count + 1], text[size], *end = text;
 	if (entries)
 		memcpy(copy, environment, entries * sizeof *copy);
 	for (const struct setting *it = settings; it < settings + count; it++) {
-		size_t at = 0;
+		/* The loader takes the last LD_PRELOAD, so the program's own stays where it is. */
+		size_t at = strcmp(it->name, PRELOAD) ? 0 : entries;
 		while (at < entries && !value_in(copy[at], it->name))
 			at++;
 		entries += at == entries;
@@ -290,7 +315,8 @@ static char *quote(char *end, const char *text)
 }
 
 /* `system` and `popen` take no environment, and other threads may be reading the process's own. So their
- * shell is told to become one that has the injector. Returns that command line, to be freed, or NULL. */
+ * shell is told to become one that has the injector. Returns that command line, or NULL. It is
+ * mapped, because a crash handler may call `system` while `malloc` holds its lock. */
 static char *in_injected_shell(const char *command)
 {
 	int saved = errno;
@@ -298,22 +324,30 @@ static char *in_injected_shell(const char *command)
 	bool can = command && wants_injector(environ) &&
 	           choose_way(&(struct call){EXECVE, "/bin/sh"}, environ) == WAY_PRELOAD;
 	size_t size = can ? 4 * (strlen(handover) + strlen(library) + strlen(command)) + 128 : 0;
-	char *line = can && size < LONGEST_ARGUMENT ? malloc(size) : NULL;
-	if (line) {
+	char *line = MAP_FAILED;
+	if (can && size < LONGEST_ARGUMENT)
+		line = mmap(NULL, LONGEST_ARGUMENT, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	if (line != MAP_FAILED) {
 		char *end = quote(stpcpy(line, "export " HANDOVER "="), handover);
 		end = quote(stpcpy(end, " " PRELOAD "=\"${" PRELOAD "+$" PRELOAD ":}\""), library);
 		end = quote(stpcpy(end, "; exec /bin/sh -c -- "), command);
 		strcpy(end, " \"$0\"");
 	}
 	errno = saved;
-	return line;
+	return line == MAP_FAILED ? NULL : line;
+}
+
+static void release(char *line)
+{
+	if (line)
+		munmap(line, LONGEST_ARGUMENT);
 }
 
 EXPORT int system(const char *command)
 {
 	char *line = in_injected_shell(command);
 	int status = next.system(line ? line : command);
-	free(line);
+	release(line);
 	return status;
 }
 
@@ -321,6 +355,6 @@ EXPORT FILE *popen(const char *command, const char *mode)
 {
 	char *line = in_injected_shell(command);
 	FILE *stream = next.popen(line ? line : command, mode);
-	free(line);
+	release(line);
 	return stream;
 }

@@ -35,6 +35,7 @@ struct runtime {
 	const char *value;
 	bool (*owns)(const void *code);
 	bool (*is_named_in)(const char *argument);
+	const char *const *launchers; /* Programs whose job is to start it, up to a NULL. */
 };
 
 /* arrival.c */
@@ -49,11 +50,13 @@ void find_next_functions(void);
 
 /* programs.c */
 enum way way_into(int directory, const char *path);
-enum way way_into_command(const char *command);
+/* These two look at the program that `execvp` would find with `folders` as PATH, which may be NULL. */
+enum way way_into_command(const char *command, const char *folders);
+bool is_script_of(const struct runtime *runtime, const char *command, const char *folders);
 
 /* runtimes.c */
 enum { RUNTIMES = 1 };
 extern const struct runtime runtimes[RUNTIMES];
 void prepare_runtimes(char **arguments);
-/* Returns whether a command line names the runtime, and leaves its variable unmentioned. */
-bool is_launched_by(const struct runtime *runtime, char *const arguments[]);
+/* Returns whether a command line names the runtime, its launcher or its script, and not its variable. */
+bool is_launched_by(const struct runtime *runtime, char *const arguments[], const char *folders, bool may_read_files);

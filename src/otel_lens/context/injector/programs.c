@@ -131,6 +131,12 @@ static bool has_capabilities(int fd)
 	return syscall(SYS_fgetxattr, fd, "security.capability", NULL, 0L) > 0;
 }
 
+static bool changes_ids(const struct stat *file)
+{
+	return (file->st_mode & S_ISUID && file->st_uid != syscall(SYS_getuid)) ||
+	       (file->st_mode & S_ISGID && file->st_gid != syscall(SYS_getgid));
+}
+
 /* Returns the way into a program, or into the interpreter that its first line names. */
 static enum way follow(int directory, const char *path)
 {
@@ -140,7 +146,7 @@ static enum way follow(int directory, const char *path)
 	} start;
 	for (int i = 0; i <= MOST_INTERPRETERS; i++, directory = AT_FDCWD) {
 		struct stat file;
-		if (!is_executable_file(directory, path, &file) || file.st_mode & (S_ISUID | S_ISGID))
+		if (!is_executable_file(directory, path, &file) || changes_ids(&file))
 			return WAY_NONE;
 		int fd = syscall(SYS_openat, directory, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
 		if (fd < 0)
@@ -180,22 +186,49 @@ enum way way_into(int directory, const char *path)
 	return way && library_is_loadable() ? way : WAY_NONE;
 }
 
-/* Returns the way into the program that `execvp` would find. */
-enum way way_into_command(const char *command)
+/* Returns what `look` makes of the program that `execvp` would find, or 0 if there is none. */
+static int look_at_command(const char *command, const char *folders, int (*look)(const char *path, const void *),
+                           const void *detail)
 {
+	struct stat file;
 	if (strchr(command, '/'))
-		return way_into(AT_FDCWD, command);
-	const char *folders = lookup(environ, "PATH");
+		return is_executable_file(AT_FDCWD, command, &file) ? look(command, detail) : 0;
 	for (folders = folders ? folders : "/bin:/usr/bin";; folders++) {
 		size_t length = strcspn(folders, ":"), size = length + strlen(command) + 2;
 		if (size <= PATH_MAX) {
 			char path[size];
-			struct stat file;
 			strcpy(mempcpy(mempcpy(path, folders, length), "/", !!length), command);
 			if (is_executable_file(AT_FDCWD, path, &file))
-				return way_into(AT_FDCWD, path);
+				return look(path, detail);
 		}
 		if (!*(folders += length))
-			return WAY_NONE;
+			return 0;
 	}
+}
+
+static int way_into_path(const char *path, const void *unused)
+{
+	return way_into(AT_FDCWD, path);
+}
+
+enum way way_into_command(const char *command, const char *folders)
+{
+	return look_at_command(command, folders, way_into_path, NULL);
+}
+
+static int first_line_names(const char *path, const void *runtime)
+{
+	char line[FIRST_LINE + 1] = "";
+	int fd = syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+	if (fd < 0)
+		return false;
+	syscall(SYS_pread64, fd, line, (long)FIRST_LINE, 0L);
+	syscall(SYS_close, fd);
+	line[strcspn(line, "\n")] = 0;
+	return !memcmp(line, "#!", 2) && ((const struct runtime *)runtime)->is_named_in(line);
+}
+
+bool is_script_of(const struct runtime *runtime, const char *command, const char *folders)
+{
+	return look_at_command(command, folders, first_line_names, runtime);
 }

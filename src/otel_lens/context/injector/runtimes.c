@@ -10,6 +10,9 @@
 /* CPython has it from 3.9, as the publisher needs. */
 extern void Py_GenericAlias(void) __attribute__((weak, visibility("default")));
 
+/* How far into a launcher's arguments its command is looked for. */
+enum { MOST_COMMAND_WORDS = 8 };
+
 static char *(*next_getenv)(const char *);
 static bool python_skips_site;
 
@@ -53,17 +56,42 @@ static bool names_python(const char *argument)
 	return false;
 }
 
+static const char *const python_launchers[] = {"uv", "uvx", "pixi", "rye", "hatch", "micromamba", NULL};
+
 const struct runtime runtimes[RUNTIMES] = {
-	{"PYTHONPATH", ":", folder, is_python, names_python},
+	{"PYTHONPATH", ":", folder, is_python, names_python, python_launchers},
 };
 
-bool is_launched_by(const struct runtime *runtime, char *const arguments[])
+static bool is_launcher(const struct runtime *runtime, const char *path)
+{
+	const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+	for (const char *const *launcher = runtime->launchers; *launcher; launcher++)
+		if (!strcmp(name, *launcher))
+			return true;
+	return false;
+}
+
+/* Returns whether an argument begins with a command such as `gunicorn`. Other paths are left untouched, as
+ * they may be on a mount that does not answer. */
+static bool names_script(const struct runtime *runtime, const char *argument, const char *folders)
+{
+	char command[NAME_MAX + 1] = "";
+	size_t length = strcspn(argument, " ");
+	if (!length || length > NAME_MAX || *argument == '-')
+		return false;
+	memcpy(command, argument, length);
+	return (!strchr(command, '/') || strstr(command, "bin/")) && is_script_of(runtime, command, folders);
+}
+
+bool is_launched_by(const struct runtime *runtime, char *const arguments[], const char *folders, bool may_read_files)
 {
 	bool named = false;
 	for (char *const *word = arguments; word && *word; word++) {
 		if (strstr(*word, runtime->variable))
 			return false;
-		named = named || runtime->is_named_in(*word);
+		named = named || runtime->is_named_in(*word) || is_launcher(runtime, *word) ||
+		        (may_read_files && word < arguments + MOST_COMMAND_WORDS &&
+		         names_script(runtime, *word, folders));
 	}
 	return named;
 }
