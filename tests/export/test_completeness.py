@@ -188,7 +188,8 @@ def test_the_first_releases_recording_is_cut_if_its_last_metrics_came_on_schedul
         exporter.export(one, [])
     exporter.close(60)
     lines = as_release_0_1_0(path.read_bytes().splitlines(True))
-    assert [gaps(*files(lines[:kept])) for kept in (4, 5, len(lines))] == [["cut"], ["cut"], []]
+    for kept in range(2 + heartbeat, len(lines) + 1):
+        assert gaps(*files(lines[:kept])) == ["cut"] * (kept < len(lines)), kept
 
 
 def test_the_terminal_and_the_page_say_what_is_lacking(start, path, files):

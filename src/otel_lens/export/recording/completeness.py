@@ -41,7 +41,7 @@ class _Stretch:
     #: The time of its latest metrics, and of the latest that include the agent's own.
     metrics_ns: int = 0
     vitals_ns: int = 0
-    #: The time between its last two exports of metrics, and between the two before.
+    #: The time that its last export of metrics covers, and that the one before does.
     step_ns: int = 0
     earlier_step_ns: int = 0
 
@@ -61,8 +61,9 @@ class _Stretch:
         self.has_heartbeat |= HEARTBEAT.name in line.metrics
         self.ends_with_metrics = bool(line.metrics)
         if line.metrics - {DROPPED.name}:
-            if 0 < self.metrics_ns < line.time_ns:
-                self.earlier_step_ns, self.step_ns = self.step_ns, line.time_ns - self.metrics_ns
+            if self.metrics_ns < line.time_ns:
+                since_ns = self.metrics_ns or line.series_start_ns
+                self.earlier_step_ns, self.step_ns = self.step_ns, line.time_ns - since_ns
             self.metrics_ns = line.time_ns
         if MEMORY.name in line.metrics:
             self.vitals_ns = line.time_ns
@@ -83,7 +84,9 @@ class _Stretch:
             return not self.has_closing_span
         if self.has_heartbeat or not self.vitals_ns:  # not that of `run`
             return not self.ends_with_metrics or self._ends_on_schedule()
-        ended = self.has_closing_span or not (self.has_spans or self._ends_on_schedule())
+        # A `run` that lasts a second exports then, and again at its end. With spans off it has no `run` span.
+        only_first = not self.earlier_step_ns and 10**9 <= self.step_ns < 1.5 * 10**9
+        ended = self.has_closing_span or not (self.has_spans or only_first or self._ends_on_schedule())
         return not (ended and self.ends_with_metrics and self.vitals_ns == self.metrics_ns)
 
     def _ends_on_schedule(self) -> bool:

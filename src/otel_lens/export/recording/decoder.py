@@ -51,6 +51,8 @@ class Line:
     #: The time of its latest span or point, and the names of its metrics.
     time_ns: int = 0
     metrics: set[str] = field(default_factory=set)
+    #: When the series of its latest point began.
+    series_start_ns: int = 0
     #: Whether it has the span that ends a `run` or a job, and whether it counts lines that were not written.
     has_closing_span: bool = False
     write_failed: bool = False
@@ -223,7 +225,7 @@ class RecordingDecoder:
                 continue
             start_ns, time_ns = encoded.start_time_unix_nano, encoded.time_unix_nano
             if time_ns > line.time_ns:
-                line.time_ns = time_ns
+                line.time_ns, line.series_start_ns = time_ns, start_ns
             point = Point(metric, workload, _attributes(encoded.attributes), start_ns, time_ns, value)
             series = workload.instance_id, metric.name, start_ns, frozenset(point.attributes.items())
             if running:
