@@ -96,7 +96,7 @@ def test_a_recording_cut_mid_line_is_read_up_to_the_cut(tmp_path):
     result = lens.call("report", path)
     assert result.returncode == 0
     assert "net_connect_fail" in result.stdout
-    assert "cut" in result.stderr
+    assert "the recording is incomplete" in result.stdout
 
 
 def test_every_span_is_inside_the_root_which_is_under_the_callers_span(tmp_path):
