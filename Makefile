@@ -14,6 +14,9 @@ DEMO_PACKAGES := libbpf1
 SYSTEM_PACKAGES := $(DEMO_PACKAGES) bindfs busybox-static crun e2fsprogs file fio fish fuse3 g++ gcc gfortran git \
 	iproute2 libbpfcc libmpich-dev libopenblas0-pthread libopenmpi-dev mpich musl-tools nftables openmpi-bin openssl \
 	procps python3-numpy qemu-system-x86 shellcheck sudo tmux util-linux zsh
+ifeq ($(shell uname -m),x86_64)
+SYSTEM_PACKAGES += libc6-i386
+endif
 EXTENDED_PACKAGES := $(SYSTEM_PACKAGES) chromium dmsetup fonts-noto-cjk kmod nfs-kernel-server prometheus \
 	slurm-client slurmctld slurmd systemd udev
 
