@@ -1,7 +1,7 @@
 /* Time that threads lose to memory: reclaiming it themselves, and asleep in major page faults. Samples of what they
  * read into the page cache tell streaming from thrashing.
  *
- * Nothing here runs in a page fault. A thread's own count of major faults is compared at each switch, and
+ * There is no hook on page faults. A thread's own count of major faults is compared at each switch, and
  * when it has risen, the sleep before it was that fault's. */
 #include "lens.h"
 #include "switch.h"
