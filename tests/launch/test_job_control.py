@@ -400,3 +400,40 @@ def test_ctrl_c_while_it_reads_its_settings_ends_it_by_sigint(tmp_path):
     with started([lens.COMMAND, "run", "--config", settings, "true"]) as process, settings.open("w"):
         process.send_signal(signal.SIGINT)
         assert process.wait() == -signal.SIGINT
+
+
+@often
+def test_a_command_that_left_the_group_gets_what_the_parent_sends_to_both_pid_and_group(run):
+    """As `timeout` does. The two are sent while the receiver is stopped, so the kernel merges them."""
+    parent = python("""
+        import os, signal, subprocess, sys
+        child = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE)
+        child.stdout.readline()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        child.send_signal(signal.SIGSTOP)
+        os.waitpid(child.pid, os.WUNTRACED)
+        child.terminate()
+        os.killpg(0, signal.SIGTERM)
+        child.send_signal(signal.SIGCONT)
+        print(child.wait())
+    """)
+    command = python("""
+        import os, signal, time
+        os.setpgid(0, 0)
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(7))
+        print(flush=True)
+        time.sleep(20)
+    """)
+    with started([*parent, *run, *command]) as process:
+        assert process.stdout.readline() == "7\n"
+
+
+def test_killing_a_helper_does_not_kill_the_command():
+    with listening(RUN, "leader") as job:
+        (witness,) = {pid for pid in session(job.group) if os.getpgid(pid) == job.group} - {job.front}
+        keeper = int(stat(witness)[1])
+        os.kill(witness, signal.SIGKILL)
+        until(lambda: gone(keeper))
+        assert job.heard() == []
+        job.process.stdin.close()
+        assert job.process.wait() == 0

@@ -6,6 +6,7 @@ import resource
 import signal
 from pathlib import Path
 
+from otel_lens.launch.processes import signals_of
 from otel_lens.launch.signals import CATCHABLE
 
 _LIMITS = {number for name, number in vars(resource).items() if name.startswith("RLIMIT_")}
@@ -36,9 +37,8 @@ class Inheritance:
 
 def _ignored_by_parent_shell() -> set[int]:
     """Returns the signals that the parent ignores, if it is a shell."""
-    parent = Path(f"/proc/{os.getppid()}")
+    parent = os.getppid()
     with contextlib.suppress(OSError):
-        if (parent / "exe").readlink().name in _SHELLS:
-            bits = int((parent / "status").read_bytes().partition(b"\nSigIgn:")[2].split()[0], 16)
-            return {number for number in CATCHABLE if bits >> number - 1 & 1}
+        if Path(f"/proc/{parent}/exe").readlink().name in _SHELLS:
+            return signals_of(parent, "SigIgn")
     return set()

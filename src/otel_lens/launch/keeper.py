@@ -8,7 +8,7 @@ import socket
 import threading
 from collections.abc import Iterator
 
-from otel_lens.launch.processes import is_stopped, start_helper
+from otel_lens.launch.processes import is_stopped, signals_of, start_helper
 from otel_lens.launch.signals import send
 from otel_lens.launch.witness import Witness
 
@@ -65,11 +65,18 @@ class Keeper:
         threading.Thread(target=self._wake_run, daemon=True).start()
         while True:
             status = os.waitpid(witness, os.WUNTRACED | os.WCONTINUED)[1]
-            if os.WIFEXITED(status):
+            if os.WIFSIGNALED(status) and self._run_is_killed():
+                self._repeat(signal.SIGKILL)
+            if os.WIFEXITED(status) or os.WIFSIGNALED(status):
                 return
-            if os.WIFSIGNALED(status):
-                return self._repeat(signal.SIGKILL)
             self._repeat(signal.SIGSTOP if os.WIFSTOPPED(status) else signal.SIGCONT)
+
+    def _run_is_killed(self) -> bool:
+        """Tells SIGKILL to the group from the death of the witness alone, as by the OOM killer.
+
+        The kernel signals a whole group before any member can exit, and SIGKILL stays pending to the end.
+        """
+        return signal.SIGKILL in signals_of(self._run, "ShdPnd") or os.getppid() != self._run
 
     def _repeat(self, number: int) -> None:
         if self._leading and self._command:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import signal
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -25,6 +26,16 @@ def _stat(process: int | str) -> list[bytes]:
 
 def is_stopped(pid: int) -> bool:
     return _stat(pid)[:1] in ([b"T"], [b"t"])
+
+
+def signals_of(pid: int, field: str) -> set[int]:
+    """Returns the signals in a field of `/proc/PID/status`, such as `SigIgn`, or none if it is gone."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_bytes()
+    except OSError:
+        return set()
+    bits = int(status.partition(f"\n{field}:".encode())[2].split()[0], 16)
+    return {number for number in signal.valid_signals() if bits >> number - 1 & 1}
 
 
 def members(group: int) -> set[int]:

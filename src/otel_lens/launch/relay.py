@@ -142,7 +142,11 @@ class Relay:
 
     def _relay(self) -> None:
         own, ours, theirs = self._gather()
-        theirs = theirs if self._following else ours.copy()
+        if not self._following:
+            for one in filter(self._may_hide_another, list(ours)):
+                own = [other for other in own if other != one]
+                one.send_to(self._pid)
+            theirs = ours.copy()
         for one in list(theirs - ours):
             if one.from_kernel and one.number in _FROM_TERMINAL:
                 self._share(one.number)
@@ -154,6 +158,14 @@ class Relay:
             else:
                 self._resuming(one)
                 one.send_to(self._pid)
+
+    def _may_hide_another(self, one: Received) -> bool:
+        """Returns whether a signal to our group, which the command has left, may also have come to our pid.
+
+        A parent such as `timeout` signals both, and the kernel merges the two unless they are real-time.
+        """
+        from_parent = one.sender == os.getppid() and not one.from_kernel
+        return from_parent and one.number < signal.SIGRTMIN and os.getpgid(self._pid) != self._group
 
     def _repeat(self, one: Received) -> None:
         """Gives the command's group a signal that ours got."""
