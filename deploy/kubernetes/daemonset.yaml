@@ -48,7 +48,7 @@ spec:
           args: [agent, --config, /etc/otel-lens/config.toml]
           env:
             - name: OTEL_EXPORTER_OTLP_ENDPOINT # the node's Collector: collector-config/node.yaml
-              value: http://localhost:4318
+              value: http://127.0.0.1:4318 # not localhost, which may be tried on ::1, where the port is free
             - name: OTEL_LENS_HEALTH_LISTEN
               value: "13140"
           securityContext:

@@ -64,6 +64,11 @@ def test_the_daemonsets_privileges_settings_and_health_probes_work(users):
                 assert answer.status == 200
 
 
+def test_the_daemonset_sends_only_to_the_address_that_the_nodes_collector_holds():
+    (endpoint,) = (one["value"] for one in AGENT["env"] if one["name"] == "OTEL_EXPORTER_OTLP_ENDPOINT")
+    assert endpoint == "http://127.0.0.1:4318" and DAEMONS["spec"]["template"]["spec"]["hostNetwork"]
+
+
 @pytest.mark.system
 def test_the_startup_probe_fails_until_the_probes_are_loaded():
     asked = AGENT["startupProbe"]["httpGet"]
