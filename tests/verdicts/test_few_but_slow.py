@@ -71,3 +71,9 @@ def test_one_lookup_that_takes_seconds_is_a_warning():
 def test_one_burst_side_by_side_takes_its_time_once():
     watch = Watch()
     assert not watch.tick(times=10) + watch.tick(lookups(40, 150)) + watch.tick(times=10)
+
+
+@pytest.mark.parametrize("one", [fsyncs(1, 300), lookups(1, 300), connects(1, ms=300), requests(1, 300)])
+def test_one_hiccup_in_a_short_run_is_no_alarm(one):
+    assert run(one, seconds=1) == []
+    assert [verdict.level != "ok" for verdict in run(one, seconds=4)] == [True]

@@ -16,6 +16,8 @@ PERCENTILE_SAMPLES = 100
 _MEDIAN_SAMPLES = 5
 #: Slow events count, however few, once they take this share of the window.
 _COSTLY_SHARE = 0.2
+#: For a lone slow event, a shorter run is judged as if it were this long: one hiccup is a fifth of little.
+_SHORTEST_S = 3
 
 Key = TypeVar("Key", bound=Hashable)
 Weight = Callable[[Tally], int]
@@ -132,6 +134,8 @@ def _costly_few(tallies: list[Tally], limit_ns: float, window: Window) -> Tail |
     """Returns the mean of the events that reach the limit, if they are few and take a fifth of the window."""
     slow = [(tally, *_reaching(tally.totals, limit_ns)) for tally in tallies]
     few, least_ns = sum(number for _, number, _ in slow), _COSTLY_SHARE * window.seconds * 1e9
+    if few == 1:
+        least_ns *= max(_SHORTEST_S / window.whole_s, 1)
     taken = {id(t): ns + number * t.totals.queue_ns / t.totals.count for t, number, ns in slow if number}
     if not 0 < few < PERCENTILE_SAMPLES or sum(taken.values()) < least_ns:
         return None
