@@ -437,3 +437,14 @@ def test_killing_a_helper_does_not_kill_the_command():
         assert job.heard() == []
         job.process.stdin.close()
         assert job.process.wait() == 0
+
+
+def test_no_helper_outlives_a_run_that_is_killed_while_stopped():
+    with listening(RUN, "leader") as job:
+        helpers = set(session(job.group)) - {job.front, job.command}
+        helpers |= {int(stat(pid)[1]) for pid in helpers} - {job.front}
+        os.killpg(job.group, signal.SIGSTOP)
+        until(lambda: is_stopped(job.command))
+        os.kill(job.front, signal.SIGKILL)
+        assert len(helpers) == 3
+        until(lambda: all(map(gone, helpers)))

@@ -62,7 +62,7 @@ class Keeper:
         os.setsid()  # a parent elsewhere in the session would keep the group from counting as orphaned
         self._far_end.send(b"%d" % witness)
         self._command = int(self._far_end.recv(_PID_BYTES) or 0)
-        threading.Thread(target=self._wake_run, daemon=True).start()
+        threading.Thread(target=self._wake, args=[witness], daemon=True).start()
         while True:
             status = os.waitpid(witness, os.WUNTRACED | os.WCONTINUED)[1]
             if os.WIFSIGNALED(status) and self._run_is_killed():
@@ -82,9 +82,11 @@ class Keeper:
         if self._leading and self._command:
             send(-self._command, number)
 
-    def _wake_run(self) -> None:
+    def _wake(self, witness: int) -> None:
+        """Serves `waking` while `run` lives. Then wakes the witness, which cannot exit while stopped."""
         while self._far_end.recv(_PID_BYTES):
             while not select.select([self._far_end], [], [], _POLL_S)[0]:
                 if not is_stopped(self._command):
                     send(self._run, signal.SIGCONT)
             self._far_end.recv(_PID_BYTES)
+        send(witness, signal.SIGCONT)
