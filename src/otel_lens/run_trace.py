@@ -2,10 +2,15 @@
 
 from otel_lens.model import Batch, Interval, Owner, SpanRef, Verdict
 from otel_lens.semconv.common import ERROR_TYPE, EXIT_CODE
+from otel_lens.sensor.clock import boot_to_unix_ns
 
 _MAX_AGE_NS = 600 * 10**9
 _MAX_SPANS = 10_000
 _MAX_LINKS = 128
+#: Two readings of the clocks' difference are closer than this, unless the clock was set between them.
+_SMALLEST_STEP_NS = 10**6
+#: A span that lies further than this outside the run was dated before the clock was set.
+_OUTSIDE_NS = 10**9
 
 
 class RunTrace:
@@ -18,12 +23,16 @@ class RunTrace:
         self._root = Interval(f"run {name}", owner, start_ns, start_ns, {}, owner.traceparent)
         self._spans = 0
         self._age_ns = 0
+        #: The whole run so far, by the clock as it is now.
+        self._began_ns = self._now_ns = start_ns
+        self._to_unix_ns = boot_to_unix_ns()
 
     def adopt(self, batch: Batch) -> None:
         """Puts the batch's parentless spans under the root, and links the root to spans that begin a trace.
 
         If the current trace is full or old enough, its root is added to the batch and a new trace begins.
         """
+        self._follow_clock(batch)
         for interval in list(batch.intervals):
             if interval.root:
                 self._root.links = (*self._root.links, interval.ref)[:_MAX_LINKS]
@@ -45,11 +54,21 @@ class RunTrace:
         self._root.attributes = {EXIT_CODE: status, ERROR_TYPE: str(status)} if status else {EXIT_CODE: 0}
         self._send(batch)
 
+    def _follow_clock(self, batch: Batch) -> None:
+        """Dates the root again if the clock has been set, so that its duration does not take in the step."""
+        self._now_ns = batch.end_ns
+        if abs(step := batch.to_unix_ns - self._to_unix_ns) >= _SMALLEST_STEP_NS:
+            self._to_unix_ns += step
+            self._began_ns += step
+            self._root.start_ns += step
+            self._root.end_ns += step
+
     def _child(self, start_ns: int, end_ns: int) -> SpanRef:
         """Counts one more child, stretches the root to cover it, and returns the root's reference."""
         self._spans += 1
-        self._root.start_ns = min(self._root.start_ns, start_ns)
-        self._root.end_ns = max(self._root.end_ns, end_ns)
+        if end_ns > self._began_ns - _OUTSIDE_NS and start_ns < self._now_ns + _OUTSIDE_NS:
+            self._root.start_ns = min(self._root.start_ns, start_ns)
+            self._root.end_ns = max(self._root.end_ns, end_ns)
         return self._root.ref
 
     def _send(self, batch: Batch) -> None:

@@ -18,7 +18,7 @@ from lab.users import CHECKOUT
 from lab.watching import Watcher
 
 from otel_lens import config
-from otel_lens.sensor import jobs
+from otel_lens.sensor import clock, jobs
 from otel_lens.sensor.scope import Targets
 from otel_lens.sensor.sensor import Sensor
 from otel_lens.workload import slurm_task
@@ -252,6 +252,17 @@ def test_a_job_lasts_as_long_as_its_cgroup(node):
     cgroups.remove(node.top / V2 / "job_1")
     assert node.roster.take_ended(later) == [job]
     assert job.start_ns < before < job.end_ns < later and not job.joined_late
+
+
+def test_a_step_of_the_clock_is_no_part_of_a_jobs_time(node, monkeypatch):
+    (job,) = node.start(f"{V2}/job_1/step_0/user/task_0", ALICE)
+    day, began = 86_400 * 10**9, job.start_ns
+    stepped = clock.boot_to_unix_ns() + day
+    monkeypatch.setattr("otel_lens.sensor.jobs.boot_to_unix_ns", lambda: stepped)
+    cgroups.remove(node.top / V2 / "job_1")
+    assert node.roster.take_ended(began + 2 * day) == [job]
+    assert abs(job.start_ns - began - day) < 10**9
+    assert 0 < job.end_ns - job.start_ns < day // 24
 
 
 def test_a_hung_name_service_holds_nothing_up(node, monkeypatch):

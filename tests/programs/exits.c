@@ -41,4 +41,13 @@ ASSEMBLED(with_data_after_it, "movzbl 1f(%rip), %eax; ret; 1: .byte 0xc3");
 ASSEMBLED(jumps_into_an_instruction, "jmp 1f; .byte 0xb0; 1: .byte 0xb0, 0xc3; ret");
 ASSEMBLED(with_an_unknown_instruction, ".byte 0x0f, 0x0f, 0xc3, 0x9e; ret");
 ASSEMBLED(may_tail_call_elsewhere, "test %edi, %edi; jne elsewhere@plt; ret");
+
+/* Each can end at a return that is not its own, and that no branch of its own leads to. */
+#define UNWOUND(name, code) ASSEMBLED(name, ".cfi_startproc; " code "; .cfi_endproc")
+UNWOUND(runs_on, "test %edi, %edi; jne 1f; ret; 1: inc %edi");
+UNWOUND(run_into, ".Lrun_into: mov %edi, %eax; ret");
+UNWOUND(thunk, ".Lthunk: inc %edi; jmp .Lrun_into");
+UNWOUND(switches_to_a_thunk, "test %edi, %edi; jne 1f; ret; 1: notrack jmp *%rsi; jmp .Lthunk");
+UNWOUND(ends_in_abort, "test %edi, %edi; jne 1f; ret; 1: call abort@plt");
+UNWOUND(after_abort, "ret");
 #endif

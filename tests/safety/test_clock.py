@@ -54,6 +54,6 @@ def test_totals_durations_and_stamps_survive_steps_both_ways(clock, netns, tmp_p
     assert sum(totals.count for totals in connects) == 23 * len(steps)
     assert max(totals.longest_ns for totals in connects) < SLACK
     assert recording.alarms()
-    for span in recording.all_spans:  # the root stretches to hold its children
-        assert 0 <= span.end - span.start < (3 * DAY if span.name.startswith("run ") else SLACK), span
+    for span in recording.all_spans:
+        assert 0 <= span.end - span.start < SLACK, span
     assert [point for point in points if point.start_ns > point.time_ns] == []

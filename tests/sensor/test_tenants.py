@@ -1,8 +1,10 @@
 """What a user who has been given a cgroup can claim, and how much of the span budget."""
 
+import contextlib
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 from lab import cgroups
@@ -98,3 +100,31 @@ def test_a_user_gets_one_share_of_spans_however_many_names_and_groups_they_make(
     kept, dropped = SpanBudget(12).choose(offered, 0)
     names = [span.owner.workload.name.partition("-")[0] for span in kept]
     assert (names.count("db"), names.count("name"), names.count("groups"), len(dropped)) == (40, 40, 40, 360)
+
+
+#: Prints the ids of processes, as an agent does whose cgroup mount shows only its own container.
+FROM_A_CONTAINER = """
+import subprocess, sys
+from otel_lens.workload import identify, procfs
+subprocess.run(["mount", "-t", "cgroup2", "none", sys.argv[1]], check=True)
+procfs._INIT = int(sys.argv[2])
+for pid in sys.argv[3:]:
+    resource = identify(procfs.cgroups_of(pid), "cat", None).resource
+    print(resource.get("container.id"), resource.get("k8s.pod.uid"))
+"""
+
+
+@pytest.mark.system
+def test_makers_are_known_from_inside_a_cgroup_namespace(tmp_path):
+    with cgroups.scratch("") as top, contextlib.ExitStack() as running:
+        (delegated := top / "delegated").mkdir()
+        os.chown(delegated, UID, UID)
+        pids = []
+        for folder in (top / f"pod{POD}/{ID}", made_by_user(delegated / f"pod{POD}/{ID}")):
+            command = cgroups.inside(folder, ["sh", "-c", "echo; read _"])
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            running.enter_context(process).stdout.readline()
+            pids.append(str(process.pid))
+        agent = ["unshare", "-Cm", sys.executable, "-c", FROM_A_CONTAINER, tmp_path, str(os.getpid()), *pids]
+        said = subprocess.check_output(cgroups.inside(top / "agents/agent", agent), text=True)
+    assert said.splitlines() == [f"{ID} {POD}", f"uid-{UID}:{ID} None"]

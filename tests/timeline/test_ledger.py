@@ -47,6 +47,15 @@ def test_a_span_that_ends_after_the_cut_waits_for_the_kernels_next_sums():
     assert not ledger.spans
 
 
+@pytest.mark.parametrize("step", [3600 * LATER, -3600 * LATER])
+def test_a_step_of_the_clock_is_no_part_of_a_budget(step):
+    ledger, ended = Ledger(10, 0), end(200, b"a", 100)._replace(end_unix=UNIX + 200 + step)
+    ledger.read([start(100, b"a"), SpanCurrent(100, 1, b"a"), ended])
+    (budget,) = ledger.settle(LATER, {})
+    assert (budget.start_ns, budget.end_ns) == (ended.end_unix - 100, ended.end_unix)
+    assert sum(budget.causes.values()) == budget.causes["cpu", ""] == 100
+
+
 def test_a_grandchild_that_outlives_its_parent_still_counts():
     ledger = Ledger(10, 0)
     ledger.read([start(0, b"a"), start(0, b"b", b"a"), start(0, b"c", b"b"), SpanCurrent(0, 2, b"c")])

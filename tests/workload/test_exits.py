@@ -62,6 +62,14 @@ def test_an_operand_is_no_return(library):
     assert function.returns == (function.entry + 5,)
 
 
+def test_no_way_out_is_missed(library):
+    names = "runs_on", "run_into", "switches_to_a_thunk", "ends_in_abort"
+    runs_on, run_into, switching, aborting = found_in(library, *names)
+    assert set(runs_on.returns) == {runs_on.entry + 4, *run_into.returns}
+    assert (switching.returns, switching.departures) == ((), (switching.entry,))
+    assert (aborting.returns, aborting.departures) == ((aborting.entry + 4,), ())
+
+
 def test_a_function_that_is_not_certain_is_probed_only_at_its_entry(library):
     names = "with_data_after_it jumps_into_an_instruction with_an_unknown_instruction may_tail_call_elsewhere"
     for function in found_in(library, *names.split()):

@@ -19,3 +19,5 @@ class Job:
     #: The job's owner. Each is None until it is known.
     uid: int | None = None
     user_name: str | None = None
+    #: Its start on the boot clock. It is dated again when it ends, as the clock may have been set since.
+    start_boot_ns: int = 0

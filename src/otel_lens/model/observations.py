@@ -81,3 +81,5 @@ class Batch:
     drops: list[Drop] = field(default_factory=list)
     #: Typed observations that only rules read, such as a disk's load. Each signal's are in its `facts.py`.
     facts: list[object] = field(default_factory=list)
+    #: What was added to boot times to date this batch.
+    to_unix_ns: int = 0

@@ -74,8 +74,8 @@ class Roster:
         else:
             life = self._lives.get(place.job_cgroup)
             made_ns = life.made if life else 0
-            start_ns = (made_ns or self._began_ns) + boot_to_unix_ns()
-            job = Job(identify({"": path}, "", None), start_ns, joined_late=not made_ns)
+            began_ns, whole = made_ns or self._began_ns, identify({"": path}, "", None)
+            job = Job(whole, began_ns + boot_to_unix_ns(), joined_late=not made_ns, start_boot_ns=began_ns)
         self._running[path] = job, place.job_cgroup
         if job.uid is None:
             owner = self._find_owner(job, place, pid, uid) if names.slurm_uid is None else names.slurm_uid
@@ -90,10 +90,10 @@ class Roster:
         """Returns the jobs that ended by this Unix time, each once. With `last`, the running ones too."""
         ended = []
         for path, (job, cgroup) in list(self._running.items()):
-            life = self._lives.get(cgroup)
-            end_ns = life.removed + boot_to_unix_ns() if life and life.removed else None
+            life, to_unix_ns = self._lives.get(cgroup), boot_to_unix_ns()
+            end_ns = life.removed + to_unix_ns if life and life.removed else None
             if last or (end_ns and end_ns + _LINGER_NS <= now_ns):
-                job.end_ns = end_ns
+                job.start_ns, job.end_ns = job.start_boot_ns + to_unix_ns, end_ns
                 ended.append(job)
                 self._ended[path] = self._running.pop(path)
         return ended

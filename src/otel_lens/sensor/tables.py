@@ -92,7 +92,7 @@ class Tables:
     def drain(self) -> Batch:
         """Returns a batch with the totals, spans and drops since the last call."""
         state, now, offset = self._state, boot_ns(), boot_to_unix_ns()
-        batch = Batch(now + offset, now - state.epoch_began)
+        batch = Batch(now + offset, now - state.epoch_began, to_unix_ns=offset)
         epoch, written = state.epoch, state.written[state.epoch]
         state.epoch_began = now
         if written:

@@ -22,6 +22,8 @@ MOST_COPIES = 4096
 DEEPEST = 128
 
 _LOCK = ("lock", "")
+#: If a span's own times differ from the log's by more than this, the clock was set while it ran.
+_SMALLEST_STEP_NS = 250_000_000
 
 #: By span id, the waits that the kernel has not summed yet.
 Unfinished = Mapping[bytes, Sequence[Waits]]
@@ -208,6 +210,10 @@ class Ledger:
         if span.ended:
             return
         duration = ended.end_unix - ended.start_unix
+        if (started := span.started) and not (started.explicit_time or ended.explicit_time):
+            elapsed = ended.time - started.time
+            if abs(duration - elapsed) > _SMALLEST_STEP_NS and 0 <= elapsed < ended.end_unix:
+                duration, ended = elapsed, ended._replace(start_unix=ended.end_unix - elapsed)
         if duration > self._shortest_ns and ended.start_unix and ended.time >= self.watched_since:
             span.wanted_ns = duration
         if span.children:

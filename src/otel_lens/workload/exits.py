@@ -89,23 +89,31 @@ class Finder:
                     departures.append(at)
                 else:
                     raise Undecodable
-            # A part may end with a call that never returns.
-            if flow in (Flow.NEXT, Flow.BRANCH) and all(end != part.stop for part in parts):
+            # A part may end with a call that never returns. After anything else it runs on into the next.
+            if flow in (Flow.NEXT, Flow.BRANCH) or (
+                flow is Flow.CALL and all(end != part.stop for part in parts)
+            ):
                 waiting.append(end)
         # What only a `switch` or an exception leads to may be data, and gets no breakpoint. A call that could
         # end there would stay open.
         for at in code.keys() - reached:
             flow, _, target = code[at]
-            leaves = target and target not in code and not self._is_dead_end(target)
+            leaves = target and target not in code and not self._is_dead_end(target, code)
             if leaves or flow in (Flow.RETURN, Flow.INDIRECT):
                 raise Undecodable
         return returns, departures
 
-    def _is_dead_end(self, address: int) -> bool:
-        """Returns whether the part at an address has no exit, like one that cleans up after an exception."""
+    def _is_dead_end(self, address: int, known: Collection[int]) -> bool:
+        """Returns whether the part at an address has no exit, like one that cleans up after an exception.
+
+        It may jump back to the `known` instructions, but a jump to any others may be a tail call.
+        """
         if self._through_stub(address) != address or not (part := self._image.function_at(address)):
             return False
-        return not any(one.flow in (Flow.RETURN, Flow.INDIRECT) for one in self._decode(part).values())
+        return not any(
+            flow in (Flow.RETURN, Flow.INDIRECT) or (target and target not in part and target not in known)
+            for flow, _, target in self._decode(part).values()
+        )
 
     def _decode(self, part: range) -> dict[int, Instruction]:
         if not 0 < part.stop - part.start <= _LARGEST_PART:

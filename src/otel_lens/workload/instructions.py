@@ -18,7 +18,8 @@ class Undecodable(Exception):
 
 
 class Flow(enum.Enum):
-    NEXT = enum.auto()  # calls included
+    NEXT = enum.auto()
+    CALL = enum.auto()
     BRANCH = enum.auto()
     JUMP = enum.auto()
     INDIRECT = enum.auto()
@@ -105,6 +106,7 @@ def _x86_pattern() -> re.Pattern[bytes]:
     choices = (
         r"(?P<BRANCH>[\x70-\x7f\xe0-\xe3].|\x0f[\x80-\x8f]....)",
         r"(?P<JUMP>\xeb.|\xe9....)",
+        rf"(?P<CALL>\x67?\xe8....|[\x40-\x4f]?\xff{_modrm(2)})",
         r"(?P<RETURN>\xf3?\xc3)",
         rf"(?P<INDIRECT>[\x40-\x4f]?\xff{_modrm(4)})",
         rf"(?P<SWITCH>\x3e[\x40-\x4f]?\xff{_modrm(4)})",
@@ -148,6 +150,8 @@ def _arm64(code: bytes, address: int) -> Iterator[tuple[int, Instruction]]:
             flow, distance = Flow.BRANCH, _signed(word, 5, 19)
         elif word >> 25 & 0x3F == 0b011011:  # tbz and tbnz
             flow, distance = Flow.BRANCH, _signed(word, 5, 14)
+        elif word >> 26 == 0b100101 or word & 0xFFFFFC1F == 0xD63F0000:  # bl and blr
+            flow = Flow.CALL
         elif word & 0xFFFFFC1F == 0xD65F0000:
             flow = Flow.RETURN
         elif word & 0xFFFFFC1F == 0xD61F0000:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 from collections import defaultdict
@@ -11,6 +12,9 @@ from typing import NamedTuple
 
 from otel_lens.model import LensError
 from otel_lens.workload.makers import CgroupPath, maker
+
+#: The process whose mounts are the host's.
+_INIT = 1
 
 
 def _read(path: str) -> str:
@@ -37,9 +41,9 @@ class _Mount(NamedTuple):
         return controllers.split(",")[0] in self.options if self.options else not controllers
 
 
-def _mounts() -> list[_Mount]:
+def _mounts(process: int | str = "self") -> list[_Mount]:
     mounts = []
-    for line in _read("/proc/self/mountinfo").split("\n"):
+    for line in _read(f"/proc/{process}/mountinfo").split("\n"):
         before, _, after = (part.split(" ") for part in line.partition(" - "))
         if after[0] in ("cgroup", "cgroup2"):
             root, point = (re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), path) for path in before[3:5])
@@ -60,19 +64,45 @@ def cgroups_of(process: int | str) -> dict[str, CgroupPath]:
 def _makers(controllers: str, path: str) -> tuple[int | None, ...]:
     """Returns who named each group in a path, as far as its directories can be seen from here."""
     groups = path.split("/")[1:] if path != "/" else []
+    if groups[:1] == [".."] and (own := _namespace_root(controllers)):
+        up = len(list(itertools.takewhile("..".__eq__, groups)))
+        with contextlib.suppress(OSError, IndexError):
+            return (0,) * up + _makers_beneath(own.parents[up - 1], groups[up:], v1=bool(controllers))
     for mount in _mounts_at_start():
         above = mount.root.rstrip("/").split("/")[1:]
         if mount.serves(controllers) and groups[: len(above)] == above and ".." not in groups[len(above) :]:
             with contextlib.suppress(OSError):
                 # The mounted group and those above it hold the agent's own container.
-                makers, folder = [0] * len(above), Path(mount.point)
-                parent = folder.stat()
-                for group in groups[len(above) :]:
-                    own = (folder := folder / group).stat()
-                    makers.append(maker(own.st_uid, parent.st_uid, parent.st_mode, v1=bool(controllers)))
-                    parent = own
-                return tuple(makers)
+                below = _makers_beneath(Path(mount.point), groups[len(above) :], v1=bool(controllers))
+                return (0,) * len(above) + below
     return (None,) * len(groups)
+
+
+def _makers_beneath(folder: Path, groups: list[str], *, v1: bool) -> tuple[int, ...]:
+    makers, parent = [], folder.stat()
+    for group in groups:
+        own = (folder := folder / group).stat()
+        makers.append(maker(own.st_uid, parent.st_uid, parent.st_mode, v1=v1))
+        parent = own
+    return tuple(makers)
+
+
+@functools.cache
+def _namespace_root(controllers: str) -> Path | None:
+    """Returns the folder, in the host's mount, of the group at which our cgroup namespace begins.
+
+    A container's own mount does not show the other containers. The host's root is listed as `/../..`, which
+    tells how deep the group is, but not its name.
+    """
+    with contextlib.suppress(OSError):
+        for ours, hosts in itertools.product(_mounts_at_start(), _mounts(_INIT)):
+            same = ours.serves(controllers) and ours.device == hosts.device
+            if same and ours.root == "/" and re.fullmatch(r"(/\.\.)+", hosts.root):
+                for folder in Path(f"/proc/{_INIT}/root{hosts.point}").glob("*/" * hosts.root.count("/")):
+                    with contextlib.suppress(OSError):
+                        if folder.samefile(ours.point):
+                            return folder
+    return None
 
 
 def hierarchies() -> dict[int, str]:
