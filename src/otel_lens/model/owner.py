@@ -40,6 +40,13 @@ class Owner:
     started: int = 0
     #: The sampled span named by the process's `TRACEPARENT`.
     traceparent: SpanRef | None = field(default=None, compare=False)
+    #: Its script and rank, as in `python3 train.py, rank 0`. They are read only under `run`.
+    known_role: str | None = field(default=None, compare=False)
+
+    @property
+    def role(self) -> str:
+        """What it is in its job: `known_role`, or failing that its executable."""
+        return self.known_role or self.executable or self.workload.name
 
     @property
     def label(self) -> str:
