@@ -72,7 +72,6 @@ def worker():
 
 def main():
     from otel_lens import context
-    from otel_lens.timeline import span_log
 
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     command = [sys.executable, __file__, "worker"]
@@ -88,15 +87,6 @@ def main():
             without = statistics.median(bare)
             print(f"{case:16}{without:9.2f}{added:8.2f}{low:8.2f}{high:8.2f}{TARGETS.get(case, ''):>8}")
             missed |= case in TARGETS and added >= TARGETS[case]
-
-        log, costs = span_log.find(publishing.pid), []
-        log.drain()
-        for _ in range(PAIRS):
-            ask(publishing, "asyncio_switch")
-            start = time.thread_time_ns()
-            count = len(log.drain().records)
-            costs.append((time.thread_time_ns() - start) / count / 1000)
-        print(f"The agent reads a record of the span log in {statistics.median(costs):.2f} µs.")
     return missed
 
 

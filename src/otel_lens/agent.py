@@ -160,6 +160,8 @@ class Agent:
         """Reads, judges and exports one batch. `last_status` is given on the final tick only."""
         run, last = self._guard.run, last_status is not None
         batch = self.sensor.read(last=last, adopt=self.trace.adopt if self.trace else None)
+        for root in self.trace.take_ending(last=last) if self.trace else ():
+            self.sensor.summarise(batch, root)
         verdicts = run(_JUDGE, self._judge.observe, batch) or []
         if last:
             verdicts += run(_JUDGE, self._judge.finish) or []

@@ -21,6 +21,7 @@ class RunTrace:
 
     def __init__(self, name: str, owner: Owner, start_ns: int) -> None:
         self._root = Interval(f"run {name}", owner, start_ns, start_ns, {}, owner.traceparent)
+        self._ended: list[Interval] = []
         self._spans = 0
         self._age_ns = 0
         #: The whole run so far, by the clock as it is now.
@@ -43,6 +44,11 @@ class RunTrace:
         self._age_ns += batch.duration_ns
         if self._age_ns >= _MAX_AGE_NS:
             self._start_next_trace(batch)
+
+    def take_ending(self, *, last: bool) -> list[Interval]:
+        """Returns the roots that go out with the batch that was adopted last. The `last` batch ends the run."""
+        ended, self._ended = self._ended, []
+        return [*ended, self._root] if last else ended
 
     def adopt_verdicts(self, verdicts: list[Verdict]) -> None:
         """Puts each verdict that has no parent under the root."""
@@ -78,5 +84,6 @@ class RunTrace:
     def _start_next_trace(self, batch: Batch) -> None:
         self._send(batch)
         last = self._root
+        self._ended.append(last)
         self._root = Interval(last.name, last.owner, batch.end_ns, batch.end_ns, {}, links=(last.ref,))
         self._spans = self._age_ns = 0

@@ -1,18 +1,18 @@
 """The real publisher's log, through the agent's reader."""
 
+import contextlib
 import json
 import os
-import time
 
 import pytest
 
 from otel_lens import context
 from otel_lens.timeline import span_log
-from otel_lens.timeline.span_log import SpanCurrent, SpanEnded, SpanStarted
+from otel_lens.timeline.span_log_layout import CUT_OFF, GIVEN_END, GIVEN_START, MOST_A_SECOND, OUTLIVED
 from otel_lens.workload.failure import ReadError
 
 PRELUDE = """
-import asyncio, contextvars, json, os, threading
+import asyncio, contextvars, json, os, threading, time
 from kit import in_child, tracer, trace
 def tell(*spans):
     print(json.dumps([[f"{s.context.trace_id:032x}", f"{s.context.span_id:016x}", s.start_time, s.end_time]
@@ -23,55 +23,61 @@ def tell(*spans):
 @pytest.fixture
 def logs_of(python):
     """Runs a script to its end, and only then takes its logs."""
-    handover, taken = span_log.Handover(), []
+    with contextlib.ExitStack() as held:
 
-    def run(script):
-        output = python("-c", PRELUDE + script, env=context.environment(os.environ, handover.name))
-        handed, dropped = handover.receive()
-        assert not dropped
-        taken.extend(handed)
-        told = json.loads(output or "[]")
-        return handed, [(bytes.fromhex(trace), bytes.fromhex(span), *times) for trace, span, *times in told]
+        def run(script, threshold_ns=0):
+            handover = held.enter_context(contextlib.closing(span_log.Handover(threshold_ns)))
+            output = python("-c", PRELUDE + script, env=context.environment(os.environ, handover.name))
+            logs = [held.enter_context(contextlib.closing(log)) for _, log in handover.receive()]
+            told = json.loads(output or "[]")
+            return logs, [(bytes.fromhex(trace), bytes.fromhex(span), *times) for trace, span, *times in told]
 
-    yield run
-    handover.close()
-    for handed in taken:
-        handed.log.close()
+        yield run
 
 
 def whole(log):
-    records, dropped = log.drain()
+    spans, dropped = log.drain()
     assert not dropped
-    return records
+    return spans
 
 
 def test_a_short_script_is_read_after_its_exit(logs_of):
-    before = time.clock_gettime_ns(time.CLOCK_BOOTTIME)
-    ((pid, uid, log),), (outer, inner) = logs_of("""
+    (log,), told = logs_of("""
 with tracer.start_as_current_span("outer") as outer, tracer.start_as_current_span("inner") as inner:
-    pass
-tell(outer, inner)
+    time.sleep(0.02)
+    until = time.thread_time() + 0.03
+    while time.thread_time() < until:
+        pass
+tell(inner, outer)
 os._exit(0)
 """)
-    records = whole(log)
-    assert (log.pid, uid, log.service_name()) == (pid, os.getuid(), "checkout")
-    assert [(type(record), *record[1:]) for record in records] == [
-        (SpanStarted, pid, *outer[:2], None, False, outer[2], False),
-        (SpanCurrent, pid, outer[1]),
-        (SpanStarted, pid, *inner[:2], outer[1], False, inner[2], False),
-        (SpanCurrent, pid, inner[1]),
-        (SpanCurrent, pid, outer[1]),
-        (SpanEnded, pid, *inner[:2], outer[1], False, *inner[2:], False),
-        (SpanCurrent, pid, None),
-        (SpanEnded, pid, *outer[:2], None, False, *outer[2:], False),
-    ]
-    times = [before, *(record.time for record in records), time.clock_gettime_ns(time.CLOCK_BOOTTIME)]
-    assert times == sorted(times)
+    inner, outer = spans = whole(log)
+    assert log.service_name() == "checkout"
+    assert [(s.trace_id, s.span_id, s.end_unix - s.duration, s.end_unix) for s in spans] == told
+    assert (inner.parent_account, outer.parent_account) == (outer.account, 0)
+    assert 0.03e9 <= inner.cpu <= outer.cpu < outer.worked - 0.015e9
+    assert inner.worked == inner.held <= outer.held <= outer.elapsed
+    assert 1 <= inner.switches <= outer.switches
     assert whole(log) == []
 
 
-def test_explicit_times_remote_parents_and_unsampled_spans(logs_of):
-    ((_, _, log),), _ = logs_of("""
+def test_quick_spans_are_not_logged_and_their_time_is_their_parents(logs_of):
+    (log,), (told,) = logs_of(
+        """
+with tracer.start_as_current_span("slow") as slow:
+    for _ in range(300):
+        with tracer.start_as_current_span("quick"):
+            time.sleep(0.004)
+tell(slow)
+""",
+        10**9,
+    )
+    (slow,) = whole(log)
+    assert slow.span_id == told[1] and slow.switches >= 290 and slow.held > 1.2e9
+
+
+def test_explicit_times_and_unsampled_spans(logs_of):
+    (log,), _ = logs_of("""
 import logging; logging.disable()
 for flags in (0, 1):
     with trace.use_span(trace.NonRecordingSpan(trace.SpanContext(5, 6, True, trace.TraceFlags(flags)))):
@@ -79,49 +85,81 @@ for flags in (0, 1):
         span.end(3000)
         span.end()
 """)
-    started, ended = whole(log)
-    assert (started.start_unix, started.explicit_time, started.remote_parent) == (1000, True, True)
-    assert (ended.start_unix, ended.end_unix, ended.explicit_time) == (1000, 3000, True)
-    assert (ended.trace_id, ended.parent_id) == ((5).to_bytes(16, "big"), (6).to_bytes(8, "big"))
+    (span,) = whole(log)
+    assert (span.end_unix, span.duration, span.flags, span.held) == (3000, 2000, GIVEN_START | GIVEN_END, 0)
+    assert (span.trace_id, span.parent_account) == ((5).to_bytes(16, "big"), 0)
 
 
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
-def test_no_thread_holds_a_span_outside_its_life(logs_of, loop):
-    ((_, _, log),), _ = logs_of(f"""
+def test_no_thread_works_for_a_span_outside_its_life(logs_of, loop):
+    (log,), _ = logs_of(f"""
 import loops, threads, {loop}
 {loop}.run(loops.many_tasks())
 threads.ended_elsewhere()
 """)
-    open_spans, holding, ended = set(), {}, 0
-    for record in whole(log):
-        if isinstance(record, SpanStarted):
-            open_spans.add(record.span_id)
-        elif isinstance(record, SpanEnded):
-            assert record.span_id not in holding.values()
-            open_spans.remove(record.span_id)
-            ended += 1
-        else:
-            assert record.span_id is None or record.span_id in open_spans
-            assert record.span_id != holding.get(record.tid)
-            holding[record.tid] = record.span_id
-    assert (ended, open_spans, set(holding.values())) == (400 * 7 + 1, set(), {None})
-    assert len(holding) > 20
+    spans = whole(log)
+    assert len({span.span_id for span in spans}) == len({span.account for span in spans}) == 400 * 7 + 1
+    assert all(span.held <= span.elapsed for span in spans)
 
 
 def test_a_thread_that_exits_lets_go_of_its_span(logs_of):
-    ((pid, _, log),), _ = logs_of("""
+    (log,), _ = logs_of("""
 from opentelemetry import context
 span = tracer.start_span("left attached")
 thread = threading.Thread(target=context.attach, args=[trace.set_span_in_context(span)])
 thread.start(); thread.join()
+time.sleep(0.1)
+span.end()
 """)
-    started, held, released = whole(log)
-    assert (held.span_id, released.span_id) == (started.span_id, None)
-    assert held.tid == released.tid != pid
+    (span,) = whole(log)
+    assert 0 < span.held < span.elapsed - 0.09e9 and not span.flags & OUTLIVED
 
 
-def test_a_burst_of_workers_each_hand_over_their_own_log(logs_of):
-    (parent, *workers), _ = logs_of("""
+def test_a_grandchild_that_outlives_its_parent_still_counts(logs_of):
+    (log,), _ = logs_of("""
+root = tracer.start_span("root")
+parent = tracer.start_span("parent", trace.set_span_in_context(root))
+with tracer.start_as_current_span("grandchild", trace.set_span_in_context(parent)):
+    parent.end()
+    time.sleep(0.1)
+root.end()
+""")
+    parent, grandchild, root = whole(log)
+    assert grandchild.parent_account == root.account and parent.held <= root.held - 0.1e9
+
+
+def test_spans_nested_past_the_limit_still_count_for_those_within_it(logs_of):
+    (log,), _ = logs_of("""
+import contextlib
+with contextlib.ExitStack() as stack:
+    for _ in range(1030):
+        stack.enter_context(tracer.start_as_current_span("deep"))
+    time.sleep(0.1)
+""")
+    spans = whole(log)
+    assert len(spans) == 1030 and sum(bool(span.flags & CUT_OFF) for span in spans) == 6
+    assert all(span.held > 0.1e9 or span.flags & CUT_OFF for span in spans)
+
+
+def test_spans_that_are_never_ended_are_freed(python):
+    script = """
+import ctypes, gc
+mallinfo = ctypes.CDLL(None).mallinfo2
+mallinfo.restype = type("Info", (ctypes.Structure,), {"_fields_": [("sizes", ctypes.c_size_t * 10)]})
+def used(count):
+    span = None
+    for _ in range(count):
+        span = tracer.start_span("leaked", trace.set_span_in_context(span))
+    gc.collect()
+    return mallinfo().sizes[7]
+before = used(1000)
+print((used(10_000) - before) // 10_000)
+"""
+    assert int(python("-c", PRELUDE + script)) <= 0
+
+
+def test_forked_workers_write_to_their_parents_log(logs_of):
+    (log,), _ = logs_of("""
 def work():
     inherited.end()
     with tracer.start_as_current_span("work"):
@@ -130,26 +168,24 @@ with tracer.start_as_current_span("inherited") as inherited:
     for _ in range(53):
         in_child(work)
 """)
-    inherited = whole(parent.log)[0].span_id
-    assert len({worker.log.inode for worker in workers}) == 53
-    for pid, _, log in workers:
-        records = whole(log)
-        assert [(type(it), it.tid) for it in records] == [
-            (kind, pid) for kind in (SpanStarted, SpanCurrent, SpanCurrent, SpanEnded)
-        ]
-        assert (records[0].parent_id, log.service_name()) == (inherited, "checkout")
+    spans = whole(log)
+    assert len({span.account for span in spans}) == len(spans) == 54
+    assert not any(span.parent_account for span in spans)
 
 
-def test_overflow_is_counted(logs_of):
-    ((_, _, log),), _ = logs_of("""
-with tracer.start_as_current_span("busy"):
-    for _ in range(50_000):
-        contextvars.Context().run(int)
+def test_past_the_limit_the_slowest_are_still_logged_and_the_rest_are_counted(logs_of):
+    (log,), _ = logs_of("""
+spans = [tracer.start_span("flood", start_time=1) for _ in range(15_000)]
+time.sleep(1 - time.clock_gettime(time.CLOCK_BOOTTIME) % 1)
+from _otel_lens_publisher import native
+for number, span in enumerate(spans, 1):
+    end = 10**12 if number % 1000 else 10**13
+    native.ending(span, end, end)
 """)
-    records, dropped = log.drain()
-    assert len(records) + dropped.total() == 100_004
-    assert len(records) == span_log.MAX_CAPACITY - 1
-    assert isinstance(records[-1], SpanEnded)
+    spans, dropped = log.drain()
+    assert sum(span.end_unix == 10**13 for span in spans) == 15
+    assert len(spans) + dropped["span_budget"] == 15_000
+    assert MOST_A_SECOND <= len(spans) < 15_000
 
 
 def test_nobody_listens(python):
@@ -164,19 +200,20 @@ def test_found_in_a_running_process_and_drained_after_it(application, daemonize)
 with tracer.start_as_current_span("request"):
     print(flush=True)
     input()
+    time.sleep(0.02)
 """)
     process.stdout.readline()
-    log = span_log.find(process.pid)
-    assert [type(record) for record in whole(log)] == [SpanStarted, SpanCurrent]
+    (log,) = span_log.find(process.pid)
+    assert whole(log) == []
     assert os.fstat(log._fd).st_blocks * 512 <= 2 << 20  # One page, which may be a huge one.
     process.communicate("\n")
-    assert [type(record) for record in whole(log)] == [SpanCurrent, SpanEnded]
+    assert len(whole(log)) == 1
     log.close()
     with pytest.raises(ReadError, match="has exited"):
-        span_log.find(process.pid)
+        list(span_log.find(process.pid))
 
 
 def test_a_process_without_a_log(application):
     process = application("print(flush=True); input()")
     process.stdout.readline()
-    assert span_log.find(process.pid) is None
+    assert not list(span_log.find(process.pid))

@@ -5,6 +5,7 @@ import csv
 import fcntl
 import os
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 from fuzz.draw import Draw
@@ -14,11 +15,9 @@ from otel_lens import config
 from otel_lens.model import LensError
 from otel_lens.model.text import decode
 from otel_lens.timeline import process_context, tls_objects
-from otel_lens.timeline.ledger import Ledger, keep_slowest
-from otel_lens.timeline.logs import LoggedProcess
-from otel_lens.timeline.sieve import Sieve
+from otel_lens.timeline.slow_spans import Waits, split
 from otel_lens.timeline.span_log import HEADER, RECORD, SpanLog
-from otel_lens.timeline.span_log_layout import MAGIC
+from otel_lens.timeline.span_log_layout import MAGIC, VERSION
 from otel_lens.workload import elf, identify, traceparent
 from otel_lens.workload.cgroup_names import parse
 from otel_lens.workload.failure import ReadError
@@ -98,31 +97,31 @@ def config_file(data):
 
 
 def span_log(data):
-    """Records about a few spans and threads, in any order, through to their budgets."""
+    """Records and waits with any numbers in them, through to their budgets."""
     draw, capacity, head = Draw(data), 32, 0
     fd = os.memfd_create("otel_lens_spans", os.MFD_ALLOW_SEALING)
     os.truncate(fd, HEADER.size + capacity * RECORD.size)
     fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
 
     def publish(head):
-        os.pwrite(fd, HEADER.pack(MAGIC, 1, RECORD.size, capacity, 1, head, b""), 0)
+        os.pwrite(fd, HEADER.pack(MAGIC, VERSION, RECORD.size, capacity, 0, 0, head, draw.whole(), b""), 0)
 
     publish(head)
     with contextlib.closing(SpanLog(fd)) as log:
-        process = LoggedProcess(1, log, Ledger(2, 0), Sieve(2))
         while draw:
             for _ in range(draw.below(capacity + 4)):
-                tag = draw.below(4) << 28 | draw.one_of((1, 2, 3) * 9 + (0,)) << 24 | draw.below(3)
-                spans = (bytes([draw.below(7)]) for _ in range(2))
-                times = draw.whole(), draw.whole()
-                record = RECORD.pack(head + 1, tag, draw.whole(), *spans, b"trace", *times)
+                numbers = [draw.whole() for _ in range(9)]
+                record = RECORD.pack(
+                    head + 1, bytes([draw.below(7)]), b"trace", *numbers, draw.below(4), draw.below(32)
+                )
                 os.pwrite(fd, record, HEADER.size + head % capacity * RECORD.size)
                 head += 1
             publish(head if draw.below(16) < 15 else draw.whole())
-            process.ledger.copies_left = draw.one_of((4096, 1, 0))
-            process.read(draw.one_of((1000, 5)), draw.one_of((1000, 2, 0)))
-            cut = draw.one_of((10**9, 23))
-            keep_slowest([process.ledger], cut, draw.one_of((1000, 1)))
-            for budget in process.ledger.settle(cut, {}):
-                assert sum(budget.causes.values()) == budget.end_ns - budget.start_ns > 0
-                assert min(budget.causes.values()) >= 0
+            for span in log.drain(draw.one_of((1000, 5)))[0]:
+                parts = "runqueue", "lock", "sleep", "gpu_sync", "gpu_blocked"
+                causes = defaultdict(
+                    int, {(draw.one_of(parts), ""): draw.whole() for _ in range(draw.below(4))}
+                )
+                unsettled = {span.account: [(("disk", "vda"), draw.whole())] * draw.below(3)}
+                causes, _ = split(span, Waits(causes, draw.below(4), draw.one_of(parts)), unsettled.copy)
+                assert sum(causes.values()) == span.duration and min(causes.values()) >= 0

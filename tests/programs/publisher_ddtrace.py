@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from ddtrace.constants import MANUAL_DROP_KEY, MANUAL_KEEP_KEY
@@ -31,6 +32,22 @@ def end():
     return "ok"
 
 
+def burn(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        sum(range(10_000))
+
+
+def request():
+    """It computes before its only wait and after it."""
+    ids = span(1)
+    burn(0.2)
+    time.sleep(0.2)
+    burn(0.2)
+    end()
+    return ids
+
+
 def connect(port):
     with socket.socket() as client:
         return client.connect_ex(("127.0.0.1", int(port)))
@@ -47,7 +64,7 @@ threads = collections.defaultdict(lambda: ThreadPoolExecutor(1))
 print("ready", os.getpid(), flush=True)
 for line in sys.stdin:
     _, thread, verb, *arguments = line.split()
-    action = {"span": span, "end": end, "connect": connect, "where": where}[verb]
+    action = {"span": span, "end": end, "connect": connect, "where": where, "request": request}[verb]
     print(
         action(*arguments) if thread == "0" else threads[thread].submit(action, *arguments).result(),
         flush=True,

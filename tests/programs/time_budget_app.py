@@ -26,16 +26,18 @@ told = []
 
 
 def task_clock():
-    """perf's count of this thread's time on a CPU, which is taken at each switch. `thread_time` is not: what
-    a thread does between waking another and giving way to it can be charged to the other."""
+    """perf's count of this thread's time from switch to switch."""
     perf_event_open = {"x86_64": 298, "aarch64": 241}[os.uname().machine]
     software_task_clock = struct.pack("IIQ48x", 1, 64, 1)
     return open(ctypes.CDLL(None).syscall(perf_event_open, software_task_clock, 0, -1, -1, 0), "rb", 0)
 
 
 def clocks(on_cpu):
-    with open("/proc/thread-self/schedstat") as stat:
-        return struct.unpack("Q", on_cpu.read(8))[0] / 1e9, int(stat.read().split()[1]) / 1e9
+    """The kernel's own count of this thread's time on a CPU, and of its time ready to run without one. That
+    includes what interrupts and the hypervisor took."""
+    cpu, between_switches = time.thread_time(), struct.unpack("Q", on_cpu.read(8))[0] / 1e9
+    with open("/proc/thread-self/schedstat", "rb", 0) as stat:
+        return cpu, int(stat.read().split()[1]) / 1e9, between_switches - cpu
 
 
 def tell(name, span, **more):
@@ -43,13 +45,23 @@ def tell(name, span, **more):
     told[-1] |= {"start": span.start_time, "end": span.end_time}
 
 
+def gained(before, after):
+    cpu, queued, taken = (now - then for now, then in zip(after, before, strict=True))
+    return {"cpu": cpu, "runqueue": queued + taken, "skew": abs(min(taken, 0))}
+
+
 @contextlib.contextmanager
 def measured(name, **more):
-    with task_clock() as on_cpu, tracer.start_as_current_span(name) as span:
-        before = clocks(on_cpu)
-        yield span
-        cpu, runqueue = (now - then for now, then in zip(clocks(on_cpu), before, strict=True))
-    tell(name, span, cpu=cpu, runqueue=runqueue, **more)
+    """Reads the clocks just outside the span and just inside it, so the truth lies between however busy the
+    machine is."""
+    with task_clock() as on_cpu:
+        outside = clocks(on_cpu)
+        with tracer.start_as_current_span(name) as span:
+            inside = clocks(on_cpu)
+            yield span
+            least = gained(inside, clocks(on_cpu))
+        most = gained(outside, clocks(on_cpu))
+    tell(name, span, least=least, most=most, **more)
 
 
 def burn(seconds):
@@ -66,6 +78,11 @@ def compute():
 def sleep():
     with measured("sleep"):
         time.sleep(T)
+
+
+def long_sleep():
+    with measured("sleep"):
+        time.sleep(5 * T)
 
 
 def read():
@@ -153,9 +170,10 @@ def awaiting():
         with tracer.start_as_current_span("awaiting") as span:
             began = time.monotonic()
             time.sleep(T / 4)
-            busy = time.monotonic() - began
+            yielded = time.monotonic()
             await asyncio.sleep(T)
-        tell("awaiting", span, busy=busy)
+            awaited = time.monotonic() - yielded
+        tell("awaiting", span, slept=yielded - began, awaited=awaited)
 
     async def serve():
         await asyncio.gather(request(), request(), request())
@@ -202,6 +220,120 @@ def abandoned():
     spans[0].end()
     sys.stdin.read()
     theirs.send(b"x")
+
+
+def thread_a_request():
+    def request():
+        with tracer.start_as_current_span("thread_a_request") as span:
+            cpu = time.thread_time()
+            time.sleep(T / 4)
+        tell("thread_a_request", span, cpu=time.thread_time() - cpu)
+
+    threads = [threading.Thread(target=request) for _ in range(600)]
+    for thread in threads:
+        thread.start()
+        time.sleep(1 / 450)
+    for thread in threads:
+        thread.join()
+
+
+def many_children():
+    with measured("many_children"):
+        for _ in range(8000):
+            with tracer.start_as_current_span("quick"):
+                pass
+        time.sleep(T)
+
+
+def deep():
+    def nest(levels):
+        with measured("deep"):
+            nest(levels - 1) if levels else time.sleep(T)
+
+    nest(139)
+
+
+def deep_and_quick():
+    """All of its waits are far beneath it, in spans under the threshold."""
+
+    def nest(levels):
+        with tracer.start_as_current_span("quick"):
+            nest(levels - 1) if levels else time.sleep(T / 100)
+
+    with measured("deep_and_quick"):
+        for _ in range(60):
+            nest(20)
+
+
+def ended_elsewhere():
+    """A child is ended by another thread, before our sleep or during it, and stays current."""
+    for delay in (0, T / 2):
+        with measured("ended_elsewhere"), tracer.start_as_current_span("child", end_on_exit=False) as span:
+            ender = threading.Timer(delay, span.end)
+            ender.start()
+            time.sleep(T)
+        ender.join()
+
+
+def slow_among_quick():
+    """Slow requests on an event loop that makes quick spans, each with a wait, as fast as it can."""
+
+    async def slow():
+        with tracer.start_as_current_span("slow_among_quick") as span:
+            time.sleep(T / 10)
+            await asyncio.sleep(T)
+        tell("slow_among_quick", span)
+
+    async def serve():
+        requests = [asyncio.create_task(slow()) for _ in range(10)]
+        for _ in range(20_000):
+            with tracer.start_as_current_span("quick"):
+                time.sleep(1e-6)
+            await asyncio.sleep(0)
+        await asyncio.gather(*requests)
+
+    asyncio.run(serve())
+
+
+def brief_workers():
+    print("{}", flush=True)
+    sys.stdin.readline()
+    for _ in range(20):
+        for _ in range(5):
+            if not os.fork():
+                with tracer.start_as_current_span("worker") as span:
+                    time.sleep(0.03)
+                tell("worker", span, pid=os.getpid())
+                os.write(1, json.dumps(told[-1]).encode() + b"\n")
+                os._exit(0)
+        for _ in range(5):
+            os.wait()
+
+
+def healthy_with_children():
+    """Requests that wait, while children come and go that do nothing."""
+    for _ in range(8):
+        with subprocess.Popen(["sleep", "0.1"]):
+            receive(name="healthy")
+
+
+def database():
+    """Another process, which makes no span and no other event, computes while we wait for it."""
+    code = """if True:
+        import time
+        while input():
+            while time.process_time() < 0.55:
+                pass
+            print()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-uS", "-c", code], **pipes) as server:
+        with measured("database"):
+            server.stdin.write(b"query\n")
+            server.stdout.read(1)
+        print(json.dumps(told.pop()), flush=True)
+        sys.stdin.read()
+        server.stdin.write(b"\n")
 
 
 def brief():

@@ -4,13 +4,21 @@ import fcntl
 import os
 import random
 import socket
+import time
 
 import pytest
 from timeline import generate_span_log_layout as generator
 
 from otel_lens.timeline import span_log
 from otel_lens.timeline.span_log import HEADER, RECORD, Handover, SpanLog, SpanLogError
-from otel_lens.timeline.span_log_layout import CURRENT, MAGIC
+from otel_lens.timeline.span_log_layout import CAPACITY, GIVEN_END, MAGIC, VERSION
+
+
+TRUE = {
+    **{"span_id": b"span", "trace_id": b"trace", "account": 1, "parent_account": 0},
+    **{"start_unix": 10**18, "end_unix": 10**18 + 10**9, "logged_unix": 10**18},
+    **{"elapsed": 10**9, "held": 10**8, "worked": 10**8, "cpu": 10**7, "switches": 1, "flags": 0},
+}
 
 
 class Writer:
@@ -18,17 +26,26 @@ class Writer:
         self.fd = os.memfd_create("otel_lens_spans", os.MFD_ALLOW_SEALING)
         os.truncate(self.fd, HEADER.size + capacity * RECORD.size)
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, seals)
-        self.capacity, self.head = capacity, 0
-        self.header = {"magic": MAGIC, "version": 1, "size": RECORD.size, "slots": capacity} | header
+        self.capacity, self.head, self.refused = capacity, 0, 0
+        self.header = {"magic": MAGIC, "version": VERSION, "size": RECORD.size, "slots": capacity} | header
         self.write(0)
 
-    def write(self, count, kind=CURRENT):
-        """Each record's time is its number."""
+    def write(self, count, sequence=None, **fields):
+        """Each record's account is its number plus one."""
         for number in range(self.head, self.head + count):
-            record = RECORD.pack((number + 1) % 2**32, kind << 24 | 1, number, b"span", b"", b"", 0, 0)
+            values = (TRUE | {"account": number + 1} | fields).values()
+            record = RECORD.pack(number + 1 if sequence is None else sequence, *values)
             os.pwrite(self.fd, record, HEADER.size + number % self.capacity * RECORD.size)
         self.head += count
-        os.pwrite(self.fd, HEADER.pack(*self.header.values(), 1, self.head, b"\xffname"), 0)
+        os.pwrite(self.fd, HEADER.pack(*self.header.values(), 1, 1, self.head, self.refused, b"\xffname"), 0)
+
+
+@pytest.fixture
+def opened():
+    writer = Writer()
+    log = SpanLog(writer.fd)
+    yield writer, log
+    log.close()
 
 
 @pytest.fixture(autouse=True)
@@ -55,12 +72,12 @@ def test_a_reader_that_disagrees_with_the_header_is_refused(names):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ({"version": 2}, "span_log_version"),
+        ({"version": 1}, "span_log_version"),
         ({"magic": b"other"}, "span_log_malformed"),
         ({"size": 8}, "span_log_malformed"),
         ({"slots": 0}, "span_log_malformed"),
         ({"slots": 9}, "span_log_malformed"),
-        ({"capacity": span_log.MAX_CAPACITY + 1}, "span_log_malformed"),
+        ({"capacity": CAPACITY + 1}, "span_log_malformed"),
         ({"seals": 0}, "span_log_malformed"),
     ],
 )
@@ -70,16 +87,64 @@ def test_bad_headers(fault, reason):
     assert raised.value.reason == reason
 
 
-def test_unknown_kinds_and_a_head_that_goes_back():
-    writer = Writer()
-    log = SpanLog(writer.fd)
-    writer.write(2, kind=9)
-    assert log.drain() == ([], {"span_log_version": 2})
+@pytest.mark.parametrize(
+    "lie",
+    [
+        {"span_id": b""},
+        {"trace_id": b""},
+        {"account": 0},
+        {"elapsed": 2**62},
+        {"held": 2 * 10**9, "worked": 2 * 10**9},
+        {"held": 5 * 10**8},
+        {"cpu": 10**9},
+    ],
+    ids=str,
+)
+def test_a_record_that_cannot_be_true_gives_no_span_and_is_counted(opened, lie):
+    writer, log = opened
+    writer.write(1, **lie)
+    assert log.drain() == ([], {"span_log_malformed": 1})
+
+
+def test_a_head_that_goes_back(opened):
+    writer, log = opened
+    writer.write(2)
+    assert len(log.drain()[0]) == 2
     writer.head = 0
     writer.write(0)
     assert log.drain() == ([], {"span_log_malformed": 1})
     assert log.service_name() == "\ufffdname"
-    log.close()
+
+
+@pytest.mark.parametrize("step", [3600 * 10**9, -3600 * 10**9])
+def test_a_step_of_the_clock_is_no_part_of_a_span_but_a_time_that_was_given_is(opened, step):
+    writer, log = opened
+    writer.write(1, end_unix=TRUE["end_unix"] + step)
+    writer.write(1, end_unix=TRUE["end_unix"] + step, flags=GIVEN_END)
+    assert [span.duration for span in log.drain()[0]] == [10**9, max(10**9 + step, 0)]
+
+
+def test_a_record_that_is_being_written_is_waited_for_once(opened):
+    writer, log = opened
+    writer.write(1, sequence=0)
+    writer.write(1)
+    assert log.drain() == ([], {})
+    spans, dropped = log.drain()
+    assert ([span.account for span in spans], dropped) == ([2], {"span_log_torn": 1})
+
+
+def test_spans_from_before_the_agent_are_left_out(opened):
+    writer, log = opened
+    writer.write(1)
+    writer.write(1, logged_unix=(began := time.time_ns()))
+    assert [span.account for span in log.drain(since_unix=began)[0]] == [2]
+
+
+def test_a_log_that_is_sealed_against_the_agents_threshold_is_refused(opened):
+    writer, log = opened
+    fcntl.fcntl(writer.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE)
+    with pytest.raises(SpanLogError, match="sealed against writing"):
+        log.ask_for(5, 5)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -98,7 +163,7 @@ def test_every_record_is_returned_in_order_or_counted(seed):
     for log._copy in [overtaken] * 50 + [copy]:
         writer.write(rng.randrange(writer.capacity * 2))
         records, dropped = log.drain()
-        numbers += [record.time for record in records]
+        numbers += [record.account - 1 for record in records]
         missing += dropped.total()
     assert numbers == sorted(set(numbers)) and numbers[-1] == writer.head - 1
     assert len(numbers) + missing == writer.head - start
@@ -111,28 +176,28 @@ def test_scribbling_never_raises_and_stays_bounded(seed):
     writer = Writer(capacity=16)
     log = SpanLog(writer.fd)
     for _ in range(200):
-        writer.write(rng.randrange(20), kind=rng.randrange(5))
+        writer.write(rng.randrange(20))
         for _ in range(rng.randrange(4)):
             offset = rng.randrange(rng.choice([32, HEADER.size + 16 * RECORD.size]))
             os.pwrite(writer.fd, rng.randbytes(rng.randint(1, 64)), offset)
-        assert len(log.drain().records) <= 16
-        assert len(log.service_name()) <= 224
+        assert len(log.drain()[0]) <= 16
+        assert len(log.service_name()) <= 208
     log.close()
 
 
 def test_handover_waits_for_a_slow_sender_and_refuses_other_files(tmp_path):
-    handover = Handover()
+    handover = Handover(1)
     with open(tmp_path / "file", "wb+") as file, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as slow:
         slow.connect(f"\0{handover.name}")
         for fds in ([], [file.fileno()], [file.fileno()] * 2, [slow.fileno()]):
             with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as peer:
                 peer.connect(f"\0{handover.name}")
                 socket.send_fds(peer, [b"L"], fds)
-        assert handover.receive() == ([], {"span_log_lost": 1, "span_log_malformed": 3})
+        assert [reason for _, reason in handover.receive()] == ["span_log_lost", *["span_log_malformed"] * 3]
         writer = Writer()
         socket.send_fds(slow, [b"L"], [writer.fd])
         os.close(writer.fd)
-        (handed,), dropped = handover.receive()
-    assert (handed.pid, dropped) == (os.getpid(), {})
-    handed.log.close()
+        ((pid, log),) = handover.receive()
+    assert pid == os.getpid()
+    log.close()
     handover.close()

@@ -12,6 +12,8 @@ LENS_EXPORT_CONSTANT(LENS_NUMBERING);
 
 /* Numbers a probe's kinds of event and its notices, so that they differ from every other probe's. */
 #define LENS_EVENT(n) (LENS_PROBE << 8 | (n))
+/* The number of an event's probe. Only the core records events for others. */
+#define LENS_PROBE_OF(kind) (LENS_PROBE ?: ((kind) >> 8) % LENS_PROBES)
 
 /* Like events are folded into one span if they end in the same slice of time and none lasts longer than
  * FOLDABLE_NS. So no folded span lasts over a second. */
@@ -85,7 +87,7 @@ LENS_INLINE struct lens_totals *lens_totals(struct lens_state *lens, struct lens
 	if (!sums) {
 		struct lens_series rest = {.epoch = epoch, .kind = series->kind, .error = series->error};
 
-		lens_drop(lens, DROP_SERIES_FULL);
+		lens_drop_as(lens, LENS_PROBE_OF(series->kind), DROP_SERIES_FULL);
 		sums = lens_find_or_add(lens, MAP(overflow), &rest, epoch);
 	}
 	return sums;
@@ -129,7 +131,8 @@ LENS_INLINE void lens_add_to_span(struct lens_state *lens, struct lens_event *ev
 	u64 ns = lens_duration(event);
 	u32 epoch = lens_epoch(lens);
 	u32 *spent = &lens->spent[epoch][event->key.origin.share % LENS_SHARES];
-	bool outlier = ns > lens->slow_ns[LENS_PROBE], failed = event->key.series.error;
+	u32 probe = LENS_PROBE_OF(event->key.series.kind);
+	bool outlier = ns > lens->slow_ns[probe], failed = event->key.series.error;
 	struct lens_span *span;
 
 	if (lens->level < (outlier || failed || event->key.origin.traced ? LEVEL_TRACED : LEVEL_ALL))
@@ -143,11 +146,11 @@ LENS_INLINE void lens_add_to_span(struct lens_state *lens, struct lens_event *ev
 	span = bpf_map_lookup_elem(MAP(spans), &event->key);
 	if (!span) {
 		if (*spent >= lens->allowance)
-			return lens_drop(lens, DROP_SPAN_BUDGET);
+			return lens_drop_as(lens, probe, DROP_SPAN_BUDGET);
 		ADD(*spent, 1);
 		span = lens_find_or_add(lens, MAP(spans), &event->key, epoch);
 		if (!span)
-			return lens_drop(lens, DROP_SPANS_FULL);
+			return lens_drop_as(lens, probe, DROP_SPANS_FULL);
 	}
 	if (!span->start || event->start < span->start)
 		span->start = event->start;

@@ -1,4 +1,4 @@
-/* Reads what the scheduler knows of the current task: its clocks, its CPU quota and its session. */
+/* Reads what the scheduler knows of the current task: its state, its clocks, its CPU quota and its session. */
 #pragma once
 #include "task.h"
 
@@ -23,10 +23,15 @@ struct task_struct___sched {
 	} se;
 	struct task_group *sched_task_group;
 	struct {
-		unsigned long pcount;
 		u64 run_delay;
 	} sched_info;
 	u64 utime, stime;
+	unsigned long nvcsw, nivcsw, min_flt, maj_flt, jobctl;
+	unsigned int __state;
+};
+/* Until 2f064a59a11f ("sched: Change task_struct::state"). */
+struct task_struct___long_state {
+	long state;
 };
 KERNEL_TYPES_END
 #define SCHEDULED(field) CURRENT_AS(task_struct___sched, field)
@@ -38,8 +43,16 @@ struct clocks {
 
 LENS_INLINE void read_clocks(struct clocks *clocks)
 {
-	*clocks = (struct clocks){SCHEDULED(sched_info.run_delay), SCHEDULED(se.sum_exec_runtime), SCHEDULED(utime),
-	                          SCHEDULED(stime)};
+	*clocks = (struct clocks){0, SCHEDULED(se.sum_exec_runtime), SCHEDULED(utime), SCHEDULED(stime)};
+	if (KERNEL_HAS((struct task_struct___sched *)0, sched_info.run_delay))
+		clocks->waited = SCHEDULED(sched_info.run_delay);
+}
+
+LENS_INLINE u32 current_state(void)
+{
+	if (KERNEL_HAS((struct task_struct___sched *)0, __state))
+		return SCHEDULED(__state);
+	return KREAD((struct task_struct___long_state *)CURRENT, state);
 }
 
 struct quota {

@@ -102,7 +102,8 @@ struct lens_process {
 	u64 last_task; /* the thread that exited last */
 	u64 variables[LENS_VARIABLES];
 	u16 share;
-	u16 traced;
+	u8 traced;
+	u8 makes_spans; /* as our publisher has told the ledger */
 	u16 role;
 	u16 outside; /* found to be in no watched cgroup */
 };
@@ -232,9 +233,14 @@ LENS_INLINE struct lens_state *lens_state(void)
 	return bpf_map_lookup_elem(MAP(state), &zero);
 }
 
+LENS_INLINE void lens_drop_as(struct lens_state *lens, u32 probe, enum lens_drop reason)
+{
+	ADD(lens->drops[probe % LENS_PROBES][reason], 1);
+}
+
 LENS_INLINE void lens_drop(struct lens_state *lens, enum lens_drop reason)
 {
-	ADD(lens->drops[LENS_PROBE][reason], 1);
+	lens_drop_as(lens, LENS_PROBE, reason);
 }
 
 /* Keeps an event's start until its end, and counts it if there is no room. */

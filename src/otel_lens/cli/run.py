@@ -133,6 +133,7 @@ def _watch(
     in_background(lambda: _stop_at_exit(child, agent))
     try:
         agent.trace = RunTrace(name or _base_name(command[0]), _owner(command[0], child.pid, name), started)
+        agent.sensor.follow(child.pid)
         agent.watch()
         agent.finish(child.wait())
     except Exception:

@@ -122,6 +122,9 @@ class Kernel:
                 missing[group] = error
         return missing
 
+    def is_attached(self, probe: ProbeObject) -> bool:
+        return probe.name in self._attached
+
     def attach_uprobes(
         self, probe: ProbeObject, file: _File, offsets: Mapping[str, Sequence[int]]
     ) -> contextlib.ExitStack:

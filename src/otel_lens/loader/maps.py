@@ -6,7 +6,7 @@ import functools
 import mmap
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from ctypes import byref, c_uint32, c_uint64, sizeof
 from dataclasses import dataclass
 from typing import Any
@@ -92,10 +92,13 @@ class Map:
     def take(self, wanted: Callable[[Any], bool]) -> list[tuple[Any, Any]]:
         """Removes and returns the entries with wanted keys. No program may be writing to them."""
         taken = [item for item in self.items() if wanted(item[0])]
-        if taken:
-            keys = b"".join([key for key, _ in taken])
-            checked(library().bpf_map_delete_batch(self.fd, keys, byref(c_uint32(len(taken))), None))
+        self.discard_all([key for key, _ in taken])
         return taken
+
+    def discard_all(self, keys: Collection[Any]) -> None:
+        """Removes entries that are there. Each key is a `Key`, or its bytes."""
+        if keys:
+            checked(library().bpf_map_delete_batch(self.fd, b"".join(keys), byref(c_uint32(len(keys))), None))
 
 
 class Ring:

@@ -18,4 +18,4 @@ SHARED_SPAN = span(
     *(SHARED, SHARED_WINDOW, SHARED_PROCESSES, SHARED_CPU, SHARED_COUNT, SHARED_TIME, SHARED_SIZE),
 )
 
-TIME_BUDGET = verdict_kind("time_budget", "One cause other than computing takes half or more of a slow span.")
+TIME_BUDGET = verdict_kind("time_budget", "What most of a slow span's time, or of a run's, went on.")

@@ -8,7 +8,7 @@ import ctypes
 import functools
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -84,6 +84,10 @@ class Owners:
         """Returns the newest owner with this pid that has had an event. Its process may have exited."""
         process = self._processes.get(self._latest.get(pid, 0))
         return process.owner if process else None
+
+    def living(self) -> Iterator[Owner]:
+        """Yields each process that has had an event, and has not ended since."""
+        return (known.owner for number, known in self._processes.items() if number not in self._departed)
 
     def name_service(self, pid: int, name: str) -> None:
         """Sets the service name that a running process publishes. It overrides OTEL_SERVICE_NAME."""

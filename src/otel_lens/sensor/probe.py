@@ -2,9 +2,8 @@
 
 import contextlib
 import errno
-import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from otel_lens.loader import Kernel
@@ -62,8 +61,6 @@ class Shared:
     guard: Guard
     #: Closed when the agent ends, before the kernel's objects are.
     held: contextlib.ExitStack
-    #: Set once threads that use our publisher announce themselves before their first span, as under `run`.
-    announcing: threading.Event = field(default_factory=threading.Event)
 
 
 class Probe:
@@ -80,7 +77,8 @@ class Probe:
     3. `environment`, once, under `run` and `check`, before the command is launched.
     4. On each tick, about once a second: `prepare`, then `collect`, then `withdraw` if the span budget
        dropped any span. Every probe's `prepare` comes before any probe's `collect`.
-    5. `finish`, once, before the last tick.
+    5. Under `run`: `follow`, once the command has a pid; and `summarise`, after each tick that ends a `run` span.
+    6. `finish`, once, before the last tick.
 
     There is no `close`: put what must be released on `shared.held`.
 
@@ -133,6 +131,12 @@ class Probe:
 
     def withdraw(self, batch: Batch, dropped: list[Interval]) -> None:
         """Removes from the batch whatever refers to the spans that the span budget has dropped."""
+
+    def follow(self, pid: int) -> None:
+        """Gives the pid of the command that `run` has launched."""
+
+    def summarise(self, batch: Batch, root: Interval) -> None:
+        """Adds to the batch what it has to say of a whole `run` span, which is about to be sent."""
 
     def finish(self) -> None:
         """Says that the next tick is the last, so `collect` must hand over all that it has held back."""

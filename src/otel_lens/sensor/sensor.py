@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from otel_lens.loader import Kernel
 from otel_lens.loader.libbpf import trim_heap
-from otel_lens.model import Batch, LensError
+from otel_lens.model import Batch, Interval, LensError
 from otel_lens.model.guard import Guard, Part, unexpected
 from otel_lens.model.settings import Settings
 from otel_lens.semconv.common import COUNT
@@ -83,6 +83,16 @@ class Sensor:
             result = result if changed is None else changed
         self._tables.begin()
         return result
+
+    def follow(self, pid: int) -> None:
+        """Tells the probes the pid of the command that has been launched."""
+        for probe in self.probes:
+            self.guard.run(Part.of_probe(probe.name), probe.follow, pid)
+
+    def summarise(self, batch: Batch, root: Interval) -> None:
+        """Has the probes add their children to a `run` span that ends with this batch."""
+        for probe in self.probes:
+            self.guard.run(Part.of_probe(probe.name), probe.summarise, batch, root)
 
     def read(self, *, last: bool = False, adopt: Callable[[Batch], None] | None = None) -> Batch:
         """Runs one tick, and returns what happened since the last.

@@ -1,158 +1,172 @@
 """The span logs of the watched processes: found, handed over, read and closed."""
 
+import time
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
+from otel_lens.model import Owner
+from otel_lens.model.bounded import BoundedDict
 from otel_lens.sensor.clock import boot_ns
 from otel_lens.sensor.probe import Shared
 from otel_lens.timeline import span_log
-from otel_lens.timeline.ledger import MOST_COPIES, Ledger, make_room
-from otel_lens.timeline.process_checks import alive, clock_lead_ns, uses_our_library
-from otel_lens.timeline.sieve import Sieve
-from otel_lens.timeline.span_log import Handover, SpanLog, SpanLogError
-from otel_lens.timeline.waits import NEVER
+from otel_lens.timeline.span_log import Handover, LoggedSpan, SpanLog, SpanLogDropReason, SpanLogError
+from otel_lens.workload.failure import ReadError
+from otel_lens.workload.procfs import alive
 
 #: Each takes a descriptor.
 MOST_LOGS = 512
-#: Parsed in one tick, from all logs together: so many, and more for each span a second that may be sent.
-MOST_RECORDS, RECORDS_A_SPAN = 20_000, 10
+#: Read in one tick, from all logs together.
+MOST_RECORDS = 50_000
+_MOST_FORKS = 64
 
 
 @dataclass
-class LoggedProcess:
-    pid: int
+class _OpenLog:
     log: SpanLog
-    ledger: Ledger
-    sieve: Sieve
+    #: The process that it was first found in, and then any other that is alive.
+    pid: int
+    #: The other processes that it was found in: a parent, or forked children.
+    forks: set[int] = field(default_factory=set)
+    owner: Owner | None = None
     service: str = ""
-    clock_lead_ns: int = 0
-    #: It has exited, or become another program, and the whole of its log has been read.
-    over: bool = False
-    #: The records that passed the sieve in the last tick.
+    #: The records that were read in the last tick.
     load: int = 0
 
-    def read(self, most_records: int, most_budgets: int) -> dict[str, int]:
-        """Takes the newest records into the ledger. Returns what was dropped, by reason."""
-
-        def newest(data: memoryview) -> list[int]:
-            places = list(self.sieve(self.ledger.spans, most_budgets, data))
-            self.load = len(places)
-            return places[max(self.load - most_records, 0) :]
-
-        records, dropped = self.log.drain(newest)
-        excess = max(self.load - most_records, 0)
-        if dropped or excess:
-            self.ledger.forget()
-        if self.clock_lead_ns:
-            records = [record._replace(time=record.time - self.clock_lead_ns) for record in records]
-        self.ledger.read(records)
-        return dict([*dropped.items(), ("span_log_excess", excess), ("span_budget", self.sieve.refused)])
+    def has_writer(self) -> bool:
+        """Returns whether any of its processes is alive, and forgets some that are not."""
+        if len(self.forks) > _MOST_FORKS:
+            self.forks -= {pid for pid in list(self.forks) if not alive(pid)}
+        while not alive(self.pid):
+            if not self.forks:
+                return False
+            self.pid = self.forks.pop()
+        return True
 
 
 class Logs:
-    def __init__(self, shared: Shared, probe: str, shortest_ns: int) -> None:
+    def __init__(self, shared: Shared, probe: str, threshold_ns: int) -> None:
         """`probe` is the name under which drops are counted."""
-        self._shared, self._probe, self._shortest_ns = shared, probe, shortest_ns
-        self._found: deque[tuple[int, SpanLog, int, int]] = deque()
-        self._saw_other_library = False
+        self._shared, self._probe, self._threshold_ns = shared, probe, threshold_ns
+        self._unlogged = shared.kernel.maps["ledger_unlogged"]
+        self._began_unix = time.time_ns()
+        self._found: deque[tuple[int, SpanLog | SpanLogDropReason]] = deque()
         self._handover: Handover | None = None
-        #: By the log's inode, oldest first.
-        self.processes: dict[int, LoggedProcess] = {}
+        #: By inode.
+        self._open: dict[int, _OpenLog] = {}
+        #: By inode, where the reading of a closed log had got to. A daemon's may be found again.
+        self._closed: BoundedDict[int, int] = BoundedDict(4 * MOST_LOGS)
+        #: By pid, when a process's log was refused.
+        self._refused: BoundedDict[int, int] = BoundedDict(4 * MOST_LOGS)
 
     def close(self) -> None:
-        for log in [*(process.log for process in self.processes.values()), *(f[1] for f in self._found)]:
-            log.close()
+        for log in [*(one.log for one in self._open.values()), *(found for _, found in self._found)]:
+            if isinstance(log, SpanLog):
+                log.close()
         if self._handover:
             self._handover.close()
 
     def handover_name(self) -> str:
-        self._handover = self._handover or Handover()
+        self._handover = self._handover or Handover(self._threshold_ns)
         return self._handover.name
 
-    def find(self, pid: int) -> None:
-        """For the thread of `Discovery`."""
+    def find(self, pid: int) -> bool:
+        """Looks for a process's logs, on the discovery thread. Returns whether it has any."""
+        self._unlogged.discard(pid)  # an earlier process's
+        if len(self._found) >= MOST_LOGS:
+            self._do_without(pid, "span_logs_full")
+            return True
+        found = False
         try:
-            if len(self._found) >= MOST_LOGS:
-                self._shared.losses.add(self._probe, "span_logs_full")
-                return
-            announced = self._shared.announcing.is_set() and uses_our_library(pid)
-            lead_ns = clock_lead_ns(pid)
-            # It is asked last, since a process that has exited gives false answers to the others.
-            if alive(pid) and (log := span_log.find(pid)):
-                self._saw_other_library |= not announced
-                self._found.append((pid, log, 0 if announced else self._correlated_since(pid), lead_ns))
+            for log in span_log.find(pid):
+                found = True
+                if len(self._found) > _MOST_FORKS and (known := self._open.get(log.inode)):
+                    log.close()  # a burst of forked children must not fill the queue
+                    known.forks.add(pid)
+                else:
+                    self._found.append((pid, log))
         except SpanLogError as error:
-            self._shared.losses.add(self._probe, error.reason)
+            self._found.append((pid, error.reason))
+            return True
+        except ReadError as error:
+            if error.reason != "process_gone":
+                self._do_without(pid, error.reason)
+            return True
+        return found
 
     def gather(self) -> None:
         """Takes in the logs that have come since the last call, and names their services."""
         self._receive()
         while self._found:
-            pid, log, since, lead_ns = self._found.popleft()
-            if self._handover and (handed := self.processes.get(log.inode)):
-                presumed = handed.ledger.whole_since
-                handed.ledger.whole_since = since if presumed == NEVER else max(presumed, since)
-                handed.clock_lead_ns = lead_ns
-            self._keep(pid, log, since, lead_ns)
-        for process in self.processes.values():
-            if not process.service:
-                process.service = process.log.service_name()
-                self._shared.owners.name_service(process.pid, process.service)
+            self._keep(*self._found.popleft())
+        for one in self._open.values():
+            if not one.service:
+                one.service = one.log.service_name()
+                self._shared.owners.name_service(one.pid, one.service)
 
-    def read(self) -> None:
-        """The quiet go first, so that a flood in one process takes only what they leave."""
-        latest = {process.pid: process for process in self.processes.values()}
-        records_left = MOST_RECORDS + int(RECORDS_A_SPAN * self._shared.settings["spans.per_second"])
-        copies_left = MOST_COPIES
-        for process in sorted(self.processes.values(), key=lambda process: process.load):
-            ledger = process.ledger
-            process.over = latest[process.pid] is not process or not alive(process.pid)
-            if ledger.whole_since == NEVER:
-                ledger.whole_since = self._correlated_since(process.pid)
-                ledger.watched_since = min(ledger.watched_since, ledger.whole_since)
-            ledger.copies_left = copies_left
-            for reason, count in process.read(records_left, self._shared.kernel.state.allowance).items():
-                self._shared.losses.add(self._probe, reason, count)
-            records_left, copies_left = max(records_left - process.load, 0), ledger.copies_left
-        forgotten = make_room([process.ledger for process in self.processes.values()])
-        self._shared.losses.add(self._probe, "open_spans_full", forgotten)
+    def is_refused(self, owner: Owner) -> bool:
+        """Returns whether the process has a publisher of ours that cannot be used."""
+        return self._refused.get(owner.pid or 0, 0) > owner.started
 
-    def close_finished(self) -> None:
-        for inode, process in list(self.processes.items()):
-            if process.over and not process.ledger.unsettled:
-                self.processes.pop(inode).log.close()
+    def owners(self) -> set[Owner]:
+        return {one.owner for one in self._open.values() if one.owner}
 
-    def _correlated_since(self, pid: int) -> int:
-        return boot_ns() if self._shared.kernel.maps["publishers"].get(pid) else NEVER
+    def read(self) -> Iterator[tuple[Owner, list[LoggedSpan]]]:
+        """Yields each log's new spans, and closes the logs that no process will write to again.
+
+        The quiet go first, so that a flood in one process takes only what they leave.
+        """
+        losses, left = self._shared.losses, MOST_RECORDS
+        for inode, one in sorted(self._open.items(), key=lambda item: item[1].load):
+            one.owner = self._shared.owners.of_pid(one.pid) or one.owner
+            over = not one.has_writer()
+            try:
+                one.log.ask_for(self._threshold_ns, self._shared.kernel.state.allowance)
+            except SpanLogError as error:
+                self._keep(one.pid, error.reason)
+                over = True
+            spans, dropped = one.log.drain(left, self._began_unix, last=over)
+            one.load = len(spans) + dropped.total()
+            left = max(left - len(spans) - dropped["span_log_malformed"], 0)
+            for reason, count in dropped.items():
+                losses.add(self._probe, reason, count)
+            if over:
+                self._closed[inode] = one.log.position
+                self._open.pop(inode).log.close()
+            if one.owner:
+                yield one.owner, spans
+            else:
+                losses.add(self._probe, "owner_unknown", len(spans))
+
+    def _do_without(self, pid: int, reason: str) -> None:
+        """Has the kernel follow a process's spans as it does another publisher's, for partial budgets."""
+        self._unlogged.put(pid, self._unlogged.Value(1))
+        self._shared.losses.add(self._probe, reason)
 
     def _receive(self) -> None:
         if not self._handover:
             return
-        # Until `find` knows better. It never does of a process that exits at once.
-        since = 0 if self._shared.announcing.is_set() and not self._saw_other_library else NEVER
-        for _ in range(MOST_LOGS // span_log.MAX_HANDOVERS):
-            handed, dropped = self._handover.receive()
-            for reason, count in dropped.items():
-                self._shared.losses.add(self._probe, reason, count)
-            if not handed:
+        for _ in range(MOST_LOGS // span_log.MOST_HANDOVERS):
+            if not (handed := self._handover.receive()):
                 return
             self._shared.notices.read()  # a process may have arrived only just now
-            for pid, _uid, log in handed:
+            for pid, log in handed:
                 if pid and self._shared.owners.of_pid(pid):
-                    self._keep(pid, log, since, clock_lead_ns(pid))
-                else:
+                    self._keep(pid, log)
+                elif isinstance(log, SpanLog):
                     log.close()
 
-    def _keep(self, pid: int, log: SpanLog, since: int, lead_ns: int) -> None:
-        if log.inode in self.processes:
+    def _keep(self, pid: int, log: SpanLog | SpanLogDropReason) -> None:
+        if not isinstance(log, SpanLog):
+            if not ((owner := self._shared.owners.of_pid(pid)) and self.is_refused(owner)):
+                self._shared.losses.add(self._probe, log)
+            self._refused[pid] = boot_ns()
+        elif known := self._open.get(log.inode):
+            known.forks.add(pid)
             log.close()
-        elif len(self.processes) >= MOST_LOGS:
+        elif len(self._open) >= MOST_LOGS:
             log.close()
-            self._shared.losses.add(self._probe, "span_logs_full")
+            self._do_without(pid, "span_logs_full")
         else:
-            ledger, sieve = (
-                Ledger(self._shortest_ns, 0 if self._handover else since),
-                Sieve(self._shortest_ns),
-            )
-            ledger.whole_since = since
-            self.processes[log.inode] = LoggedProcess(pid, log, ledger, sieve, clock_lead_ns=lead_ns)
+            log.position = self._closed.pop(log.inode, log.position)
+            self._open[log.inode] = _OpenLog(log, pid)

@@ -1,36 +1,32 @@
 """Reads the span log of the Python publisher. context/native/span_log.h defines its layout.
 
-The writer is not trusted. The log is read with pread and never mapped, so nothing that the writer does
-can raise SIGBUS here, and the ring adds nothing to the agent's resident memory.
+The writer is not trusted. The ring is read with pread, so it adds nothing to the agent's resident memory.
 """
 
+import contextlib
 import fcntl
 import functools
+import mmap
 import os
 import secrets
 import socket
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Literal, NamedTuple
 
 from otel_lens.model.errors import LensError
+from otel_lens.sensor.clock import boot_ns
 from otel_lens.timeline.span_log_layout import (
     CAPACITY,
-    CURRENT,
-    END,
-    EXPLICIT_TIME,
-    FLAGS_SHIFT,
+    GIVEN_END,
+    GIVEN_START,
     HEADER_FIELDS,
-    KIND_MASK,
-    KIND_SHIFT,
     MAGIC,
+    MOST_A_SECOND,
     NAME,
     RECORD_FIELDS,
-    REMOTE_PARENT,
-    START,
-    TID_MASK,
     VERSION,
 )
 from otel_lens.workload import mappings, memfd
@@ -49,70 +45,60 @@ def struct_of(fields: dict[str, str], names: str) -> struct.Struct:
     return struct.Struct("=" + "".join(codes))
 
 
-HEADER = struct_of(HEADER_FIELDS, "magic version record_size capacity pid head service_name")
-RECORD = struct_of(RECORD_FIELDS, "sequence tag time span_id parent_id trace_id start_unix end_unix")
+HEADER = struct_of(
+    HEADER_FIELDS, "magic version record_size capacity most_a_second threshold_ns head refused service_name"
+)
+RECORD = struct_of(
+    RECORD_FIELDS,
+    "sequence span_id trace_id account parent_account start_unix end_unix logged_unix "
+    "elapsed held worked cpu switches flags",
+)
+_WISHES = struct.Struct("=IQ")
+_WISHES_AT = struct.calcsize(
+    "=" + "".join([*HEADER_FIELDS.values()][: [*HEADER_FIELDS].index("most_a_second")])
+)
 
 #: Part of the path that /proc/PID/maps shows for a span log.
 LABEL = b"memfd:" + NAME
-#: A log that claims more records than our publisher's holds is refused.
-MAX_CAPACITY = CAPACITY
-MAX_DESCRIPTORS = 4096
-MAX_HANDOVERS = 256
+MOST_DESCRIPTORS = 4096
+MOST_HANDOVERS = 256
+#: A forked child may have its parent's and one of its own.
+_MOST_A_PROCESS = 2
 
 _PATH = f"/{LABEL.decode()} (deleted)"
-_NO_SPAN = bytes(8)
+_NO_SPAN, _NO_TRACE = bytes(8), bytes(16)
 _CREDENTIALS = struct.Struct("iII")
+#: If a span's own times differ from the publisher's by more than this, the clock was set while it ran.
+_SMALLEST_STEP_NS = 250_000_000
+#: Two clocks, or two readings of one, may disagree by this much.
+_SLACK_NS = 50_000_000
+
+SpanLogDropReason = Literal[
+    "span_log_lost",
+    "span_log_torn",
+    "span_log_version",
+    "span_log_malformed",
+    "span_log_excess",
+    "span_budget",
+]
 
 
-SpanLogDropReason = Literal["span_log_lost", "span_log_torn", "span_log_version", "span_log_malformed"]
+class LoggedSpan(NamedTuple):
+    """A span that has ended. span_log.h explains the fields."""
 
-
-class SpanCurrent(NamedTuple):
-    """From `time` (boot time, ns), the thread works for this span. `tid` is in the writer's PID namespace."""
-
-    time: int
-    tid: int
-    span_id: bytes | None
-
-
-class SpanStarted(NamedTuple):
-    """A span has started. `explicit_time` says that the application supplied the start time."""
-
-    time: int
-    tid: int
-    trace_id: bytes
     span_id: bytes
-    parent_id: bytes | None
-    remote_parent: bool
-    start_unix: int
-    explicit_time: bool
-
-
-class SpanEnded(NamedTuple):
-    """A span has ended. `explicit_time` says that the application supplied the end time."""
-
-    time: int
-    tid: int
     trace_id: bytes
-    span_id: bytes
-    parent_id: bytes | None
-    remote_parent: bool
-    start_unix: int
+    account: int
+    parent_account: int
     end_unix: int
-    explicit_time: bool
-
-
-LogRecord = SpanCurrent | SpanStarted | SpanEnded
-
-
-class Drained(NamedTuple):
-    """The records that were read, and how many were dropped, by reason.
-
-    If any were dropped, what earlier records said about threads and open spans may be out of date.
-    """
-
-    records: list[LogRecord]
-    dropped: Counter[SpanLogDropReason]
+    #: By its own times, unless the clock was set meanwhile. It is 0 if they are no use.
+    duration: int
+    elapsed: int
+    held: int
+    worked: int
+    cpu: int
+    switches: int
+    flags: int
 
 
 class SpanLogError(LensError):
@@ -127,25 +113,28 @@ class SpanLogError(LensError):
 
 
 class SpanLog:
-    """One process's span log, which can still be read after that process has exited.
+    """A span log, which can still be read after its processes have exited.
 
-    It takes ownership of `fd`, and closes it if it raises `SpanLogError`. With `missed_is_lost`, records that
-    were overwritten before the log was opened count as dropped.
+    It takes ownership of `fd`, and closes it if it raises `SpanLogError`. With `missed_is_lost`, spans that
+    were refused or overwritten before the log was opened count as dropped.
     """
 
     def __init__(self, fd: int, *, missed_is_lost: bool = True) -> None:
         self._fd = fd
         try:
-            self._capacity, self.pid, head = self._check()
+            self._capacity, head, refused = self._check()
         except SpanLogError:
             os.close(fd)
             raise
         #: Identifies the log, so that one that is both handed over and found is read only once.
         self.inode = os.fstat(fd).st_ino
-        self._next: int = 0 if missed_is_lost else max(0, head + 1 - self._capacity)
+        #: The number of the next record to read.
+        self.position = 0 if missed_is_lost else max(0, head - self._capacity)
+        self._refused = 0 if missed_is_lost else refused
+        self._last_head, self._asked = 0, False
 
     def _check(self) -> tuple[int, int, int]:
-        """Validates the file and its header, and returns the capacity, the writer's pid and the head."""
+        """Validates the file and its header, and returns its capacity, its head and its count of refusals."""
         try:
             sealed = _is_memfd(self._fd) and fcntl.fcntl(self._fd, memfd.GET_SEALS) & memfd.SEAL_SHRINK
             header = os.pread(self._fd, HEADER.size, 0) if sealed else b""
@@ -153,41 +142,70 @@ class SpanLog:
             header = b""
         if len(header) < HEADER.size or not header.startswith(MAGIC):
             raise SpanLogError("span_log_malformed", "is not a sealed memfd with a header")
-        _, version, record_size, capacity, pid, head, _ = HEADER.unpack(header)
+        _, version, record_size, capacity, _, _, head, refused, _ = HEADER.unpack(header)
         if version != VERSION:
             raise SpanLogError("span_log_version", f"has version {version}, not {VERSION}")
         room = (os.fstat(self._fd).st_size - HEADER.size) // RECORD.size
-        if record_size != RECORD.size or not 0 < capacity <= min(room, MAX_CAPACITY):
+        if record_size != RECORD.size or not 0 < capacity <= min(room, CAPACITY):
             raise SpanLogError("span_log_malformed", "has impossible sizes")
-        return capacity, pid, head
+        return capacity, head, refused
 
-    def _head_and_name(self) -> tuple[int, bytes]:
-        *_, head, name = HEADER.unpack(os.pread(self._fd, HEADER.size, 0))
-        return head, name
+    def _counts_and_name(self) -> tuple[int, int, bytes]:
+        *_, head, refused, name = HEADER.unpack(os.pread(self._fd, HEADER.size, 0))
+        return head, refused, name
 
     def service_name(self) -> str:
-        return self._head_and_name()[1].partition(b"\0")[0].decode(errors="replace")
+        return self._counts_and_name()[2].partition(b"\0")[0].decode(errors="replace")
 
-    def drain(self, sieve: Callable[[memoryview], Iterable[int]] | None = None) -> Drained:
-        """Returns the records written since the last call, oldest first: at most `MAX_CAPACITY` of them.
+    def ask_for(self, threshold_ns: int, most_a_second: int) -> None:
+        """Tells the publisher which spans to log. A second agent's lower threshold is left alone."""
+        had = _WISHES.unpack(os.pread(self._fd, _WISHES.size, _WISHES_AT))
+        threshold_ns = min(threshold_ns, had[1] if self._asked else 2**63)
+        wishes, self._asked = (min(most_a_second, MOST_A_SECOND), threshold_ns), True
+        if wishes == had:
+            return
+        try:  # not with pwrite, which waits for a lock that the writer can hold for ever
+            with mmap.mmap(self._fd, HEADER.size) as header:
+                _WISHES.pack_into(header, _WISHES_AT, *wishes)
+        except PermissionError:
+            raise SpanLogError("span_log_malformed", "is sealed against writing") from None
 
-        `sieve` is called with their bytes, and returns the indexes of those that are worth parsing.
+    def drain(
+        self, most: int = CAPACITY, since_unix: int = 0, *, last: bool = False
+    ) -> tuple[list[LoggedSpan], Counter[SpanLogDropReason]]:
+        """Returns up to `most` of the spans logged since the last call, and how many were dropped, by reason.
+
+        Those logged before `since_unix` are left out, if they were there at the first call. Reading stops
+        at a record that is still being written, unless it stopped there before, or this call is the `last`.
         """
         dropped: Counter[SpanLogDropReason] = Counter()
-        head = self._head_and_name()[0]
-        if head < self._next:
+        head, refused, _ = self._counts_and_name()
+        if head < self.position or not 0 <= refused - self._refused < 2**32:
             dropped["span_log_malformed"] = 1
-            self._next = head
-        first = max(self._next, head - self._capacity)
+            self.position, self._refused = head, refused
+        oldest = max(self.position, head - self._capacity)
+        first = max(oldest, head - most)
         data = self._copy(first, head - first)
-        # The writer may have wrapped around meanwhile, and may be in the middle of one more record.
-        whole = min(head, max(first, self._head_and_name()[0] + 1 - self._capacity))
-        dropped["span_log_lost"] = first - self._next
-        dropped["span_log_torn"] = whole - first
-        self._next = head
-        intact = memoryview(data)[(whole - first) * RECORD.size :]
-        records = _parse(intact, whole, sieve(intact) if sieve else range(head - whole), dropped)
-        return Drained(records, +dropped)
+        whole = min(
+            head, max(first, self._counts_and_name()[0] - self._capacity)
+        )  # the ring may have wrapped
+        dropped["span_budget"], self._refused = refused - self._refused, refused
+        dropped["span_log_lost"] = min(oldest - self.position, 2**32)
+        dropped["span_log_excess"], dropped["span_log_torn"] = first - oldest, whole - first
+        since_unix, longest_ns = 0 if self._last_head else since_unix, boot_ns()
+        spans, self.position = [], head
+        for number, record in enumerate(RECORD.iter_unpack(data[(whole - first) * RECORD.size :]), whole):
+            if record[0] != number + 1:
+                if number >= self._last_head and not last:
+                    self.position = number
+                    break
+                dropped["span_log_torn"] += 1
+            elif not (span := _parse(longest_ns, *record[1:])):
+                dropped["span_log_malformed"] += 1
+            elif record[7] >= since_unix:
+                spans.append(span)
+        self._last_head = head
+        return spans, +dropped
 
     def _copy(self, first: int, count: int) -> bytes:
         """Returns the bytes of `count` records from number `first`, across the end of the ring if need be."""
@@ -200,35 +218,18 @@ class SpanLog:
         os.close(self._fd)
 
 
-def _parse(
-    data: memoryview, first: int, places: Iterable[int], dropped: Counter[SpanLogDropReason]
-) -> list[LogRecord]:
-    """Returns the records at the indexes `places` of `data`, and counts the invalid ones in `dropped`.
-
-    `first` is the number in the log of the first record in `data`.
-    """
-    records: list[LogRecord] = []
-    add, new = records.append, tuple.__new__  # A named tuple's own constructor doubles the cost of a record.
-    for place in places:
-        sequence, tag, time, span, parent, trace, start, end = RECORD.unpack_from(data, place * RECORD.size)
-        kind, tid = tag >> KIND_SHIFT & KIND_MASK, tag & TID_MASK
-        if sequence != (first + place + 1) & 0xFFFFFFFF:
-            dropped["span_log_torn"] += 1
-        elif kind == CURRENT:
-            add(new(SpanCurrent, (time, tid, None if span == _NO_SPAN else span)))
-        elif kind not in (START, END):
-            dropped["span_log_version"] += 1
-        elif span == _NO_SPAN:
-            dropped["span_log_malformed"] += 1
-        else:
-            parent = None if parent == _NO_SPAN else parent
-            flags = tag >> FLAGS_SHIFT
-            remote, explicit = flags & REMOTE_PARENT != 0, flags & EXPLICIT_TIME != 0
-            if kind == START:
-                add(new(SpanStarted, (time, tid, trace, span, parent, remote, start, explicit)))
-            else:
-                add(new(SpanEnded, (time, tid, trace, span, parent, remote, start, end, explicit)))
-    return records
+def _parse(longest_ns: int, span_id: bytes, trace_id: bytes, *numbers: int) -> LoggedSpan | None:
+    """Returns a record's span, or None if the record cannot be true. None is older than the boot."""
+    account, parent, start, end, _logged, elapsed, held, worked, cpu, switches, flags = numbers
+    if span_id == _NO_SPAN or trace_id == _NO_TRACE or not account or elapsed > longest_ns:
+        return None
+    if held > min(elapsed, worked) + _SLACK_NS or cpu > 2 * worked + _SLACK_NS:
+        return None
+    duration = max(end - start, 0) if start else 0
+    if not flags & (GIVEN_START | GIVEN_END) and abs(end - start - elapsed) > _SMALLEST_STEP_NS:
+        duration = elapsed if elapsed < end else 0
+    sums = elapsed, min(held, worked), worked, cpu, switches
+    return LoggedSpan(span_id, trace_id, account, parent, end, duration, *sums, flags)
 
 
 def _mount_id(fd: int) -> str:
@@ -248,11 +249,16 @@ def _is_memfd(fd: int) -> bool:
 
 
 def _links(pid: int) -> Iterator[str]:
-    """Yields the links in /proc through which the process's log might be opened."""
+    """Yields the links in /proc through which the process's logs might be opened."""
+    found = False
     with os.scandir(f"/proc/{pid}/fd") as entries:
-        yield from (entry.path for entry in islice(entries, MAX_DESCRIPTORS))
+        for entry in islice(entries, MOST_DESCRIPTORS):
+            with contextlib.suppress(FileNotFoundError):
+                if os.readlink(entry.path) == _PATH:
+                    found = True
+                    yield entry.path
     # A daemon may have closed the descriptor. This way needs CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE.
-    for mapping in mappings.read(pid):
+    for mapping in () if found else mappings.read(pid):
         if LABEL in mapping.path:
             yield mapping.link(pid)
 
@@ -260,43 +266,31 @@ def _links(pid: int) -> Iterator[str]:
 def _open(link: str) -> int | None:
     """Returns a descriptor for the log behind a link, or None if the link leads to anything else."""
     try:
-        if os.readlink(link) != _PATH:
-            return None
         handle = os.open(link, os.O_PATH)
     except FileNotFoundError:
         return None
     try:
-        return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK) if _is_memfd(handle) else None
+        return os.open(f"/proc/self/fd/{handle}", os.O_RDWR | os.O_NONBLOCK) if _is_memfd(handle) else None
     except BlockingIOError:  # The process holds a lease on it.
         return None
     finally:
         os.close(handle)
 
 
-def find(pid: int) -> SpanLog | None:
-    """Opens a running process's log at its oldest record, or returns None if it has none.
+def find(pid: int) -> Iterator[SpanLog]:
+    """Opens a running process's logs at their oldest records.
 
     The publisher makes its log before its process context, so one call after that context appears is enough.
     Raises `ReadError` or `SpanLogError`.
     """
     try:
-        fd = next((fd for link in _links(pid) if (fd := _open(link)) is not None), None)
+        for link in list(_links(pid))[-_MOST_A_PROCESS:]:
+            if (fd := _open(link)) is not None:
+                yield SpanLog(fd, missed_is_lost=False)
     except (FileNotFoundError, ProcessLookupError):
         raise process_gone(pid) from None
     except PermissionError:
         raise not_permitted(pid) from None
-    return None if fd is None else SpanLog(fd, missed_is_lost=False)
-
-
-class ReceivedLog(NamedTuple):
-    """A log that a process sent to the `Handover` socket, with the pid and uid that the kernel reports.
-
-    `pid` is in our PID namespace, and is 0 if the sender has none there.
-    """
-
-    pid: int
-    uid: int
-    log: SpanLog
 
 
 class Handover:
@@ -306,8 +300,9 @@ class Handover:
     namespace can connect, so the caller keeps only the logs of processes that it watches.
     """
 
-    def __init__(self) -> None:
-        self.name = f"otel-lens-{secrets.token_hex(16)}"
+    def __init__(self, threshold_ns: int) -> None:
+        #: The publisher reads the threshold from it, so that even its first span is judged by that.
+        self.name = f"{threshold_ns}-otel-lens-{secrets.token_hex(16)}"
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(f"\0{self.name}")
         self._listener.listen(4096)
@@ -317,29 +312,28 @@ class Handover:
     def fileno(self) -> int:
         return self._listener.fileno()
 
-    def receive(self) -> tuple[list[ReceivedLog], Counter[SpanLogDropReason]]:
-        """Returns the logs that have arrived, and how many were dropped, by reason. It never blocks.
+    def receive(self) -> list[tuple[int, SpanLog | SpanLogDropReason]]:
+        """Returns each sender's pid, with its log or the reason why that is of no use. It never blocks.
 
-        It accepts at most `MAX_HANDOVERS` connections a call, so call it again while it returns any logs.
+        The pid is in our PID namespace, and is 0 if the sender has none there. It accepts at most
+        `MOST_HANDOVERS` connections a call, so call it again while it returns any.
         """
-        handed: list[ReceivedLog] = []
-        dropped: Counter[SpanLogDropReason] = Counter()
-        peers, self._awaiting_fd = [*self._awaiting_fd, *islice(self._accept(), MAX_HANDOVERS)], []
+        handed: list[tuple[int, SpanLog | SpanLogDropReason]] = []
+        peers, self._awaiting_fd = [*self._awaiting_fd, *islice(self._accept(), MOST_HANDOVERS)], []
         for peer in peers:
+            credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            pid = _CREDENTIALS.unpack(credentials)[0]
             try:
-                handed.append(_take(peer))
-            except BlockingIOError:  # It has connected, and is about to send.
-                self._awaiting_fd.append(peer)
-                continue
+                handed.append((pid, _take(peer)))
             except SpanLogError as error:
-                dropped[error.reason] += 1
-            except OSError:
-                dropped["span_log_lost"] += 1
+                handed.append((pid, error.reason))
+            except OSError as error:
+                if isinstance(error, BlockingIOError) and len(self._awaiting_fd) < MOST_HANDOVERS:
+                    self._awaiting_fd.append(peer)  # It has connected, and is about to send.
+                    continue
+                handed.append((pid, "span_log_lost"))
             peer.close()
-        while len(self._awaiting_fd) > MAX_HANDOVERS:
-            self._awaiting_fd.pop(0).close()
-            dropped["span_log_lost"] += 1
-        return handed, dropped
+        return handed
 
     def _accept(self) -> Iterator[socket.socket]:
         while True:
@@ -355,13 +349,10 @@ class Handover:
             peer.close()
 
 
-def _take(peer: socket.socket) -> ReceivedLog:
+def _take(peer: socket.socket) -> SpanLog:
     """Receives a log from a connection. Raises BlockingIOError if nothing has been sent yet."""
-    pid, uid, _ = _CREDENTIALS.unpack(
-        peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    )
     _, fds, _, _ = socket.recv_fds(peer, 1, 1)
     if not fds:
         raise SpanLogError("span_log_lost", "did not arrive")
     os.set_inheritable(fds[0], False)
-    return ReceivedLog(pid, uid, SpanLog(fds[0]))
+    return SpanLog(fds[0])

@@ -144,6 +144,17 @@ def environment(process: int | str) -> dict[str, str]:
     return {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}
 
 
+def alive(pid: int) -> bool:
+    """Returns whether the process is still running. A zombie is not."""
+    try:
+        os.readlink(f"/proc/{pid}/exe")
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    except PermissionError:
+        pass
+    return True
+
+
 def pids() -> list[int]:
     """Returns the pid of every process that is visible here."""
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]

@@ -179,7 +179,7 @@ def _forked(fork):
         with tracer.start_as_current_span("in child") as span:
             expect(span)
             assert len(mapped("OTEL_CTX")) == len(mapped("otel_lens_spans")) == 1
-            assert mapped("otel_lens_spans")[0][4] != parent_log
+            assert mapped("otel_lens_spans")[0][4] == parent_log
             in_child(lambda: expect(None), fork)
         expect(None)
 

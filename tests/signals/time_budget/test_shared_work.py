@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from otel_lens.model import Batch, Owner, SpanRef, Tally, Totals, Workload
 from otel_lens.signals.time_budget.shared_work import SharedWork
-from otel_lens.timeline.ledger import Budget
+from otel_lens.timeline.causes import Budget
 
 SECOND = 10**9
 
@@ -31,10 +31,10 @@ def summaries(part, tracing, busy_ns=SECOND // 4, span_ns=SECOND // 2):
         copies = [
             Tally("cuda.call", who, {"lens.cuda.operation": "memcpy"}, totals) for who in (ENGINE, STRANGER)
         ]
-        shared_work.note(Batch(tick * SECOND, SECOND, copies), tick * SECOND, [FRONT])
+        shared_work.note(Batch(tick * SECOND, SECOND, copies), [FRONT], lambda: [ENGINE, STRANGER])
     causes = defaultdict(int, {(part, ""): span_ns})
-    budget = Budget(SpanRef(bytes(16), bytes(8)), SECOND + 1, SECOND + 1 + span_ns, causes, False)
-    return list(shared_work.summaries(FRONT, [budget], tracing))
+    budget = Budget(FRONT, SpanRef(bytes(16), bytes(8)), SECOND + 1, SECOND + 1 + span_ns, causes, False)
+    return list(shared_work.summaries([budget], tracing.__contains__))
 
 
 def test_it_sums_the_other_processes_of_the_container_in_the_ticks_of_the_span():

@@ -1,6 +1,6 @@
 /* Calls into the CUDA driver. Launches are timed only while the agent has `launch_returned` attached. */
 #include "cuda/functions.h"
-#include "span_waits.h"
+#include "ledger/gpu.h"
 
 enum cuda_events {
 	EVENT_LAUNCH = LENS_EVENT(OPERATION_LAUNCH),
@@ -105,22 +105,6 @@ LENS_INLINE struct cuda_launcher *launcher(struct lens_state *lens)
 	return bpf_map_lookup_elem(MAP(cuda_launchers), &task);
 }
 
-LENS_FUNC int enter_budget(u32 pid, u32 tid)
-{
-#ifndef LENS_BCC
-	struct lens_process *process = bpf_map_lookup_elem(MAP(processes), &pid);
-	struct lens_state *lens = lens_state();
-	struct lens_origin origin = {.tid = tid};
-
-	if (lens && lens->publishing && process && process->owner) {
-		origin.owner = process->owner;
-		lens_read_parent(pid, &origin);
-		lens_gpu_enter(&origin);
-	}
-#endif
-	return 0;
-}
-
 #define ENTRY(name, kind, ...)                                                                                        \
 	LENS_UPROBE(name)                                                                                             \
 	{                                                                                                             \
@@ -128,7 +112,7 @@ LENS_FUNC int enter_budget(u32 pid, u32 tid)
 			.function = FUNCTION_##name, .operation = OPERATION_##kind, .cpu_ns = cpu_ns(), __VA_ARGS__}; \
                                                                                                                       \
 		if (gpu_call_open(CALLER_STACK, &call) && OPERATION_##kind <= OPERATION_SYNC)                         \
-			enter_budget(call.pid, call.tid);                                                             \
+			lens_gpu_enter(call.pid);                                                                     \
 		return 0;                                                                                             \
 	}
 CUDA_CALLS(ENTRY)

@@ -1,12 +1,9 @@
-/* Sums each wait of a thread in a sampled span, classed by what the thread blocked in. */
-#include "span_waits.h"
-#include "switch.h"
+/* Classes a wait by what the current thread has blocked in: its system call, and that call's descriptor. */
+#pragma once
+#include "ledger/record.h"
 #include "syscall.h"
 
-LENS_EXPORT(enum, budget_part);
-
-enum { TASK_UNINTERRUPTIBLE = 2, TASK_STOPPED_OR_TRACED = 4 | 8 };
-enum { PF_EXITING = 0x4, PF_MEMALLOC = 0x800 };
+#define PF_MEMALLOC 0x800
 enum {
 	S_IFMT = 0170000,
 	S_IFIFO = 0010000,
@@ -24,26 +21,26 @@ KERNEL_TYPES_BEGIN
 struct task_struct___bits {
 	unsigned in_iowait : 1, in_memstall : 1;
 };
-struct super_block___budget {
+struct super_block___waited {
 	char s_id[32];
 };
-struct inode___budget {
+struct inode___waited {
 	unsigned short i_mode;
-	struct super_block___budget *i_sb;
+	struct super_block___waited *i_sb;
 };
-struct file___budget {
-	struct inode___budget *f_inode;
+struct file___waited {
+	struct inode___waited *f_inode;
 	void *private_data;
 };
-struct in6_addr___budget {
+struct in6_addr___waited {
 	u8 unused;
 };
-struct sock_common___budget {
+struct sock_common___waited {
 	u32 skc_daddr;
 	u16 skc_dport, skc_family;
-	struct in6_addr___budget skc_v6_daddr;
+	struct in6_addr___waited skc_v6_daddr;
 };
-struct socket___budget {
+struct socket___waited {
 	void *sk;
 };
 KERNEL_TYPES_END
@@ -61,59 +58,57 @@ enum { FIELD_OFFSET = 0, FIELD_BYTES = 1, FIELD_LEFT_SHIFT = 4, FIELD_RIGHT_SHIF
 		word_;                                                                                            \
 	})
 
-#define BLAME(key, text) __builtin_memcpy((key)->culprit, (char[16]){text}, 16)
+#define BLAME(cause, text) __builtin_memcpy((cause)->culprit, (char[16]){text}, 16)
 
-LENS_INLINE void blame_peer(struct budget_key *key, struct socket___budget *socket)
+LENS_INLINE void blame_peer(struct ledger_cause *cause, struct socket___waited *socket)
 {
-	struct sock_common___budget *sock = KREAD(socket, sk);
+	struct sock_common___waited *sock = KREAD(socket, sk);
 	u16 family = KREAD(sock, skc_family);
 
 	if (family == AF_UNIX)
-		BLAME(key, "a Unix socket");
+		BLAME(cause, "a Unix socket");
 	if (family != AF_INET && family != AF_INET6)
 		return;
-	key->port = __builtin_bswap16(KREAD(sock, skc_dport));
-	if (!key->port)
+	cause->port = __builtin_bswap16(KREAD(sock, skc_dport));
+	if (!cause->port)
 		return;
 	if (family == AF_INET) {
-		key->culprit[10] = key->culprit[11] = 0xff;
-		bpf_probe_read_kernel(key->culprit + 12, 4, &sock->skc_daddr);
+		cause->culprit[1] = (u64)KREAD(sock, skc_daddr) << 32 | 0xffff0000; /* ::ffff:a.b.c.d */
 	} else if (KERNEL_HAS(sock, skc_v6_daddr)) {
-		bpf_probe_read_kernel(key->culprit, 16, &sock->skc_v6_daddr);
+		bpf_probe_read_kernel(cause->culprit, 16, &sock->skc_v6_daddr);
 	}
 }
 
 /* Classes the current thread's wait as one for this descriptor, and notes the culprit. */
 LENS_FUNC int class_of_file(u32 fd)
 {
-	u64 task = bpf_get_current_task();
-	struct budget_thread *thread = bpf_map_lookup_elem(MAP(budget_threads), &task);
+	struct ledger_thread *thread = current_thread();
 	struct file *file = lens_open_file(fd);
-	struct file___budget *opened = (void *)file;
-	struct inode___budget *inode = KREAD(opened, f_inode);
+	struct file___waited *opened = (void *)file;
+	struct inode___waited *inode = KREAD(opened, f_inode);
 	u32 type = KREAD(inode, i_mode) & S_IFMT;
-	struct budget_key *key;
+	struct ledger_cause *cause;
 
 	if (!thread)
 		return PART_OTHER;
-	key = &thread->key;
-	BLAME(key, "");
+	cause = &thread->wait.cause;
+	*cause = (struct ledger_cause){};
 	if (type == S_IFSOCK) {
-		blame_peer(key, KREAD(opened, private_data));
+		blame_peer(cause, KREAD(opened, private_data));
 		return PART_NETWORK;
 	}
 	if (type == S_IFREG || type == S_IFDIR) {
-		struct super_block___budget *filesystem = KREAD(inode, i_sb);
+		struct super_block___waited *filesystem = KREAD(inode, i_sb);
 
-		bpf_probe_read_kernel_str(key->culprit, sizeof(key->culprit), &filesystem->s_id);
+		bpf_probe_read_kernel_str(cause->culprit, sizeof(cause->culprit), &filesystem->s_id);
 		return PART_DISK;
 	}
 	if (type == S_IFIFO) {
-		BLAME(key, "a pipe");
+		BLAME(cause, "a pipe");
 	} else {
 		struct dentry *dentry = KREAD(file, f_path.dentry);
 
-		bpf_probe_read_kernel_str(key->culprit, sizeof(key->culprit), KREAD(dentry, d_name.name));
+		bpf_probe_read_kernel_str(cause->culprit, sizeof(cause->culprit), KREAD(dentry, d_name.name));
 	}
 	return type == S_IFBLK ? PART_DISK : PART_OTHER;
 }
@@ -128,24 +123,34 @@ LENS_INLINE int class_of_poll(u64 files, u32 count)
 	return part;
 }
 
-LENS_INLINE int class_of_wait(struct budget_key *key, u32 state)
+/* Like lens_syscall_number(), but with a plain load where the kernel allows one. */
+LENS_INLINE s32 current_syscall(void)
+{
+#ifdef LENS_ARCH_x86_64
+	if (KERNEL_HAS_HELPER(BPF_FUNC_task_pt_regs))
+		return ((volatile u64 *)bpf_task_pt_regs(bpf_get_current_task_btf()))[SYSCALL_NUMBER_WORD];
+#endif
+	return lens_syscall_number(lens_user_registers());
+}
+
+LENS_INLINE int class_of_wait(struct ledger_cause *cause, u32 state)
 {
 	struct task_struct___bits *bits = (void *)CURRENT;
 	u64 *registers = lens_user_registers();
-	s32 call = lens_syscall_number(registers);
+	s32 call = current_syscall();
 	u32 descriptors;
 	int part = PART_OTHER;
 
 	if (state & TASK_STOPPED_OR_TRACED) {
-		BLAME(key, "a stop signal");
+		BLAME(cause, "a stop signal");
 		return PART_OTHER;
 	}
 	if (state & TASK_UNINTERRUPTIBLE && (CURRENT_FIELD(flags) & PF_MEMALLOC || KREAD_BIT(bits, in_memstall))) {
-		BLAME(key, "reclaim");
+		BLAME(cause, "reclaim");
 		return PART_MEMORY;
 	}
 	if (call < 0) {
-		BLAME(key, "page faults");
+		BLAME(cause, "page faults");
 		return KREAD_BIT(bits, in_iowait) ? PART_DISK : PART_MEMORY;
 	}
 	switch (call) {
@@ -157,7 +162,7 @@ LENS_INLINE int class_of_wait(struct budget_key *key, u32 state)
 		return PART_LOCK;
 	case SYSCALL(72, 25): /* fcntl */
 	case SYSCALL(73, 32): /* flock */
-		BLAME(key, "a file lock");
+		BLAME(cause, "a file lock");
 		return PART_LOCK;
 	case SYSCALL(35, 101):  /* nanosleep */
 	case SYSCALL(230, 115): /* clock_nanosleep */
@@ -181,7 +186,7 @@ LENS_INLINE int class_of_wait(struct budget_key *key, u32 state)
 	case SYSCALL(56, 220): /* clone, as vfork */
 	case X86_ONLY(58):     /* vfork */
 	case 435:              /* clone3 */
-		BLAME(key, "a child process");
+		BLAME(cause, "a child process");
 		return PART_OTHER;
 	case SYSCALL(9, 222):   /* mmap */
 	case SYSCALL(10, 226):  /* mprotect */
@@ -232,99 +237,4 @@ LENS_INLINE int class_of_wait(struct budget_key *key, u32 state)
 		part = class_of_file(lens_syscall_arg(registers, 0));
 	}
 	return KREAD_BIT(bits, in_iowait) ? PART_DISK : part;
-}
-
-/* The current thread's entry, with its present owner, if it is watched. */
-LENS_INLINE struct budget_thread *owned_thread(struct lens_state *lens, u32 pid)
-{
-	struct budget_thread *thread = bpf_map_lookup_elem(MAP(budget_threads), &(u64){bpf_get_current_task()});
-	u32 owner_changes = lens->owner_changes;
-	struct lens_origin origin;
-
-	if (thread && thread->key.owner && thread->owner_changes == owner_changes)
-		return thread;
-	if (!lens_owner(lens, pid, &origin) || !(thread = budget_thread(lens)))
-		return NULL;
-	thread->key.owner = origin.owner;
-	thread->key.tid = origin.tid;
-	thread->owner_changes = owner_changes;
-	return thread;
-}
-
-/* The current thread, which is in a sampled span, leaves its CPU. */
-LENS_FUNC int begin_wait(u32 pid, u64 now, u32 preempted)
-{
-	struct switched_span *span = last_switched_span();
-	struct lens_state *lens = lens_state();
-	struct budget_thread *thread;
-	u32 state;
-
-	if (!lens || !span || CURRENT_FIELD(flags) & PF_EXITING || !(thread = owned_thread(lens, pid)))
-		return 0;
-	if (thread->key.span.span_id != span->parent.span_id)
-		thread->gpu_since = 0;
-	thread->key = (struct budget_key){.owner = thread->key.owner, .span = span->parent, .tid = thread->key.tid};
-	thread->wait = (struct budget_wait){.since = now};
-	state = preempted ? 0 : current_state();
-	if (!state)
-		thread->wait.woken = now;
-	else
-		thread->key.part = thread->gpu_since ? PART_GPU_SYNC : class_of_wait(&thread->key, state);
-	return 0;
-}
-
-LENS_INLINE void end_wait(struct lens_state *lens, struct budget_thread *thread, u64 now)
-{
-	struct budget_wait wait = thread->wait;
-
-	wait.until = now;
-	if (wait.woken < wait.since || wait.woken > wait.until)
-		wait.woken = wait.until;
-	thread->wait = wait;
-	if (thread->gpu_since) { /* lens_gpu_leave charges the rest */
-		thread->gpu_queued_ns += wait.until - wait.woken;
-		wait.since = wait.woken;
-	}
-	budget_charge(lens, &thread->key, &wait);
-}
-
-LENS_HOOK(sched_process_exit, struct task_struct *task)
-{
-	u64 task = (u64)args->task;
-
-	LENS_DISCARD(budget_threads, &task);
-	return 0;
-}
-
-LENS_HOOK(sched_wakeup, struct task_struct *task)
-{
-	u64 task = (u64)args->task;
-	struct budget_thread *thread = bpf_map_lookup_elem(MAP(budget_threads), &task);
-
-	if (thread && !thread->wait.woken)
-		thread->wait.woken = bpf_ktime_get_boot_ns();
-	return 0;
-}
-
-LENS_HOOK(sched_switch, bool preempted, struct task_struct *previous, struct task_struct *next)
-{
-	u64 next = (u64)args->next, now = 0;
-	struct budget_thread *thread = bpf_map_lookup_elem(MAP(budget_threads), &next);
-	struct lens_state *lens = lens_state();
-	struct switched_span *span;
-	u32 pid;
-
-	if (!lens)
-		return 0;
-	if (thread && thread->wait.since && !thread->wait.until) {
-		now = bpf_ktime_get_boot_ns();
-		end_wait(lens, thread, now);
-	}
-	if (!lens->publishing || !bpf_get_current_pid_tgid()) /* the idle task */
-		return 0;
-	pid = lens_pid(lens);
-	span = switched_span(pid);
-	if (span && span->parent.span_id)
-		begin_wait(pid, now ?: bpf_ktime_get_boot_ns(), args->preempted);
-	return 0;
 }

@@ -1,11 +1,11 @@
-/* The rare path of the cpu probe: samples of why a thread waited, and of where its system time went. */
+/* The rare path of CPU use: samples of why a thread waited, and of where its system time went. */
 #pragma once
 #include "compat.h"
-#include "cpu/tables.h"
+#include "ledger/cpu_tables.h"
 #include "syscall.h"
 
 /* Notes who ran on this CPU until now, watched or not. */
-LENS_FUNC int note_turn(u64 owner)
+LENS_FUNC int note_turn(u64 owner, u64 now)
 {
 	struct task_struct *task = CURRENT, *leader = KREAD(task, group_leader);
 	struct history *history = ONLY(cpu_history);
@@ -15,7 +15,7 @@ LENS_FUNC int note_turn(u64 owner)
 	if (!history || !lens)
 		return 0;
 	turn = &history->turns[history->next++ % TURNS];
-	*turn = (struct turn){history->switched, owner};
+	*turn = (struct turn){now, owner};
 	if (!bpf_get_current_pid_tgid())
 		return 0;
 	turn->job = current_job();
@@ -55,7 +55,7 @@ LENS_INLINE void blame(struct lens_state *lens, struct cause_key *key, u64 ns, s
 /* Blames a quota for as much of the thread's unexplained wait as it can have caused, and returns the rest. */
 LENS_FUNC u64 blame_quota(u32 round)
 {
-	struct thread *thread = current_thread();
+	struct ledger_thread *thread = current_thread();
 	struct lens_state *lens = lens_state();
 	struct quota quota;
 	u64 rest, ns;
@@ -78,16 +78,16 @@ LENS_FUNC u64 blame_quota(u32 round)
 	return rest - ns;
 }
 
-LENS_FUNC int record_span(u64 start, u64 end, u64 turn, u64 throttled)
+LENS_FUNC int record_span(u64 start, u64 end, u64 turn, u64 throttled, u32 kind)
 {
 	struct history *history = ONLY(cpu_history);
-	struct thread *thread = current_thread();
+	struct ledger_thread *thread = current_thread();
 	struct lens_state *lens = lens_state();
 	struct lens_event event;
 
 	if (!history || !thread || !lens)
 		return 0;
-	lens_begin(&event, EVENT_WAIT, &thread->origin, start);
+	lens_begin(&event, kind, &thread->origin, start);
 	event.end = end;
 	LENS_DETAIL(&event, struct cpu_wait)->throttled = throttled;
 	if (!throttled)
@@ -102,7 +102,7 @@ LENS_FUNC u64 explain(u64 picked, u32 round)
 {
 	u64 unexplained, held;
 	struct history *history = ONLY(cpu_history);
-	struct thread *thread = current_thread();
+	struct ledger_thread *thread = current_thread();
 	struct lens_state *lens = lens_state();
 	struct turn *turn;
 

@@ -1,12 +1,10 @@
-/* The records and maps of the cpu probe. */
+/* The records and maps of CPU use, which the cpu probe reads. */
 #pragma once
-#include "lens.h"
-#include "scheduler.h"
+#include "ledger/record.h"
 
 #define TURNS 16
 #define THREAD_SAMPLES 16
 
-enum cpu_events { EVENT_WAIT = LENS_EVENT(0) };
 enum cpu_reason { REASON_HOLDER, REASON_OWN_JOB, REASON_KERNEL, REASON_QUOTA, REASON_SYSCALL };
 
 struct cpu_wait {
@@ -16,26 +14,9 @@ struct cpu_name {
 	char text[16];
 };
 
-LENS_EXPORT(enum, cpu_events);
 LENS_EXPORT(enum, cpu_reason);
 LENS_EXPORT(struct, cpu_wait);
 LENS_EXPORT(struct, cpu_name);
-
-/* The agent starts a new round in order to take the last round's sums. It does so at the next tick if `urgent` is
- * set, and otherwise only every few seconds. */
-struct cpu_control {
-	u64 attached;
-	u32 round, urgent;
-};
-
-struct thread {
-	struct clocks clocks;
-	struct lens_origin origin; /* as it last left a CPU, and so during the wait that followed */
-	u64 unexplained_ns, throttled_ns;
-	u32 pid, round;
-	u32 owner_changes; /* as they were when its owner was last checked */
-	u32 process_traced;
-};
 
 struct usage_key {
 	u64 owner, round;
@@ -71,17 +52,13 @@ struct turn {
 };
 
 struct history {
-	u64 switched, next;
+	u64 next;
 	struct turn turns[TURNS];
 };
 
-LENS_MAP(cpu_control, MAP_ARRAY, u32, struct cpu_control, 1);
 LENS_MAP(cpu_history, MAP_PERCPU_ARRAY, u32, struct history, 1); /* interrupts are off in a switch */
-LENS_MAP(cpu_threads, MAP_HASH, u64, struct thread, 32768);      /* by task */
 LENS_MAP(cpu_usage, MAP_HASH, struct usage_key, struct usage, 8192);
 LENS_MAP(cpu_causes, MAP_HASH, struct cause_key, struct cause, 8192);
-
-#define ONLY(map) bpf_map_lookup_elem(MAP(map), &(u32){0})
 
 LENS_INLINE void *find_or_add(struct lens_state *lens, void *map, void *key)
 {
@@ -92,9 +69,4 @@ LENS_INLINE void *find_or_add(struct lens_state *lens, void *map, void *key)
 	if (bpf_map_update_elem(map, key, lens->zeros, MAP_IF_NEW) && !bpf_map_lookup_elem(map, key))
 		lens_drop(lens, DROP_PENDING_FULL);
 	return bpf_map_lookup_elem(map, key);
-}
-
-LENS_INLINE struct thread *current_thread(void)
-{
-	return bpf_map_lookup_elem(MAP(cpu_threads), &(u64){bpf_get_current_task()});
 }

@@ -18,6 +18,7 @@ static void forked(void)
 	*same_process = true;
 	process_forked();
 	threads_forked();
+	tallies_forked();
 }
 
 /* Resets the publisher's state if this process is a child that ran no fork handlers. */
@@ -83,13 +84,16 @@ static PyObject *py_describe(PyObject *module, PyObject *args)
 	ssize_t size;
 	if (!parse(args, "y#y", &payload, &size, &service_name))
 		return NULL;
-	return require(!active() || process_describe(payload, size, service_name, handover), "allocate memory");
+	if (!active())
+		return none();
+	log_describe(service_name, handover); /* first, so that whoever finds the process context finds the log too */
+	return require(process_describe(payload, size), "allocate memory");
 }
 
 static PyObject *py_refresh(PyObject *module, PyObject *unused)
 {
 	if (active())
-		process_log();
+		process_publish();
 	refresh();
 	return none();
 }
@@ -102,8 +106,8 @@ static PyObject *py_set_idle(PyObject *module, PyObject *idle)
 
 static PyObject *py_starting(PyObject *module, PyObject *const *args, ssize_t count)
 {
-	if (count == 3 && active())
-		span_starting(args[0], args[1], args[2] != Py_None);
+	if (count == 2 && active())
+		span_starting(args[0], args[1] != Py_None);
 	PyErr_Clear();
 	return none();
 }

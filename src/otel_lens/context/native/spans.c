@@ -15,7 +15,7 @@ static struct cached {
 	struct span span;
 } cache[1 << CACHE_BITS];
 
-static PyObject *context_name, *parent_name, *start_name, *end_name, *generation_name, *sixty_four;
+static PyObject *context_name, *parent_name, *start_name, *end_name, *generation_name, *tally_name, *sixty_four;
 
 void spans_init(void)
 {
@@ -24,6 +24,7 @@ void spans_init(void)
 	start_name = PyUnicode_InternFromString("_start_time");
 	end_name = PyUnicode_InternFromString("_end_time");
 	generation_name = PyUnicode_InternFromString("_otel_lens_generation");
+	tally_name = PyUnicode_InternFromString("_otel_lens_tally");
 	sixty_four = PyLong_FromLong(64);
 }
 
@@ -73,7 +74,7 @@ static bool is_open(PyObject *span)
 
 static struct cached *cache_entry(PyObject *context)
 {
-	return &cache[(uintptr_t)context * 0x9e3779b97f4a7c15 >> (64 - CACHE_BITS)];
+	return &cache[(uintptr_t)context * GOLDEN_RATIO >> (64 - CACHE_BITS)];
 }
 
 static void cache_store(struct cached *entry, struct cached value)
@@ -99,7 +100,6 @@ static struct span read_recording(PyObject *object, bool last)
 			cache_store(entry, (struct cached){0});
 	} else if (is_open(object)) {
 		span = identify(object);
-		span.logged = span.flags & SAMPLED;
 		if (!last)
 			cache_store(entry, (struct cached){context, generation, span});
 	}
@@ -107,11 +107,13 @@ static struct span read_recording(PyObject *object, bool last)
 	return span;
 }
 
-/* Returns the span in this thread's current context, or zeros if there is none to publish. */
-static struct span current(void)
+/* Returns the span in this thread's current context, or zeros if there is none to publish. Sets `*id` to
+ * its id, even if it has ended. */
+static struct span current(uint64_t *id)
 {
 	struct span span = {0};
 	PyObject *context;
+	*id = 0;
 	if (PyContextVar_Get(sdk.variable, NULL, &context) < 0 || !context)
 		return span;
 	PyObject *object = PyDict_GetItem(context, sdk.span_key);
@@ -119,6 +121,8 @@ static struct span current(void)
 		span = identify(object);
 	else if (object && PyType_IsSubtype(object->type, sdk.span_type))
 		span = read_recording(object, false);
+	if (!(*id = span.id) && object && PyType_IsSubtype(object->type, sdk.span_type))
+		*id = identify(object).id;
 	Py_DecRef(context);
 	return span;
 }
@@ -127,49 +131,53 @@ static struct span current(void)
 void publish_current(bool idle)
 {
 	if (idle) {
-		thread_publish(&(struct span){0});
+		thread_publish(&(struct span){0}, 0);
 		return;
 	}
 	PyObject *type = NULL, *value = NULL, *traceback = NULL;
 	if (PyErr_Occurred())
 		PyErr_Fetch(&type, &value, &traceback);
-	struct span span = current();
+	uint64_t id;
+	struct span span = current(&id);
 	/* Setting a thread up may let other threads run, so the span is read again. */
-	if (span.id && (trace_greenlets() || !thread_is_ready()))
-		span = !PyErr_Occurred() && thread_prepare() ? current() : (struct span){0};
-	thread_publish(&span);
+	if (id && (trace_greenlets() || !thread_is_ready())) {
+		id = 0;
+		span = !PyErr_Occurred() && thread_prepare() ? current(&id) : (struct span){0};
+	}
+	thread_publish(&span, id);
 	PyErr_Restore(type, value, traceback);
 }
 
-/* Logs the start or end of a sampled span. `given` says that the application supplied `time`. */
-static void log_span(enum span_log_kind kind, PyObject *object, struct span span, PyObject *time, bool given)
+static void drop_tally(PyObject *capsule)
 {
-	if (!(span.flags & SAMPLED))
-		return;
-	struct span_log_record record = {
-		.span_id = span.id,
-		.trace_id = {span.trace_high, span.trace_low},
-	};
-	unsigned flags = given ? SPAN_LOG_EXPLICIT_TIME : 0;
-	PyObject *parent = PyObject_GetAttr(object, parent_name);
-	if (parent && parent != Py_None) {
-		record.parent_id = item(parent, SPAN_ID);
-		flags |= item(parent, IS_REMOTE) ? SPAN_LOG_REMOTE_PARENT : 0;
-	}
-	Py_DecRef(parent);
-	if (kind == SPAN_LOG_START) {
-		record.start_unix = PyLong_AsUnsignedLongLongMask(time);
-	} else {
-		record.start_unix = take_number(PyObject_GetAttr(object, start_name));
-		record.end_unix = PyLong_AsUnsignedLongLongMask(time);
-	}
-	/* A time that is no integer is logged as 0: the reader must still learn that the span is over. */
-	record.start_unix = record.start_unix == UINT64_MAX ? 0 : record.start_unix;
-	record.end_unix = record.end_unix == UINT64_MAX ? 0 : record.end_unix;
-	log_append(kind, flags, thread_id(), record);
+	notice_fork();
+	tally_drop(PyCapsule_GetPointer(capsule, NULL));
 }
 
-void span_starting(PyObject *object, PyObject *time, bool explicit_time)
+/* Gives a span its tally, in an attribute, so that the two are freed together. */
+static void start_tally(PyObject *object, uint64_t id, bool explicit_time)
+{
+	PyObject *parent = PyObject_GetAttr(object, parent_name);
+	uint64_t parent_id = parent && parent != Py_None ? item(parent, SPAN_ID) : 0;
+	Py_DecRef(parent);
+	struct tally *tally = tally_start(id, parent_id, explicit_time);
+	PyObject *capsule = tally ? PyCapsule_New(tally, NULL, drop_tally) : NULL;
+	if (capsule)
+		PyObject_SetAttr(object, tally_name, capsule);
+	else if (tally)
+		tally_drop(tally);
+	Py_DecRef(capsule);
+}
+
+/* Returns 0 for a time that is no integer. */
+static uint64_t take_time(PyObject *value)
+{
+	uint64_t time = take_number(value);
+	PyErr_Clear();
+	return time == UINT64_MAX ? 0 : time;
+}
+
+void span_starting(PyObject *object, bool explicit_time)
 {
 	if (!is_unset(object, start_name))
 		return;
@@ -179,10 +187,12 @@ void span_starting(PyObject *object, PyObject *time, bool explicit_time)
 			PyObject_SetAttr(object, generation_name, mark);
 		Py_DecRef(mark);
 	}
-	log_span(SPAN_LOG_START, object, read_recording(object, false), time, explicit_time);
+	struct span span = read_recording(object, false);
+	if (span.flags & SAMPLED)
+		start_tally(object, span.id, explicit_time);
 }
 
-/* Logs a span's end, and clears it from every thread. Returns true if it put the span in `sdk.ending`,
+/* Ends a span's tally, and clears it from every thread. Returns true if it put the span in `sdk.ending`,
  * which keeps it from being published again until the SDK has recorded the end itself. */
 bool span_ending(PyObject *object, PyObject *time, bool explicit_time)
 {
@@ -191,6 +201,13 @@ bool span_ending(PyObject *object, PyObject *time, bool explicit_time)
 		return false;
 	bool added = PySet_Add(sdk.ending, object) == 0;
 	threads_withdraw(span.id);
-	log_span(SPAN_LOG_END, object, span, time, explicit_time);
+	PyObject *capsule = span.flags & SAMPLED ? PyObject_GetAttr(object, tally_name) : NULL;
+	struct tally *tally = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
+	if (tally) {
+		Py_IncRef(time);
+		tally_end(tally, &span, take_time(PyObject_GetAttr(object, start_name)), take_time(time),
+		          explicit_time);
+	}
+	Py_DecRef(capsule);
 	return added;
 }

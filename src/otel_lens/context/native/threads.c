@@ -13,23 +13,26 @@ struct thread {
 		uint8_t valid, flags;
 		uint16_t attributes_size;
 	} record;
+	volatile struct published_spans published;
 	struct span span;
-	uint32_t tid;
 	uint64_t state_id; /* of the Python thread state that owns this */
-	struct thread *next, **link;
+	struct worker worker;
 };
+_Static_assert(offsetof(struct thread, published) == PUBLISHED_OFFSET, "where the ledger looks");
+
+#define THREAD_OF(worker_) ((struct thread *)((char *)(worker_) - offsetof(struct thread, worker)))
 
 EXPORT __thread struct thread *otel_thread_ctx_v1;
 
 static __thread uint32_t tid;
 static __thread bool announced;
 static __thread uint64_t retired_state_id;
-static struct thread *threads;
+struct worker *workers;
 
 /* `otel-lens run` has a uprobe here, to learn where a thread's slot is before the thread's first span. */
-EXPORT __attribute__((noinline)) void otel_lens_thread_ready(void **tls_slot, void *log)
+EXPORT __attribute__((noinline)) void otel_lens_thread_ready(void **tls_slot)
 {
-	__asm__ volatile("" : : "r"(tls_slot), "r"(log) : "memory");
+	__asm__ volatile("" : : "r"(tls_slot) : "memory");
 }
 
 uint32_t thread_id(void)
@@ -39,7 +42,6 @@ uint32_t thread_id(void)
 	return tid;
 }
 
-/* Writes a thread's record, and logs the switch if the old or the new span is a logged one. */
 static void store(struct thread *thread, const struct span *span)
 {
 	thread->record.valid = 0;
@@ -49,10 +51,6 @@ static void store(struct thread *thread, const struct span *span)
 		thread->record.span_id = htobe64(span->id);
 		thread->record.flags = span->flags;
 		thread->record.valid = 1;
-	}
-	if (span->logged || thread->span.logged) {
-		struct span_log_record record = {.span_id = span->logged ? span->id : 0};
-		log_append(SPAN_LOG_CURRENT, 0, thread->tid, record);
 	}
 	thread->span = *span;
 }
@@ -64,13 +62,15 @@ static void retire(PyObject *capsule)
 	struct thread *thread = PyCapsule_GetPointer(capsule, NULL);
 	notice_fork();
 	store(thread, &(struct span){0});
+	work_for(&thread->worker, 0);
 	if (thread != otel_thread_ctx_v1)
 		return;
 	otel_thread_ctx_v1 = NULL;
 	retired_state_id = thread->state_id;
-	*thread->link = thread->next;
-	if (thread->next)
-		thread->next->link = thread->link;
+	*thread->worker.link = thread->worker.next;
+	if (thread->worker.next)
+		thread->worker.next->link = thread->worker.link;
+	thread->published.magic = 0;
 	free(thread);
 }
 
@@ -92,11 +92,12 @@ static bool register_thread(void)
 		return false;
 	}
 	thread->state_id = state_id;
-	thread->next = threads;
-	thread->link = &threads;
-	if (threads)
-		threads->link = &thread->next;
-	otel_thread_ctx_v1 = threads = thread;
+	thread->published = (struct published_spans){PUBLISHED_MAGIC, .variable = (uintptr_t)&otel_thread_ctx_v1};
+	thread->worker = (struct worker){.published = &thread->published, .next = workers, .link = &workers};
+	if (workers)
+		workers->link = &thread->worker.next;
+	workers = &thread->worker;
+	otel_thread_ctx_v1 = thread;
 	PyDict_SetItemString(state, "otel_lens", capsule);
 	Py_DecRef(capsule);
 	return otel_thread_ctx_v1;
@@ -112,44 +113,46 @@ bool thread_prepare(void)
 {
 	if (!otel_thread_ctx_v1 && !register_thread())
 		return false;
-	otel_thread_ctx_v1->tid = thread_id();
+	otel_thread_ctx_v1->worker.tid = thread_id();
+	process_publish();
 	if (!announced)
-		otel_lens_thread_ready((void **)&otel_thread_ctx_v1, process_log());
+		otel_lens_thread_ready((void **)&otel_thread_ctx_v1);
 	return announced = true;
 }
 
-void thread_publish(const struct span *span)
+/* `works_for` is the id of the thread's current span, even if that has ended. */
+void thread_publish(const struct span *span, uint64_t works_for)
 {
 	struct thread *thread = otel_thread_ctx_v1;
 	if (!thread)
 		return;
 	const struct span *held = &thread->span;
-	if (held->id != span->id || held->trace_low != span->trace_low || held->logged != span->logged ||
-	    held->flags != span->flags)
+	if (held->id != span->id || held->trace_low != span->trace_low || held->flags != span->flags)
 		store(thread, span);
+	work_for(&thread->worker, works_for);
 }
 
 /* Clears a span from every thread that has it. The format lets only a record's own thread write to it,
  * but this changes one byte, which no reader can see torn. */
 void threads_withdraw(uint64_t span_id)
 {
-	for (struct thread *thread = threads; thread; thread = thread->next)
-		if (thread->span.id == span_id)
-			store(thread, &(struct span){0});
+	for (struct worker *worker = workers; worker; worker = worker->next)
+		if (THREAD_OF(worker)->span.id == span_id)
+			store(THREAD_OF(worker), &(struct span){0});
 }
 
 void threads_withdraw_all(void)
 {
-	for (struct thread *thread = threads; thread; thread = thread->next)
-		store(thread, &(struct span){0});
+	for (struct worker *worker = workers; worker; worker = worker->next) {
+		store(THREAD_OF(worker), &(struct span){0});
+		work_for(worker, 0);
+	}
 }
 
 void threads_forked(void)
 {
-	for (struct thread *thread = threads; thread; thread = thread->next) {
-		thread->record.valid = 0;
-		thread->span = (struct span){0};
-	}
+	for (struct worker *worker = workers; worker; worker = worker->next)
+		store(THREAD_OF(worker), &(struct span){0});
 	tid = 0;
 	announced = false;
 }

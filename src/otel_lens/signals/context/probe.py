@@ -39,7 +39,6 @@ class ContextProbe(BpfProbe):
             self.shared.held.enter_context(
                 kernel.attach_uprobes(self.object, library, {"thread_ready": offsets})
             )
-            self.shared.announcing.set()
         return variables
 
     def prepare(self) -> None:

@@ -13,6 +13,7 @@ from otel_lens.sensor.probe import BpfProbe, EventKind, slow
 from otel_lens.signals.cpu.facts import CpuHeld, CpuThrottled, CpuUse, SystemCall
 from otel_lens.signals.cpu.pools import Pools
 from otel_lens.signals.cpu.syscalls import syscall_name
+from otel_lens.timeline.ledger import Ledger
 from otel_lens.workload import identify, procfs
 
 _SCHEDSTAT = Path("/proc/self/schedstat")
@@ -43,7 +44,6 @@ def _unwatched_owner(pid: int, visible_pid: int | None, name: str, kernel_thread
 
 class CpuProbe(BpfProbe):
     name = "cpu"
-    eager = True
     settings = (slow("cpu", "100ms", "A wait"),)
 
     def start(self) -> None:
@@ -52,12 +52,13 @@ class CpuProbe(BpfProbe):
                 "This kernel does not count the time that threads wait for a CPU",
                 "Use one built with CONFIG_SCHED_INFO, and boot it without `nodelayacct`",
             )
-        self._control = self.shared.kernel.maps["cpu_control"].mapped()
-        self._control.attached = self._taken_ns = boot_ns()
+        ledger = Ledger(self.shared.kernel)
+        self._control, self._taken_ns = ledger.control, boot_ns()
         self._control.round = 1
         self._reasons = self.object.layouts.named("cpu_reason")
         self._pools = Pools(self.shared.discovery)
-        super().start()
+        ledger.start()
+        self._control.cpu_event = self.object.layouts.named("cpu_events").EVENT_WAIT
 
     def event_kinds(self) -> tuple[EventKind, ...]:
         return (EventKind(cpu.WAIT, "EVENT_WAIT", "cpu_wait", _describe, note=("cpu_name", _note)),)

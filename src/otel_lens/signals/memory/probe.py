@@ -4,8 +4,8 @@ from typing import Any, ClassVar
 
 from otel_lens.model import Attributes
 from otel_lens.semconv import memory
-from otel_lens.sensor.clock import boot_ns
 from otel_lens.sensor.probe import BpfProbe, EventKind, slow
+from otel_lens.timeline.ledger import Ledger
 
 
 def _reclaim(kind: str) -> tuple[str, ...]:
@@ -24,9 +24,10 @@ class MemoryProbe(BpfProbe):
     }
 
     def start(self) -> None:
-        since = self.shared.kernel.maps["faults_since"]
-        since.put(0, since.Value(boot_ns()))
+        ledger = Ledger(self.shared.kernel)
+        ledger.start()
         super().start()
+        ledger.control.fault_event = self.object.layouts.named("memory_events").EVENT_MAJOR_FAULT
         causes = self.object.layouts.named("memory_cause")
         names = {cause: cause.name.removeprefix("CAUSE_").lower() for cause in causes}
         self._major_fault = memory.STALL_SPAN, {memory.CAUSE: names.pop(causes.CAUSE_MAJOR_FAULT)}

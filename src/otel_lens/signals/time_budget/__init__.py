@@ -1,3 +1,3 @@
 """Where each application span's time went."""
 
-NEEDS = ("context", "cpu")
+NEEDS = ("context", "cpu", "process")

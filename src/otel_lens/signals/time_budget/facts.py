@@ -9,7 +9,7 @@ from otel_lens.model.timeline import Cause
 
 @dataclass(frozen=True, slots=True)
 class SlowSpan:
-    """An application span that passed the threshold, with its time by cause."""
+    """A span that passed the threshold, with its time by cause."""
 
     #: Its `time budget` span.
     budget: Interval
@@ -17,3 +17,5 @@ class SlowSpan:
     causes_ns: Mapping[Cause, int]
     #: Whether only some of the span's waits are known.
     partial: bool
+    #: Whether it is the `run` span, whose budget follows the command's main thread.
+    of_run: bool = False

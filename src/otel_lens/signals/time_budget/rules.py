@@ -84,6 +84,41 @@ _WORDING = {
     for extent, ending in (("", _WHOLE), ("_partial", _PARTIAL))
     for fault, step in (("", wording.next_step), ("_fault", _FIRST))
 }
+_OF_RUN = " {share:percent} of the main thread's time ({time:time} of {duration:time})."
+#: Where the `run` span needs other words than an application's.
+_RUN_CAUSES = {
+    "cpu": Wording(
+        "Computing takes",
+        "If it should be quicker, find the busiest functions with a profiler: `py-spy record` for Python, "
+        "or `perf record`.",
+    ),
+    "disk": Wording(
+        _CAUSES["disk"].summary,
+        "Read or sync less, read in larger pieces, or move the data to a faster disk; `iostat -x 1` shows "
+        "how busy the disk is.",
+    ),
+    "lock": Wording(
+        _CAUSES["lock"].summary,
+        "The work, or the hold-up, is in the command's other threads or processes. See how much CPU time "
+        "they used; while it runs, `py-spy dump` shows where Python's threads are.",
+    ),
+    "sleep": Wording(
+        _CAUSES["sleep"].summary,
+        "Unless the command is meant to be idle, look for a sleep, a retry's back-off or a polling loop, "
+        "and wait for the event itself instead.",
+    ),
+    "other": Wording(
+        _CAUSES["other"].summary,
+        "The work, or the hold-up, is at the other end. If that is one of the command's processes, the "
+        "report shows where its time went.",
+    ),
+}
+_WORDING |= {
+    f"{part}_run{fault}": Wording(wording.summary + _OF_RUN, step)
+    for part, wording in (_CAUSES | _RUN_CAUSES).items()
+    if part != "await"
+    for fault, step in (("", wording.next_step), ("_fault", _FIRST))
+}
 #: The culprits that the kernel gives as words. The others are devices and peers.
 WORDED_CULPRITS = (
     message("a Unix socket"),
@@ -122,7 +157,7 @@ def time_budget(window: Window, _: Limits) -> Iterator[Finding]:
     The slowest span of every workload and part comes before the second slowest of any.
     """
     alike: dict[Hashable, list[tuple[SlowSpan, str]]] = defaultdict(list)
-    for span in sorted(window.facts(SlowSpan), key=lambda span: -span.budget.longest_ns):
+    for span in sorted(window.facts(SlowSpan), key=lambda span: (not span.of_run, -span.budget.longest_ns)):
         if part := _largest(span):
             alike[span.budget.owner.workload, part].append((span, part))
     turns = [(turn, *one) for spans in alike.values() for turn, one in enumerate(spans[:MOST_A_WORKLOAD])]
@@ -134,12 +169,19 @@ def time_budget(window: Window, _: Limits) -> Iterator[Finding]:
 
 
 def _largest(span: SlowSpan) -> str | None:
-    """Returns the part, other than computing, that takes half or more of the span, if there is one."""
+    """Returns the part, other than computing, that takes half or more of the span, if there is one.
+
+    For the `run` span it is simply the largest.
+    """
     parts: Counter[str] = Counter()
     for (part, culprit), ns in span.causes_ns.items():
-        if part != "cpu" and not (span.partial and part == "other" and not culprit):  # it may be computing
+        if not (span.partial and part == "other" and not culprit):  # it may be anything
             parts[part] += ns
-    return next((part for part, ns in parts.items() if 2 * ns >= span.budget.longest_ns), None)
+    if span.of_run:
+        return max(parts, key=parts.__getitem__, default=None)
+    return next(
+        (part for part, ns in parts.items() if part != "cpu" and 2 * ns >= span.budget.longest_ns), None
+    )
 
 
 def _fault(window: Window, workload: Workload, part: str, culprits: tuple[str, ...]) -> Verdict | None:
@@ -180,7 +222,7 @@ def _finding(window: Window, span: SlowSpan, part: str) -> Finding:
     if fault:
         evidence["fault"] = Term(fault.kind)
         evidence |= {_OF_FAULT + name: value for name, value in step_evidence(fault).items()}
-    case = part + "_partial" * span.partial + "_fault" * (level != "ok")
+    case = part + ("_run" if span.of_run else "_partial" * span.partial) + "_fault" * (level != "ok")
     middle = (budget.start_ns + budget.end_ns) // 2
     return Finding(
         level,

@@ -4,21 +4,23 @@ import functools
 import time
 from bisect import bisect
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from otel_lens.model import Attributes, Batch, Interval, Owner, Tally
-from otel_lens.semconv import cpu
+from otel_lens.semconv import cpu, process
 from otel_lens.semconv import time_budget as names
 from otel_lens.semconv.resource import CGROUP
-from otel_lens.timeline.ledger import Budget
+from otel_lens.timeline.causes import Budget
 
 _KEPT_TICKS = 120
 _MOST_PROCESSES = 256
 #: The parts in which a span may be waiting for another process.
 _WAITING = ("await", "network", "lock", "other")
 _MEASURES = (names.SHARED_COUNT, names.SHARED_TIME, names.SHARED_SIZE)
-_NO_WORK = (cpu.WAIT,)
+#: These events' times are a wait for a CPU, and a whole lifetime.
+_NO_WORK = (cpu.WAIT, process.EXIT)
 
 
 class _Tick(NamedTuple):
@@ -43,54 +45,62 @@ def _is_time(key: str) -> bool:
 
 
 def _busy_ns(sums: Counter[str]) -> int:
-    return sum(amount for key, amount in sums.items() if _is_time(key))
+    """Returns the time spent computing or moving data. A connect or a lock only waits."""
+    moving = (
+        key.removesuffix("size") + "time" for key, size in sums.items() if size and key.endswith(".size")
+    )
+    return sums[names.SHARED_CPU] + sum(sums[key] for key in moving)
 
 
 class SharedWork:
     def __init__(self) -> None:
         self._ticks: deque[_Tick] = deque(maxlen=_KEPT_TICKS)
-        self._cpu_ns: dict[Owner, int | None] = {}
+        self._cpu_ns: dict[Owner, int] = {}
 
-    def note(self, batch: Batch, cut: int, publishers: Collection[Owner]) -> None:
-        """Keeps what the publishers' containers did in this batch, which ended at `cut`."""
+    def note(
+        self, batch: Batch, publishers: Collection[Owner], living: Callable[[], Iterable[Owner]]
+    ) -> None:
+        """Keeps what the publishers' containers did in this batch."""
         work: dict[Hashable, dict[Owner, Counter[str]]] = {
             _container(owner): defaultdict(Counter) for owner in publishers
         }
-        for tally in batch.tallies:
-            if (processes := work.get(_container(tally.owner))) is None:
+        for tally in batch.tallies if work else ():
+            if (processes := work.get(_container(tally.owner))) is None or tally.event in _NO_WORK:
                 continue
-            owner, totals, activity = tally.owner, tally.totals, _activity(tally)
-            if owner not in processes and len(processes) >= _MOST_PROCESSES:
-                continue
-            amounts = totals.count, totals.busy_ns, totals.size
-            sums = processes[owner]
-            for key, amount in zip(_MEASURES, amounts, strict=True) if tally.event not in _NO_WORK else ():
-                sums[key.replace("<activity>", activity)] += amount
-            if owner.pid and len(self._cpu_ns) < _MOST_PROCESSES:
-                self._cpu_ns.setdefault(owner, 0 if owner.started > cut - batch.duration_ns else None)
-        for owner, before in list(self._cpu_ns.items()):
-            if _container(owner) not in work or (now := _cpu_ns(owner)) is None:
-                del self._cpu_ns[owner]
-                continue
-            self._cpu_ns[owner] = now
-            if before is not None and now > before:
-                work[_container(owner)][owner][names.SHARED_CPU] = now - before
+            if tally.owner in processes or len(processes) < _MOST_PROCESSES:
+                totals, activity = tally.totals, _activity(tally)
+                for key, amount in zip(_MEASURES, (totals.count, totals.busy_ns, totals.size), strict=True):
+                    processes[tally.owner][key.replace("<activity>", activity)] += amount
+        began_ns = batch.end_ns - batch.to_unix_ns - batch.duration_ns
+        before, self._cpu_ns = self._cpu_ns, {}
+        neighbours = (
+            owner for owner in (living() if work else ()) if owner.pid and _container(owner) in work
+        )
+        for owner in islice(neighbours, _MOST_PROCESSES):
+            if (now := _cpu_ns(owner)) is not None:
+                self._cpu_ns[owner] = now
+                if used := now - before.get(owner, 0 if owner.started > began_ns else now):
+                    work[_container(owner)][owner][names.SHARED_CPU] = used
         self._ticks.append(_Tick(batch.duration_ns, batch.end_ns, work))
 
-    def summaries(self, owner: Owner, budgets: list[Budget], tracing: Collection[int]) -> Iterator[Interval]:
-        """`tracing` are the processes that make spans of their own, and so work for no other's."""
+    def summaries(self, budgets: list[Budget], makes_spans: Callable[[int], bool]) -> Iterator[Interval]:
+        """A process that makes spans of its own works for no other's."""
+        makes_spans = functools.cache(makes_spans)
 
         @functools.cache
-        def summary(first: int, last: int, everyone: bool) -> tuple[bool, Attributes]:
-            ticks = list(self._ticks)[first : last + 1]
-            return _summed(ticks, _container(owner), () if everyone else tracing)
+        def summary(owner: Owner, first: int, last: int, everyone: bool) -> tuple[bool, Attributes]:
+            def counts(worker: Owner) -> bool:
+                return everyone or (worker.pid != owner.pid and not makes_spans(worker.pid or 0))
 
-        ends = [tick.end_ns for tick in self._ticks]
+            return _summed(list(self._ticks)[first : last + 1], _container(owner), counts)
+
+        ends = [tick.end_ns for tick in self._ticks] if budgets else []
         for budget in budgets:
             start, end, late = budget.start_ns, budget.end_ns, budget.after_the_fact
-            busy, attributes = summary(bisect(ends, start), bisect(ends, end), late)
-            if late or (busy and not budget.partial and _mostly_waits(budget)):
-                yield Interval(names.SHARED_SPAN, owner, start, end, attributes, budget.span)
+            if late or (not budget.partial and _mostly_waits(budget)):
+                busy, attributes = summary(budget.owner, bisect(ends, start), bisect(ends, end), late)
+                if late or busy:
+                    yield Interval(names.SHARED_SPAN, budget.owner, start, end, attributes, budget.span)
 
 
 def _mostly_waits(budget: Budget) -> bool:
@@ -98,12 +108,14 @@ def _mostly_waits(budget: Budget) -> bool:
     return 2 * waited >= budget.end_ns - budget.start_ns
 
 
-def _summed(ticks: list[_Tick], container: Hashable, but: Collection[int]) -> tuple[bool, Attributes]:
+def _summed(
+    ticks: list[_Tick], container: Hashable, counts: Callable[[Owner], bool]
+) -> tuple[bool, Attributes]:
     """Whether the container's processes were busy for a tenth of these ticks, and a summary's attributes."""
     processes: dict[Owner, Counter[str]] = defaultdict(Counter)
     for tick in ticks:
         for worker, sums in tick.work.get(container, {}).items():
-            if worker.pid not in but and sums:
+            if sums and counts(worker):
                 processes[worker].update(sums)
     total: Counter[str] = sum(processes.values(), Counter())
     busiest = sorted(processes, key=lambda worker: -_busy_ns(processes[worker]))[:5]

@@ -40,11 +40,10 @@ def _follow_spans(sdk: Any, ending: set[Any]) -> None:
     # `more` takes any arguments that later SDKs add. A call with `**` is slow, so the usual case avoids it.
     @functools.wraps(sdk_start)
     def start(self: Any, start_time: int | None = None, parent_context: Any = None, **more: Any) -> Any:
-        time = sdk.time_ns() if start_time is None else start_time
-        native.starting(self, time, start_time)
+        native.starting(self, start_time)
         if more:
-            return sdk_start(self, time, parent_context, **more)
-        return sdk_start(self, time, parent_context)
+            return sdk_start(self, start_time, parent_context, **more)
+        return sdk_start(self, start_time, parent_context)
 
     @functools.wraps(sdk_end)
     def end(self: Any, end_time: int | None = None, **more: Any) -> Any:

@@ -27,11 +27,11 @@ def refresh() -> None:
 def set_idle(idle: bool, /) -> None:
     """Mark this thread as idle or busy. An idle thread has a span only in a context that it enters."""
 
-def starting(span: object, time: int, given_time: int | None, /) -> None:
-    """Log a span's start. `given_time` is the time that the application passed, if any."""
+def starting(span: object, given_time: int | None, /) -> None:
+    """Begin to sum a span's time. `given_time` is the time that the application passed, if any."""
 
 def ending(span: object, time: int, given_time: int | None, /) -> bool:
-    """Log a span's end, and clear it from every thread.
+    """Log a span if it was slow, and clear it from every thread.
 
     Returns whether the span was added to the set `ending`, from which the caller must then remove it.
     """

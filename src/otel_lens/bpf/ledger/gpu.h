@@ -1,0 +1,121 @@
+/* Charges GPU calls in the ledger. A GPU probe brackets each copy or sync that it times:
+ *
+ *   at entry    lens_gpu_enter(pid);
+ *   at return   lens_gpu_leave(copy_ns);
+ *
+ * The whole call, spinning or asleep, then leaves `cpu` and the other waits; only its time on a run queue stays
+ * apart. Up to `copy_ns` of it is `gpu_copy` and the rest `gpu_sync`, so pass 0 for a sync. After an entry without a
+ * return, the thread's waits are `gpu_sync` until its span changes. Both do nothing under BCC, or while the time
+ * budget is off. */
+#pragma once
+#include "lens.h"
+
+#ifdef LENS_BCC
+#define lens_gpu_enter(pid) 0
+#define lens_gpu_leave(copy_ns) 0
+#else
+#include "ledger/spans.h"
+
+LENS_FUNC int lens_gpu_enter(u32 pid)
+{
+	struct ledger_control *control = ONLY(ledger_control);
+	struct ledger_thread *thread = current_thread();
+	struct lens_state *lens = lens_state();
+	struct lens_process *process;
+	struct clocks clocks;
+
+	if (!control || !control->budget_probe || !lens)
+		return 0;
+	if (!thread) { /* it has not left its CPU yet */
+		if (!(process = bpf_map_lookup_elem(MAP(processes), &pid)) ||
+		    !(thread = add_early_record(lens, control, CURRENT, pid)))
+			return 0;
+		thread->origin.owner = process->owner;
+	}
+	read_clocks(&clocks);
+	thread->gpu_waited = clocks.waited;
+	thread->gpu_account = NO_ACCOUNT_YET;
+	thread->gpu_since = bpf_ktime_get_boot_ns();
+	return 0;
+}
+
+LENS_INLINE void add_gpu_call(struct ledger_sums *sums, u64 copy_ns, u64 sync_ns)
+{
+	ADD(sums->parts[PART_GPU_COPY], copy_ns);
+	ADD(sums->parts[PART_GPU_SYNC], sync_ns);
+}
+
+LENS_FUNC int charge_gpu_call(u64 owner, u64 account, u32 place, u64 copy_ns, u64 sync_ns)
+{
+	struct ledger_control *control = ONLY(ledger_control);
+	struct ledger_sums *sums;
+
+	if (control && (sums = span_sums(control, owner, account, place))) {
+		add_gpu_call(sums, copy_ns, sync_ns);
+		sums->last = bpf_ktime_get_boot_ns();
+	}
+	return 0;
+}
+
+LENS_FUNC int charge_gpu_spans(u64 copy_ns, u64 sync_ns)
+{
+	struct ledger_thread *thread = current_thread();
+	u64 accounts, count;
+
+	if (!thread)
+		return 0;
+	accounts = thread->record + PUBLISHED_OFFSET;
+	if (!thread->record || (u32)(count = lens_user_word(accounts)) != PUBLISHED_MAGIC)
+		return 0;
+	count = (u16)(count >> 8 * __builtin_offsetof(struct published_spans, count));
+	accounts += __builtin_offsetof(struct published_spans, accounts);
+	NO_UNROLL
+	for (u32 place = 0; place <= NEAREST_SPANS; place++) {
+		OPAQUE(count);
+		if (place >= count)
+			break;
+		charge_gpu_call(thread->origin.owner, lens_user_word(accounts + 8 * place), place, copy_ns, sync_ns);
+	}
+	return 0;
+}
+
+/* Another publisher's span is charged only if the thread has been seen in it. */
+LENS_FUNC int charge_gpu_followed(u64 copy_ns, u64 sync_ns)
+{
+	struct ledger_thread *thread = current_thread();
+	struct followed_key key = {};
+	struct followed *followed;
+
+	if (!thread)
+		return 0;
+	key.owner = thread->origin.owner;
+	if (thread->main && (followed = bpf_map_lookup_elem(MAP(ledger_followed), &key)))
+		add_gpu_call(&followed->sums, copy_ns, sync_ns);
+	key.span = thread->seen_span;
+	if (key.span.span_id && (followed = bpf_map_lookup_elem(MAP(ledger_followed), &key)
+	                                            ?: bpf_map_lookup_elem(MAP(ledger_young), &key)))
+		add_gpu_call(&followed->sums, copy_ns, sync_ns);
+	return 0;
+}
+
+LENS_FUNC int lens_gpu_leave(u64 copy_ns)
+{
+	struct ledger_thread *thread = current_thread();
+	struct lens_state *lens = lens_state();
+	struct clocks clocks;
+	u64 ns, queued;
+
+	if (!thread || !thread->gpu_since || !lens)
+		return 0;
+	ns = bpf_ktime_get_boot_ns() - thread->gpu_since;
+	read_clocks(&clocks);
+	thread->gpu_since = 0;
+	queued = clocks.waited - thread->gpu_waited;
+	ns -= queued < ns ? queued : ns;
+	copy_ns = copy_ns < ns ? copy_ns : ns;
+	if (!thread->record && lens->publishing)
+		find_our_record(thread->pid);
+	charge_gpu_spans(copy_ns, ns - copy_ns);
+	return charge_gpu_followed(copy_ns, ns - copy_ns);
+}
+#endif

@@ -1,0 +1,22 @@
+/* Measures the CPU time of spans from other publishers than ours, which say nothing as a span begins or ends. The
+ * ledger sees such a span at each switch, and this sees it at each timer tick between two. */
+#include "ledger/spans.h"
+
+#define SHORTEST_TICK_NS 500000
+
+/* Runs with interrupts off, whenever the scheduler adds to a running task's CPU clock. */
+LENS_HOOK(sched_stat_runtime, struct task_struct *task, u64 ran_ns)
+{
+	struct ledger_cpu *cpu = ONLY(ledger_cpus);
+	struct ledger_thread *thread;
+	struct clocks clocks;
+	u64 now;
+
+	if (args->ran_ns < SHORTEST_TICK_NS || args->task != CURRENT || !cpu || !(thread = current_thread()))
+		return 0;
+	now = bpf_ktime_get_boot_ns();
+	read_clocks(&clocks);
+	if (thread->foreign && !thread->wait.until && SCHEDULED(nvcsw) + SCHEDULED(nivcsw) == thread->switches)
+		settle_wait(thread, cpu, turn_began(thread, cpu, now, &clocks), &clocks);
+	return read_foreign_span(now, clocks.ran, false);
+}

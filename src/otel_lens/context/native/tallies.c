@@ -1,0 +1,273 @@
+/* Sums each sampled span's time as its threads come and go, and hands it over if it turns out slow.
+ *
+ * A tally lasts as long as the SDK's span, or anything that points to it. So a span that has ended, and is still
+ * current somewhere, leads to its nearest open ancestor, whose work that is. */
+#include <endian.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "publisher.h"
+
+enum { BUCKET_BITS = 12, SPARE_ACCOUNTS = 1024 };
+/* Each switch of span visits every ancestor. A deeper span becomes its parent's sibling. */
+enum { DEEPEST = 1024 };
+/* A thread whose CPU clock falls this far behind may have left its CPU. */
+enum { SWITCH_NS = 2000 };
+#define USES ((1u << ACCOUNT_USE_BITS) - 1)
+
+struct tally {
+	struct tally *parent;
+	uint64_t account;
+	uint64_t held_since, held, worked, cpu;
+	uint32_t threads, switches;
+	bool open;
+	uint8_t flags;
+	uint32_t references;
+	unsigned long generation;
+	uint64_t id, started;
+	struct tally *next, **link; /* in its bucket */
+};
+
+static struct tally *buckets[1 << BUCKET_BITS];
+/* The latest is used first, so that quick spans keep to a few of the kernel's entries. */
+static uint64_t spare[SPARE_ACCOUNTS], random_state;
+static unsigned spare_count;
+
+static struct tally **bucket_of(uint64_t id)
+{
+	return &buckets[id * GOLDEN_RATIO >> (64 - BUCKET_BITS)];
+}
+
+static uint64_t new_account(void)
+{
+	if (spare_count)
+		return spare[--spare_count];
+	if (!random_state) /* no two processes start at the same nanosecond with the same pid */
+		random_state = clock_ns(CLOCK_BOOTTIME) * GOLDEN_RATIO ^ (uint64_t)getpid() << 32 ^ (uintptr_t)&spare;
+	uint64_t mixed = random_state += GOLDEN_RATIO;
+	mixed = (mixed ^ mixed >> 30) * 0xbf58476d1ce4e5b9;
+	mixed = (mixed ^ mixed >> 27) * 0x94d049bb133111eb;
+	return ((mixed ^ mixed >> 31) & ~(uint64_t)USES) + 1;
+}
+
+static void reuse_account(uint64_t account)
+{
+	if ((account & USES) != USES && spare_count < SPARE_ACCOUNTS)
+		spare[spare_count++] = account + 1;
+}
+
+static struct tally *retain(struct tally *tally)
+{
+	if (tally)
+		tally->references++;
+	return tally;
+}
+
+static void release(struct tally *tally)
+{
+	while (tally && !--tally->references) {
+		struct tally *parent = tally->parent;
+		*tally->link = tally->next;
+		if (tally->next)
+			tally->next->link = tally->link;
+		free(tally);
+		tally = parent;
+	}
+}
+
+/* Returns this tally or its nearest ancestor that is open. Those from before a fork are the parent process's. */
+static struct tally *nearest_open(struct tally *tally)
+{
+	while (tally && !tally->open)
+		tally = tally->parent;
+	return tally && tally->generation == generation ? tally : NULL;
+}
+
+/* Returns a tally's nearest open ancestor, and lets go of the ended ones between. */
+static struct tally *above(struct tally *tally)
+{
+	struct tally *parent = tally->parent, *open = nearest_open(parent);
+	if (open != parent) {
+		tally->parent = retain(open);
+		release(parent);
+	}
+	return open;
+}
+
+struct tally *tally_find(uint64_t id)
+{
+	struct tally *tally = id ? *bucket_of(id) : NULL;
+	while (tally && tally->id != id)
+		tally = tally->next;
+	return tally;
+}
+
+struct tally *tally_start(uint64_t id, uint64_t parent_id, bool given_time)
+{
+	struct tally *tally = malloc(sizeof *tally), *parent = nearest_open(tally_find(parent_id));
+	if (!tally)
+		return NULL;
+	unsigned depth = 0;
+	for (struct tally *ancestor = parent; ancestor; ancestor = above(ancestor))
+		depth++;
+	if (depth >= DEEPEST) {
+		parent->flags |= SPAN_LOG_CUT_OFF;
+		parent = parent->parent;
+	}
+	struct tally **bucket = bucket_of(id);
+	*tally = (struct tally){
+		.parent = retain(parent),
+		.account = new_account(),
+		.open = true,
+		.flags = given_time ? SPAN_LOG_GIVEN_START : 0,
+		.references = 1,
+		.generation = generation,
+		.id = id,
+		.started = clock_ns(CLOCK_BOOTTIME),
+		.next = *bucket,
+		.link = bucket,
+	};
+	if (tally->next)
+		tally->next->link = &tally->next;
+	return *bucket = tally;
+}
+
+/* Reads a thread's clocks. Of another thread than the caller, the kernel tells only the CPU time. */
+static struct clocks read_clocks(const struct worker *worker)
+{
+	enum { THREAD_CPU_CLOCK = 6 }; /* the low bits of the id that pthread_getcpuclockid makes */
+	const struct clocks *last = &worker->clocks;
+	bool own = worker->tid == thread_id();
+	struct clocks now = {.switches = last->switches};
+	struct rusage usage;
+
+	now.cpu = clock_ns(own ? CLOCK_THREAD_CPUTIME_ID : ~worker->tid << 3 | THREAD_CPU_CLOCK) ?: last->cpu;
+	now.wall = clock_ns(CLOCK_BOOTTIME);
+	if ((int64_t)(now.wall - last->wall - (now.cpu - last->cpu)) < SWITCH_NS)
+		return now;
+	if (own && getrusage(RUSAGE_THREAD, &usage) == 0)
+		now.switches = usage.ru_nvcsw + usage.ru_nivcsw;
+	else
+		now.switches++;
+	now.wall = clock_ns(CLOCK_BOOTTIME); /* a thread is often preempted as a system call returns */
+	return now;
+}
+
+/* Adds what a thread has done since its last reading to the spans that it works for, and takes it off them. */
+static void leave(struct worker *worker)
+{
+	struct clocks now = read_clocks(worker), *last = &worker->clocks;
+	int32_t switches = now.switches - last->switches;
+	for (struct tally *tally = worker->tally; tally; tally = above(tally)) {
+		tally->worked += now.wall - last->wall;
+		tally->cpu += now.cpu - last->cpu;
+		tally->switches += switches > 0 ? switches : 0;
+		if (!--tally->threads)
+			tally->held += now.wall - tally->held_since;
+	}
+	*last = now;
+}
+
+/* Puts a thread to work for a span, from its last reading, and tells the kernel. */
+static void enter(struct worker *worker, struct tally *innermost)
+{
+	volatile struct published_spans *published = worker->published;
+	struct tally *before = worker->tally;
+	unsigned count = 0;
+
+	published->count = 0;
+	for (struct tally *tally = innermost; tally; tally = above(tally)) {
+		if (!tally->threads++)
+			tally->held_since = worker->clocks.wall;
+		if (count == NEAREST_SPANS)
+			tally->flags |= SPAN_LOG_DEEP;
+		if (count <= NEAREST_SPANS)
+			published->accounts[count++] = tally->account;
+	}
+	published->count = count;
+	published->makes_spans |= count != 0;
+	worker->tally = retain(innermost);
+	release(before);
+}
+
+void work_for(struct worker *worker, uint64_t span_id)
+{
+	struct tally *tally = nearest_open(tally_find(span_id));
+	if (tally != worker->tally) {
+		leave(worker);
+		enter(worker, tally);
+	}
+}
+
+static bool works_for(const struct worker *worker, const struct tally *wanted)
+{
+	const struct tally *tally = worker->tally;
+	while (tally && tally != wanted)
+		tally = tally->parent;
+	return tally;
+}
+
+/* Ends a span. The threads that still work for it go on for its ancestors. */
+static void close_tally(struct tally *tally)
+{
+	struct worker *leaving = NULL;
+	for (struct worker *worker = workers; worker && tally->threads; worker = worker->next) {
+		if (works_for(worker, tally)) {
+			leave(worker);
+			worker->next_leaving = leaving;
+			leaving = worker;
+			tally->flags |= worker->tid == thread_id() ? 0 : SPAN_LOG_OUTLIVED;
+		}
+	}
+	tally->open = false;
+	for (; leaving; leaving = leaving->next_leaving)
+		enter(leaving, nearest_open(leaving->tally));
+}
+
+void tally_end(struct tally *tally, const struct span *span, uint64_t start, uint64_t end, bool given_time)
+{
+	if (!tally->open || tally->generation != generation)
+		return;
+	close_tally(tally);
+	struct tally *parent = above(tally);
+	uint64_t elapsed = clock_ns(CLOCK_BOOTTIME) - tally->started;
+	uint64_t duration = end > start && end - start > elapsed ? end - start : elapsed;
+	/* However quick a deep span was, its ancestors' waits are in its account. */
+	if (!log_admits(duration, tally->flags & SPAN_LOG_DEEP && tally->switches))
+		return reuse_account(tally->account);
+	log_append((struct span_log_record){
+		.span_id = htobe64(span->id),
+		.trace_id = {htobe64(span->trace_high), htobe64(span->trace_low)},
+		.account = tally->account,
+		.parent_account = parent ? parent->account : 0,
+		.start_unix = start,
+		.end_unix = end,
+		.elapsed = elapsed,
+		.held = tally->held,
+		.worked = tally->worked,
+		.cpu = tally->cpu,
+		.switches = tally->switches,
+		.flags = tally->flags | (given_time ? SPAN_LOG_GIVEN_END : 0),
+	});
+}
+
+void tally_drop(struct tally *tally)
+{
+	if (tally->open && tally->generation == generation) { /* the application never ended it */
+		close_tally(tally);
+		reuse_account(tally->account);
+	}
+	release(tally);
+}
+
+/* The parent process keeps its spans and their accounts, and the child has none. */
+void tallies_forked(void)
+{
+	spare_count = random_state = 0;
+	for (struct worker *worker = workers; worker; worker = worker->next) {
+		worker->published->count = worker->published->makes_spans = 0;
+		worker->tally = NULL;
+		worker->clocks = (struct clocks){0};
+	}
+}

@@ -1,0 +1,197 @@
+"""Makes the budgets of our publisher's slow spans, from its sums and the kernel's.
+
+The publisher knows how long threads worked for a span, their CPU time, and how often they left a CPU. The
+kernel knows what each of those waits was for. So a wait that the kernel missed shows, and is never taken for
+something else.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from otel_lens.model import Owner, SpanRef
+from otel_lens.model.bounded import BoundedDict
+from otel_lens.model.timeline import Cause
+from otel_lens.semconv.resource import CGROUP
+from otel_lens.sensor.clock import boot_ns
+from otel_lens.sensor.probe import Shared
+from otel_lens.timeline.causes import (
+    AWAIT,
+    CPU,
+    LOCK,
+    OTHER,
+    RUNQUEUE,
+    Budget,
+    Causes,
+    add_cpu,
+    filled,
+    merge,
+    scaled,
+    take,
+)
+from otel_lens.timeline.ledger import Ledger
+from otel_lens.timeline.span_log import LoggedSpan
+from otel_lens.timeline.span_log_layout import CUT_OFF, DEEP, GIVEN_START, OUTLIVED
+
+#: A budget is partial once more than one part in so many of its span is not accounted for.
+_TOLERANCE = 100
+_MOST_INHERITING = 4096
+_SWEEP_NS = 10 * 10**9
+
+#: By account, the waits that are in no sums yet: the cause of each, and the longest that it can have been.
+Unsettled = Mapping[int, Sequence[tuple[Cause, int]]]
+
+
+@dataclass(slots=True)
+class Waits:
+    """What the kernel has summed for a span."""
+
+    causes: Causes = field(default_factory=lambda: defaultdict(int))
+    count: int = 0
+    last_part: str = "other"
+    owner: int = 0
+
+    def add(self, other: "Waits") -> None:
+        merge(self.causes, other.causes)
+        self.count += other.count
+        self.last_part, self.owner = other.last_part, other.owner
+
+
+def split(span: LoggedSpan, waits: Waits, unsettled: Callable[[], Unsettled]) -> tuple[Causes, bool]:
+    """Returns causes that add up to the span's duration, and whether some of its time was not seen."""
+    causes = waits.causes.copy()
+    add_cpu(causes, min(span.cpu, span.worked))
+    gap, partial = span.worked - sum(causes.values()), False
+    if gap < 0:
+        # A wait may outlast the span. Otherwise, the CPU clock and the run queue's overlap at a wake-up.
+        take(causes, waits.last_part if span.flags & OUTLIVED else RUNQUEUE[0], -gap)
+        cpu = min(causes.pop(CPU), span.worked)
+        causes = scaled(causes, span.worked - cpu)
+        causes[CPU] = cpu
+    elif waits.count >= span.switches and not span.flags & OUTLIVED:
+        causes[RUNQUEUE] += gap  # it never left its CPU for this, which interrupts or the hypervisor had
+    else:
+        large = gap * _TOLERANCE > span.duration
+        open_waits = unsettled().get(span.account, ()) if large else ()
+        if waits.count + len(open_waits) >= span.switches:
+            for served, (cause, longest) in enumerate(sorted(open_waits, key=lambda wait: wait[1])):
+                ns = min(gap // (len(open_waits) - served), longest)
+                causes[cause] += ns
+                gap -= ns
+        causes[OTHER] += gap
+        partial = gap * _TOLERANCE > span.duration
+    # A thread that is blocked on a lock while another works for the span is waiting for that work.
+    if LOCK in causes:
+        causes[LOCK] -= min(causes[LOCK], span.worked - span.held)
+    cut_off = bool(span.flags & CUT_OFF)
+    return filled(scaled(causes, span.held), span.duration, OTHER if cut_off else AWAIT), partial or cut_off
+
+
+class SlowSpans:
+    """Takes the kernel's sums for the spans that the publishers hand over."""
+
+    def __init__(self, shared: Shared, ledger: Ledger) -> None:
+        self._owners, self._ledger, self._sums = shared.owners, ledger, shared.kernel.maps["ledger_spans"]
+        self._use_bits = ledger.object.layouts.constant("ACCOUNT_USE_BITS")
+        #: By account, the waits from too far beneath a span for the kernel to have charged it.
+        self._inherited: BoundedDict[int, Waits] = BoundedDict(_MOST_INHERITING)
+        self._swept_ns = boot_ns()
+
+    def settle(self, spans: Iterable[tuple[Owner, LoggedSpan, bool]]) -> Iterator[Budget]:
+        """Frees the sums of these spans, and yields the budgets of those that are marked as wanted.
+
+        Each comes with the owner of its log, and after its descendants.
+        """
+        owner_of = functools.cache(self._owner)
+        # A wait that is settled between our reading of the sums and of the threads is in neither, so a span
+        # that does not add up is read once more, after the threads.
+        unsure = []
+        for owner, span, wanted in spans:
+            deep = self._pass_on(span) if span.flags & DEEP else None
+            if wanted:
+                waits = self._waits(span, deep)
+                causes, partial = split(span, waits, dict)
+                if partial:
+                    unsure.append((owner, span, deep))
+                    continue
+                yield _budget(owner_of(owner, waits.owner), span, causes, False)
+            self._sums.discard(self._key(span))
+        unsettled = self._unsettled() if unsure else {}
+        for owner, span, deep in unsure:
+            waits = self._waits(span, deep)
+            self._sums.discard(self._key(span))
+            yield _budget(owner_of(owner, waits.owner), span, *split(span, waits, lambda: unsettled))
+
+    def sweep(self, full: bool) -> None:
+        """Now and then, or if the table is `full`, removes the entries that are least likely to be missed.
+
+        An entry's span may be long gone, with its process, or still open. If it is open, it has lasted for as
+        long as the entry has been idle, so the entry's sums as a share of that are the most that it loses.
+        """
+        if (now := boot_ns()) - self._swept_ns < _SWEEP_NS and not full:
+            return
+        self._swept_ns = now
+        shares = sorted((sum(sums.parts) / max(now - sums.last, 1), key) for key, sums in self._sums.items())
+        for rank, (share, key) in enumerate(shares):
+            left = len(shares) - rank
+            if left <= self._sums.capacity // (64 if share * _TOLERANCE < 0.5 else 2):
+                break
+            self._sums.discard(key)
+
+    def _key(self, span: LoggedSpan) -> int:
+        return span.account >> self._use_bits << 1
+
+    def _read(self, key: int, account: int) -> Waits:
+        if not (sums := self._sums.get(key)) or sums.account != account:
+            return Waits()
+        return Waits(self._ledger.causes(sums), sums.waits, self._ledger.part(sums.last_part), sums.owner)
+
+    def _waits(self, span: LoggedSpan, deep: Waits | None) -> Waits:
+        waits = self._read(self._key(span), span.account)
+        if deep and (deep.count or deep.causes):
+            waits.add(deep)
+        return waits
+
+    def _pass_on(self, span: LoggedSpan) -> Waits:
+        """Returns the waits that are this span's and all its ancestors', and keeps them for its parent."""
+        waits = self._read(self._key(span) | 1, span.account)
+        self._sums.discard(self._key(span) | 1)
+        if inherited := self._inherited.pop(span.account, None):
+            waits.add(inherited)
+        if span.parent_account:
+            self._inherited[span.parent_account] = parent = self._inherited.get(span.parent_account, Waits())
+            parent.add(waits)
+        return waits
+
+    def _unsettled(self) -> Unsettled:
+        threads = [thread for thread in self._ledger.waiting_threads() if thread.spans.count]
+        unsettled, now = defaultdict(list), boot_ns()
+        for thread in threads:
+            part, culprit = self._ledger.cause(thread.wait.cause)
+            wait = ("gpu_sync" if part == "gpu_blocked" else part, culprit), now - thread.wait.since
+            for account in thread.spans.accounts[: thread.spans.count]:
+                unsettled[account].append(wait)
+        return unsettled
+
+    def _owner(self, of_log: Owner, identifier: int) -> Owner:
+        """Returns the process that waited, which may be a forked child that has not been named yet."""
+        waiter = self._owners[identifier]
+        if not waiter.pid:
+            return of_log
+        same_cgroup = waiter.workload.resource.get(CGROUP) == of_log.workload.resource.get(CGROUP)
+        return replace(waiter, workload=of_log.workload) if same_cgroup else waiter
+
+
+def _budget(owner: Owner, span: LoggedSpan, causes: Causes, partial: bool) -> Budget:
+    return Budget(
+        owner,
+        SpanRef(span.trace_id, span.span_id),
+        span.end_unix - span.duration,
+        span.end_unix,
+        causes,
+        partial,
+        0 if span.parent_account else min(span.elapsed, span.duration),
+        bool(span.flags & GIVEN_START) and not span.held,
+    )
