@@ -23,6 +23,8 @@ LENS_EXPORT_CONSTANT(LENS_NUMBERING);
 /* A failed event normally gets a span of its own. Once a workload has this many spans in a tick, its failures are
  * folded whatever the budget, so that they do not fill the table. */
 #define MOST_FAILURES 2048
+/* So many cache misses cost about as much as the agent's reading of a copy from each of a few dozen CPUs. */
+#define MOST_MOVES 1024
 
 struct lens_event {
 	struct lens_span_key key;
@@ -63,15 +65,62 @@ LENS_INLINE u64 lens_bucket(u64 ns)
 	return bucket;
 }
 
-LENS_INLINE void *lens_find_or_add(struct lens_state *lens, void *map, void *key, u32 epoch)
+/* Adds an empty entry to a table unless it has the key, and returns 0 or a negative errno. */
+LENS_INLINE int lens_add_entry(struct lens_state *lens, void *map, enum lens_table table, void *key, u32 epoch)
+{
+	if (!lens->written[epoch][table]) /* a write would take the line from every other CPU */
+		lens->written[epoch][table] = true;
+	return bpf_map_update_elem(map, key, lens->zeros, MAP_IF_NEW);
+}
+
+/* Returns a key's entry, which is added if need be, or NULL if there is no room. */
+LENS_INLINE void *lens_entry(struct lens_state *lens, void *map, enum lens_table table, void *key, u32 epoch)
 {
 	void *found = bpf_map_lookup_elem(map, key);
 
 	if (found)
 		return found;
-	lens->written[epoch] = true;
-	bpf_map_update_elem(map, key, lens->zeros, MAP_IF_NEW);
+	lens_add_entry(lens, map, table, key, epoch);
 	return bpf_map_lookup_elem(map, key);
+}
+
+/* lens_entry() for a probe's own table, whose keys hold the epoch. */
+LENS_INLINE void *lens_find_or_add(struct lens_state *lens, void *map, void *key, u32 epoch)
+{
+	return lens_entry(lens, map, TABLE_OF_A_PROBE, key, epoch);
+}
+
+/* Adds an entry to a growing table and returns it, or NULL if the table is full.
+ *
+ * The kernel refills a CPU's stock of entries only once interrupts are on, and only from free memory. One interrupt
+ * can complete hundreds of requests, so a spare table, which is allocated in full, takes the entries that find no
+ * memory. Under BCC every table is allocated in full. */
+LENS_INLINE void *lens_add_or_spare(struct lens_state *lens, void *map, enum lens_table table, void *spare,
+                                    enum lens_table spare_table, void *key, u32 epoch)
+{
+	if (lens_add_entry(lens, map, table, key, epoch) == MAP_OUT_OF_MEMORY && !UNDER_BCC)
+		return lens_entry(lens, spare, spare_table, key, epoch);
+	return bpf_map_lookup_elem(map, key);
+}
+
+/* Returns the totals that this CPU should add to: a series's own or, once CPUs have taken those from each other
+ * MOST_MOVES times in a tick, a copy for this CPU. The series's own are then only read, so every CPU keeps them
+ * cached. The agent adds the copies up. */
+LENS_INLINE struct lens_totals *lens_uncontended(struct lens_state *lens, struct lens_series *series,
+                                                 struct lens_totals *sums, u32 epoch)
+{
+	u32 cpu = bpf_get_smp_processor_id();
+	struct lens_totals *own;
+
+	if (sums->moves < MOST_MOVES) {
+		sums->moves += 1 - lens_equal(cpu, sums->last_cpu);
+		sums->last_cpu = cpu;
+		return sums;
+	}
+	series->cpu = cpu;
+	own = lens_entry(lens, MAP(totals_by_cpu), TABLE_TOTALS_BY_CPU, series, epoch);
+	series->cpu = 0;
+	return own ?: sums;
 }
 
 /* Returns a series's totals in this epoch or, if the table is full, those of the overflow series for its kind
@@ -81,12 +130,15 @@ LENS_INLINE struct lens_totals *lens_totals(struct lens_state *lens, struct lens
 	struct lens_totals *sums;
 
 	series->epoch = epoch;
-	sums = lens_find_or_add(lens, MAP(totals), series, epoch);
+	sums = bpf_map_lookup_elem(MAP(totals), series);
+	if (sums)
+		return UNDER_BCC ? sums : lens_uncontended(lens, series, sums, epoch);
+	sums = lens_add_or_spare(lens, MAP(totals), TABLE_TOTALS, MAP(spare_totals), TABLE_SPARE_TOTALS, series, epoch);
 	if (!sums) {
 		struct lens_series rest = {.epoch = epoch, .kind = series->kind, .error = series->error};
 
 		lens_drop(lens, DROP_SERIES_FULL);
-		sums = lens_find_or_add(lens, MAP(overflow), &rest, epoch);
+		sums = lens_entry(lens, MAP(overflow), TABLE_OVERFLOW, &rest, epoch);
 	}
 	return sums;
 }
@@ -145,7 +197,8 @@ LENS_INLINE void lens_add_to_span(struct lens_state *lens, struct lens_event *ev
 		if (*spent >= lens->allowance)
 			return lens_drop(lens, DROP_SPAN_BUDGET);
 		ADD(*spent, 1);
-		span = lens_find_or_add(lens, MAP(spans), &event->key, epoch);
+		span = lens_add_or_spare(lens, MAP(spans), TABLE_SPANS, MAP(spare_spans), TABLE_SPARE_SPANS,
+		                         &event->key, epoch);
 		if (!span)
 			return lens_drop(lens, DROP_SPANS_FULL);
 	}

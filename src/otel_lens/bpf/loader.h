@@ -11,6 +11,9 @@
  *   LENS_LOOP(n, m)           A loop's bound: n, or m under BCC, which inlines every function, so that the verifier
  *                             has to follow each iteration.
  *   LENS_MAP, MAP             Declare a map, and refer to it. Objects that declare the same name share one map.
+ *   LENS_GROWING_HASH         Declares a hash table whose entries take memory only while they exist, where that is
+ *                             safe (loader/allocation.py). One from LENS_MAP is always allocated in full. Use that
+ *                             if a CPU may add more than 4 entries (1 if they exceed 200 bytes) with interrupts off.
  *   LENS_EXPORT               Puts a struct or an enum into the object's BTF, where Python reads it.
  *   LENS_EXPORT_CONSTANT      Does the same for a number, which Python reads as an unsigned 64-bit one.
  *   KREAD(p, field)           Reads a field from kernel memory. It gives 0 if the read fails.
@@ -21,13 +24,17 @@
 
 enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PROGRAMS = 3, MAP_PERCPU_ARRAY = 6, MAP_LRU_HASH = 9, MAP_RINGBUF = 27 };
 enum { MAP_REPLACE = 0, MAP_IF_NEW = 1 };
+enum { MAP_NO_PREALLOCATION = 1 };
+enum { MAP_OUT_OF_MEMORY = -12 }; /* what an update returns for ENOMEM */
 
 #ifdef LENS_BCC
 
+#define UNDER_BCC 1
 #define LENS_FUNC LENS_INLINE
 #define LENS_LOOP(turns, under_bcc) under_bcc
 #define LENS_PROGRAM(where, name) LENS_INLINE int lens_program_##name(u64 *ctx)
 #define LENS_MAP(name, kind, key, value, entries) struct lens_unused_##name
+#define LENS_GROWING_HASH(name, key, value, entries) struct lens_unused_##name
 #define LENS_RING(name, bytes) struct lens_unused_##name
 #define MAP(name) ((void *)bpf_pseudo_fd(1, LENS_FD_##name))
 #define LENS_EXPORT(tag, name) tag name
@@ -47,6 +54,7 @@ enum { false, true };
 #define NULL ((void *)0)
 
 #define SEC(name) __attribute__((section(name), used))
+#define UNDER_BCC 0
 #define LENS_FUNC __attribute__((noinline))
 #define LENS_LOOP(turns, under_bcc) turns
 #define LENS_PROGRAM(where, name) SEC(where) int name(u64 *ctx)
@@ -56,6 +64,14 @@ enum { false, true };
 		int (*max_entries)[entries];                \
 		key_type *key;                              \
 		value_type *value;                          \
+	} name SEC(".maps")
+#define LENS_GROWING_HASH(name, key_type, value_type, entries) \
+	struct {                                               \
+		int (*type)[MAP_HASH];                         \
+		int (*map_flags)[MAP_NO_PREALLOCATION];        \
+		int (*max_entries)[entries];                   \
+		key_type *key;                                 \
+		value_type *value;                             \
 	} name SEC(".maps")
 #define LENS_RING(name, bytes)             \
 	struct {                           \

@@ -86,8 +86,8 @@ struct fault_slot {
 	u64 asleep;
 };
 
-LENS_MAP(reclaims, MAP_HASH, u64, struct reclaim, 4096);  /* by task */
-LENS_MAP(faulters, MAP_HASH, u64, struct faulter, 16384); /* by task */
+LENS_MAP(reclaims, MAP_HASH, u64, struct reclaim, 4096); /* by task */
+LENS_GROWING_HASH(faulters, u64, struct faulter, 16384); /* by task */
 LENS_MAP(fault_slots, MAP_ARRAY, u32, struct fault_slot, 1 << SLOT_BITS);
 /* By a hash of a cgroup and a page of a file: that hash, with when the page was last read in as its low bits. */
 LENS_MAP(pages_read, MAP_ARRAY, u32, u64, 1 << READ_BITS);

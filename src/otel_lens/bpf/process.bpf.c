@@ -62,7 +62,6 @@ struct process_ending {
 	u32 sender; /* or the task that the kernel interrupted, or whose allocation failed */
 	char sender_name[16];
 	u64 limit_pages; /* of the cgroup that ran out, if one did */
-	char cgroup[128];
 };
 
 struct process_exit {
@@ -77,6 +76,7 @@ struct process_exit {
 	u8 forked; /* and never called exec */
 	u8 session_leader;
 	struct process_ending ending;
+	char full_cgroup[128]; /* that cgroup's name */
 };
 
 struct process_arguments {
@@ -97,6 +97,7 @@ LENS_EXPORT_CONSTANT(CRASHES);
 struct life {
 	struct lens_parent born_in, crashed_in;
 	struct process_ending ending;
+	u64 full_cgroup; /* its key in `cgroups` */
 };
 
 /* Both are keyed by life_of(). They are LRU maps, so a task whose freeing is missed does not keep its room for
@@ -182,6 +183,10 @@ LENS_FUNC int tell_exit(u32 status, u64 key, u64 limit)
 	exit->forked = KREAD(leader, flags) & PF_FORKNOEXEC;
 	exit->session_leader = KREAD(signal, leader);
 	if (life) {
+		struct lens_cgroup *full = bpf_map_lookup_elem(MAP(cgroups), &life->full_cgroup);
+
+		if (full)
+			bpf_probe_read_kernel_str(exit->full_cgroup, sizeof(exit->full_cgroup), full->name);
 		exit->origin.parent = life->born_in;
 		exit->crashed_in = life->crashed_in;
 		bpf_probe_read_kernel(&exit->ending, sizeof(exit->ending), &life->ending);
@@ -323,7 +328,6 @@ LENS_FUNC int note_full_cgroup(u64 address, u64 key)
 	struct css_set___process *set = (void *)KREAD((struct task_struct *)address, cgroups);
 	struct mem_cgroup *memory, *fullest = NULL;
 	s64 least = 1ULL << 62;
-	struct kernfs_node *node;
 	struct cgroup *cgroup;
 
 	if (!life || !__builtin_preserve_enum_value(*(enum cgroup_subsys_id *)memory_cgrp_id, 0))
@@ -342,9 +346,9 @@ LENS_FUNC int note_full_cgroup(u64 address, u64 key)
 		memory = (void *)KREAD(memory, css.parent); /* `css` is its first member */
 	}
 	cgroup = KREAD(fullest, css.cgroup);
-	node = KREAD(cgroup, kn);
 	life->ending.limit_pages = KREAD(fullest, memory.max);
-	bpf_probe_read_kernel_str(life->ending.cgroup, sizeof(life->ending.cgroup), KREAD(node, name));
+	life->full_cgroup = lens_cgroup_id(cgroup);
+	lens_note_cgroup((u64)cgroup, (u64)KREAD(cgroup, self.parent));
 	return 0;
 }
 

@@ -9,6 +9,7 @@ LENS_EXPORT(enum, lens_level);
 LENS_EXPORT(enum, lens_scope);
 LENS_EXPORT(enum, lens_role);
 LENS_EXPORT(enum, lens_drop);
+LENS_EXPORT(enum, lens_table);
 LENS_EXPORT(enum, lens_notice);
 LENS_EXPORT(enum, lens_variable_slot);
 LENS_EXPORT(struct, lens_arrival);

@@ -9,6 +9,7 @@
 #define LENS_FILES 16
 #define LENS_COMMANDS 2
 #define LENS_BUCKETS 26
+#define LENS_CPU_ROWS 128                  /* of counters; on a larger host, CPUs share them */
 #define GOLDEN_RATIO 0x9e3779b97f4a7c15ULL /* multiply by it, and the product's top bits are a hash */
 
 _Static_assert(LENS_PROBE < LENS_PROBES, "bpf/ has too many signals: raise LENS_PROBES, to 64 at most");
@@ -51,13 +52,28 @@ struct lens_variable {
 	u64 text[3], mask[3];
 };
 
+/* The tables that the agent empties on each tick. lens.h explains them. */
+enum lens_table {
+	TABLE_TOTALS,
+	TABLE_TOTALS_BY_CPU,
+	TABLE_SPARE_TOTALS,
+	TABLE_OVERFLOW,
+	TABLE_SPANS,
+	TABLE_SPARE_SPANS,
+	TABLE_OF_A_PROBE,
+};
+#define LENS_TABLES 8
+_Static_assert(TABLE_OF_A_PROBE < LENS_TABLES, "raise LENS_TABLES");
+
 /* The settings and counters that the agent shares with the probes, by mapping this struct into its memory.
  *
  * On each tick it flips `epoch`, waits for running programs to return, and takes the old epoch's entries from the
- * tables, since nothing writes to those any more. */
+ * tables, since nothing writes to those any more.
+ *
+ * Every hook on every CPU reads its first cache line, so nothing there may be written at each event. */
 struct lens_state {
 	u32 epoch;
-	u32 written[2]; /* by epoch: whether the tables have any entry */
+	u8 written[2][LENS_TABLES]; /* by epoch: whether each table has any entry */
 	u32 scope;
 	u32 level;
 	u32 pid_namespace; /* the agent's, or 0 for the initial one */
@@ -72,8 +88,8 @@ struct lens_state {
 	u64 files[LENS_FILES];       /* the first 8 bytes of the names of files whose mapping is reported */
 	u64 commands[LENS_COMMANDS]; /* the same for executables whose command line is reported */
 	u32 spent[2][LENS_SHARES];   /* spans used, by epoch and share */
-	u64 drops[LENS_PROBES][DROP_REASONS];
-	u8 zeros[320]; /* the value of new map entries, which may be too big for the stack */
+	u8 zeros[320];               /* the value of new map entries, which may be too big for the stack */
+	u32 drops[LENS_CPU_ROWS][LENS_PROBES][DROP_REASONS]; /* they wrap around */
 };
 
 struct lens_parent {
@@ -143,7 +159,8 @@ struct lens_cgroup {
 
 struct lens_series {
 	u64 owner;
-	u32 epoch;
+	u16 epoch;
+	u16 cpu;  /* 0 but in `totals_by_cpu` */
 	u16 kind; /* of event, from LENS_EVENT */
 	s16 error;
 	u64 detail[3]; /* the probe's own struct */
@@ -152,6 +169,7 @@ struct lens_series {
 struct lens_totals {
 	u64 count, size, busy_ns, queue_ns, longest_ns;
 	u32 buckets[LENS_BUCKETS];
+	u32 last_cpu, moves; /* who added to it last, and how often that changed */
 };
 
 struct lens_span_key {
@@ -213,16 +231,19 @@ struct lens_command_line {
 #define RING_FOR_OOM_KILLS LENS_RING_BYTES
 
 LENS_MAP(state, MAP_ARRAY, u32, struct lens_state, 1);
-LENS_MAP(processes, MAP_HASH, u32, struct lens_process, 32768);        /* by lens_pid() */
-LENS_MAP(leaving, MAP_HASH, u64, u32, 8192);                           /* from last_task to the pid */
-LENS_MAP(publishers, MAP_HASH, u32, struct lens_publisher, 4096);      /* by pid; the agent finds them */
-LENS_MAP(announced_threads, MAP_HASH, u64, u64, 16384);                /* from a task to its variable */
+LENS_GROWING_HASH(processes, u32, struct lens_process, 32768);         /* by lens_pid() */
+LENS_GROWING_HASH(leaving, u64, u32, 8192);                            /* from last_task to the pid */
+LENS_GROWING_HASH(publishers, u32, struct lens_publisher, 4096);       /* by pid; the agent finds them */
+LENS_GROWING_HASH(announced_threads, u64, u64, 16384);                 /* from a task to its variable */
 LENS_MAP(enclosures, MAP_LRU_HASH, u32, struct lens_enclosures, 8192); /* by lens_tid() */
 LENS_MAP(cgroups, MAP_LRU_HASH, u64, struct lens_cgroup, 2048);
 LENS_MAP(watched_cgroups, MAP_HASH, u64, u8, 256);
-LENS_MAP(totals, MAP_HASH, struct lens_series, struct lens_totals, 16384);
-LENS_MAP(overflow, MAP_HASH, struct lens_series, struct lens_totals, 2048);
-LENS_MAP(spans, MAP_HASH, struct lens_span_key, struct lens_span, 16384);
+LENS_GROWING_HASH(totals, struct lens_series, struct lens_totals, 16384);
+LENS_GROWING_HASH(totals_by_cpu, struct lens_series, struct lens_totals, 2048);
+LENS_MAP(spare_totals, MAP_HASH, struct lens_series, struct lens_totals, 512);
+LENS_MAP(overflow, MAP_HASH, struct lens_series, struct lens_totals, 1024);
+LENS_GROWING_HASH(spans, struct lens_span_key, struct lens_span, 16384);
+LENS_MAP(spare_spans, MAP_HASH, struct lens_span_key, struct lens_span, 1024);
 LENS_RING(notices, LENS_RING_BYTES);
 
 LENS_INLINE struct lens_state *lens_state(void)
@@ -232,9 +253,14 @@ LENS_INLINE struct lens_state *lens_state(void)
 	return bpf_map_lookup_elem(MAP(state), &zero);
 }
 
+LENS_INLINE void lens_drop_many(struct lens_state *lens, enum lens_drop reason, u32 count)
+{
+	ADD(lens->drops[bpf_get_smp_processor_id() % LENS_CPU_ROWS][LENS_PROBE][reason], count);
+}
+
 LENS_INLINE void lens_drop(struct lens_state *lens, enum lens_drop reason)
 {
-	ADD(lens->drops[LENS_PROBE][reason], 1);
+	lens_drop_many(lens, reason, 1);
 }
 
 /* Keeps an event's start until its end, and counts it if there is no room. */

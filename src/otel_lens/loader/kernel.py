@@ -8,11 +8,12 @@ import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Protocol
 
-from otel_lens.loader import attach, bcc, host
+from otel_lens.loader import allocation, attach, bcc, host
 from otel_lens.loader.libbpf import checked, library
-from otel_lens.loader.maps import Barrier, Map, Ring
+from otel_lens.loader.maps import Barrier, Map, MapSpec, Ring
 from otel_lens.loader.objects import CORE, ProbeObject, Program
 from otel_lens.model import LensError
 
@@ -41,9 +42,12 @@ class Kernel:
 
     The loop thread owns it. The discovery thread also calls `start` and `attach_uprobes`, for probes that
     attach late, so methods that visit every probe iterate over copies.
+
+    With `preallocate`, every map is allocated in full, even where the kernel could let it grow. `unused`
+    names the maps to which nothing will be added, which get one entry.
     """
 
-    def __init__(self, loader: str) -> None:
+    def __init__(self, loader: str, *, preallocate: bool = False, unused: Collection[str] = ()) -> None:
         library()
         host.require_privileges()
         host.require_kernel_reads()
@@ -51,6 +55,8 @@ class Kernel:
         #: `libbpf` or `bcc`, where the setting may be `auto`.
         self.loader = host.choose_loader(loader)
         self._loader = bcc.load if self.loader == "bcc" else _load_with_libbpf
+        self._grows = not preallocate and self.loader != "bcc" and allocation.is_safe_in_hooks()
+        self._unused = unused
         self._opened: dict[str, ProbeObject] = {}
         self._ahead: dict[str, Future[dict[Program, int]]] = {}
         self._held = contextlib.ExitStack()
@@ -79,7 +85,7 @@ class Kernel:
         for map_name in probe.map_names:
             if map_name not in self.maps:
                 with explained(f"the map `{map_name}`"):
-                    created = Map(probe.map_spec(map_name))
+                    created = Map(self._fitted(probe.map_spec(map_name)))
                 self.maps[map_name] = self._held.enter_context(contextlib.closing(created))
         return probe
 
@@ -163,6 +169,10 @@ class Kernel:
             info, (ns, runs) = _info(fd), totals.get(name, (0, 0))
             totals[name] = ns + info[_RUN_TIME_NS], runs + info[_RUN_COUNT]
         return totals
+
+    def _fitted(self, spec: MapSpec) -> MapSpec:
+        entries = 1 if spec.name in self._unused else spec.entries
+        return replace(spec, entries=entries, grows=spec.grows and self._grows)
 
     def _load(self, probe: ProbeObject, optional: OptionalHooks) -> dict[Program, int]:
         left_out = {target for group in _without_kprobes(probe, optional) for target in optional[group]}

@@ -27,6 +27,7 @@ _SIGNATURES = {
     "bpf_map__name": (c_char_p, _HANDLE),
     "bpf_map__is_internal": (c_bool, _HANDLE),
     "bpf_map__type": (c_int, _HANDLE),
+    "bpf_map__map_flags": (c_uint32, _HANDLE),
     "bpf_map__max_entries": (c_uint32, _HANDLE),
     "bpf_map__btf_key_type_id": (c_uint32, _HANDLE),
     "bpf_map__btf_value_type_id": (c_uint32, _HANDLE),

@@ -14,7 +14,7 @@ from typing import Any
 from otel_lens.loader.libbpf import RingReader, checked, last_error, library
 
 _ARRAY, _LRU_HASH, _ARRAY_OF_MAPS = 2, 9, 12
-_MAPPABLE = 1 << 10
+NO_PREALLOCATION, _MAPPABLE = 1, 1 << 10
 _IF_NEW = 1
 _BATCH = 256
 #: An LRU map lends each CPU this many free entries, and evicts live ones rather than take them back.
@@ -30,6 +30,8 @@ class MapSpec:
     entries: int
     key: Any = None
     value: Any = None
+    #: Whether its entries are allocated as they are added, and not when it is created.
+    grows: bool = False
 
 
 class Map:
@@ -39,10 +41,11 @@ class Map:
         self.Key, self.Value = spec.key, spec.value
         #: How many entries the C declares.
         self.capacity = entries = spec.entries
-        if spec.kind == _LRU_HASH:
+        if spec.kind == _LRU_HASH and entries > 1:
             entries += _LRU_ENTRIES_A_CPU * library().libbpf_num_possible_cpus()
+        flags = _MAPPABLE if spec.kind == _ARRAY else NO_PREALLOCATION if spec.grows else 0
         # bpf_map_create_opts: its size, four BTF numbers, the inner map and the flags.
-        options = struct.pack("Q16xII", 32, inner_fd, _MAPPABLE if spec.kind == _ARRAY else 0)
+        options = struct.pack("Q16xII", 32, inner_fd, flags)
         sizes = (sizeof(spec.key), sizeof(spec.value)) if spec.key else (0, 0)
         self.fd = checked(library().bpf_map_create(spec.kind, spec.name.encode(), *sizes, entries, options))
 

@@ -4,13 +4,13 @@ import ctypes
 import os
 import struct
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from otel_lens.loader import attach
 from otel_lens.loader.layout import Layouts
 from otel_lens.loader.libbpf import checked, library
-from otel_lens.loader.maps import Map, MapSpec
+from otel_lens.loader.maps import NO_PREALLOCATION, Map, MapSpec
 from otel_lens.model import LensError
 
 FOLDER = Path(__file__).parents[1] / "bpf"
@@ -83,7 +83,8 @@ class ProbeObject:
         handle, bpf = self._maps[name], library()
         type_ids = (bpf.bpf_map__btf_key_type_id(handle), bpf.bpf_map__btf_value_type_id(handle))
         layouts = (self.layouts.numbered(type_id) for type_id in type_ids if type_id)
-        return MapSpec(name, bpf.bpf_map__type(handle), bpf.bpf_map__max_entries(handle), *layouts)
+        spec = MapSpec(name, bpf.bpf_map__type(handle), bpf.bpf_map__max_entries(handle), *layouts)
+        return replace(spec, grows=bool(bpf.bpf_map__map_flags(handle) & NO_PREALLOCATION))
 
     def load(self, programs: Collection[Program], maps: Mapping[str, Map]) -> dict[Program, int]:
         """Loads these programs, using existing maps. Returns their descriptors, for the caller to close."""

@@ -143,6 +143,8 @@ class BpfProbe(Probe):
 
     #: Whether `start` always attaches. Its C is then loaded beforehand, in parallel with other probes'.
     eager: ClassVar[bool] = False
+    #: Whether its operations enclose other probes' events: see `bpf/enclose.h`.
+    encloses: ClassVar[bool] = False
     #: Groups of hooks that it can do without. Each key says what is not seen when its group is missing.
     optional_hooks: ClassVar[dict[str, tuple[str, ...]]] = {}
 

@@ -1,6 +1,7 @@
 """Starts the chosen probes, and reads their data into one batch on each tick."""
 
 import contextlib
+import os
 from collections.abc import Callable, Mapping
 
 from otel_lens.loader import Kernel
@@ -18,9 +19,29 @@ from otel_lens.sensor.probe import BpfProbe, Probe, Shared
 from otel_lens.sensor.scope import Scope, Targets
 from otel_lens.sensor.span_budget import SpanBudget
 from otel_lens.sensor.tables import Tables
+from otel_lens.workload import procfs
 
 _NESTING = Part("core", "nesting of spans")
 _DISCOVERY = Part("core", "discovery of libraries")
+
+
+def _may_reach_memory_limit(settings: Settings, targets: Targets) -> bool:
+    """Returns whether a cgroup's limit applies to us, and other processes or our recordings could fill it.
+
+    Maps are charged to our cgroup, and a hook cannot wait for the page cache to be reclaimed. So in a full
+    cgroup, a map that grows would lose events.
+    """
+    fills = targets == Targets() or settings["output"] or settings["slurm.recordings"]
+    return any(fills or procfs.members(folder) != [os.getpid()] for folder in procfs.memory_limited_cgroups())
+
+
+def _unused_maps(kinds: list[type[Probe]], targets: Targets) -> list[str]:
+    """Returns the shared maps to which no hook will add anything."""
+    used = {
+        "enclosures": any(issubclass(kind, BpfProbe) and kind.encloses for kind in kinds),
+        "announced_threads": targets == Targets(),  # only a command that we launch announces its threads
+    }
+    return [name for name in used if not used[name]]
 
 
 class Sensor:
@@ -36,8 +57,13 @@ class Sensor:
         self.guard = guard = Guard()
         self._budget = SpanBudget(settings["spans.per_second"])
         with contextlib.ExitStack() as stack:
-            kernel = stack.enter_context(contextlib.closing(Kernel(settings["loader"])))
             kinds = [PROBES[name] for name in settings["probes"]]
+            kernel = Kernel(
+                settings["loader"],
+                preallocate=_may_reach_memory_limit(settings, targets),
+                unused=_unused_maps(kinds, targets),
+            )
+            stack.callback(kernel.close)
             eager = [kind for kind in kinds if issubclass(kind, BpfProbe) and kind.eager]
             kernel.load_ahead({kind.name: kind.optional_hooks for kind in eager})
             held = stack.enter_context(contextlib.ExitStack())

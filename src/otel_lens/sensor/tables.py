@@ -2,9 +2,11 @@
 
 import ctypes
 import functools
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from otel_lens.loader.libbpf import library
 from otel_lens.loader.objects import CORE
 from otel_lens.model import Attributes, Batch, Drop, Interval, SpanRef, Tally, Totals
 from otel_lens.model.guard import Part
@@ -33,6 +35,10 @@ def _error_name(kind: EventKind, error: int) -> str | None:
         return None
 
 
+def _totals(sums: Any) -> Totals:
+    return Totals(sums.count, sums.size, sums.busy_ns, sums.queue_ns, sums.longest_ns, sums.buckets[:])
+
+
 class Tables:
     """Reads the tables that all probes write to.
 
@@ -59,7 +65,11 @@ class Tables:
         self._keeping_totals = kernel.core.layouts.constant("DROPS_KEEPING_TOTALS")
         self._kinds: dict[int, _RegisteredKind] = {}
         self._probe_names = {kernel.core.number: "agent"}
-        self._drops = type(self._state.drops)()
+        self._table_numbers = kernel.core.layouts.named("lens_table")
+        #: Each CPU's counters, as they were last read.
+        self._drops = [
+            bytes(ctypes.sizeof(row)) for row in self._state.drops[: library().libbpf_num_possible_cpus()]
+        ]
         self._missed: dict[str, int] = {}
         self._describe = functools.lru_cache(maxsize=2048)(self._description)
         self.nesting = Nesting(kernel)
@@ -93,19 +103,20 @@ class Tables:
         """Returns a batch with the totals, spans and drops since the last call."""
         state, now, offset = self._state, boot_ns(), boot_to_unix_ns()
         batch = Batch(now + offset, now - state.epoch_began, to_unix_ns=offset)
-        epoch, written = state.epoch, state.written[state.epoch]
+        epoch, written = state.epoch, b""
         state.epoch_began = now
-        if written:
+        if any(flags := state.written[epoch]):
             state.epoch = 1 - epoch
             self._kernel.barrier.wait()
-            state.written[epoch] = False
+            written = bytes(flags)
+            ctypes.memset(flags, 0, len(written))
         self._notices.read()
         for probe in self._probes:
             self._guard.run(Part.of_probe(probe.name), probe.prepare)
         self.at_allowance = 0
         if written:
-            self._take_totals(batch, epoch)
-            self._take_spans(batch, epoch, offset)
+            self._take_totals(batch, written, epoch)
+            self._take_spans(batch, written, epoch, offset)
             self._count_missed(batch)
         self._count_drops(batch)
         return batch
@@ -125,24 +136,39 @@ class Tables:
         known = self._kinds.get(number)
         return known if known and known.part not in self._guard.off else None
 
-    def _take_totals(self, batch: Batch, epoch: int) -> None:
-        run = self._guard.run
-        for table in ("totals", "overflow"):
-            for series, sums in self._kernel.maps[table].take(lambda series: series.epoch == epoch):
-                if not (known := self._running_kind(series.kind)):
-                    continue
-                description = None
-                if table == "totals":
-                    description = run(
-                        known.part, self._describe, series.kind, series.error, bytes(series.detail)
-                    )
-                    if not description:
-                        batch.drops.append(Drop(known.part.name, "record_malformed", sums.count))
-                attributes = description[1] if description else self._overflow_attributes(known, series.error)
-                totals = Totals(
-                    sums.count, sums.size, sums.busy_ns, sums.queue_ns, sums.longest_ns, sums.buckets[:]
+    def _take(self, written: bytes, epoch: int, *tables: str) -> list[tuple[Any, Any]]:
+        """Removes and returns an epoch's entries from those of the tables that have any."""
+        taken = []
+        for table in tables:
+            if written[self._table_numbers[f"TABLE_{table.upper()}"]]:
+                taken += self._kernel.maps[table].take(
+                    (lambda key: key.series.epoch == epoch)
+                    if "spans" in table
+                    else lambda key: key.epoch == epoch
                 )
-                batch.tallies.append(Tally(known.kind.name, self._owners[series.owner], attributes, totals))
+        return taken
+
+    def _take_totals(self, batch: Batch, written: bytes, epoch: int) -> None:
+        whole: dict[bytes, Tally] = {}
+        for series, sums in self._take(written, epoch, "totals", "totals_by_cpu", "spare_totals"):
+            if not (known := self._running_kind(series.kind)):
+                continue
+            series.cpu = 0
+            description = self._guard.run(
+                known.part, self._describe, series.kind, series.error, bytes(series.detail)
+            )
+            if not description:
+                batch.drops.append(Drop(known.part.name, "record_malformed", sums.count))
+            if tally := whole.get(key := bytes(series)):
+                tally.totals.add(_totals(sums))
+                continue
+            attributes = description[1] if description else self._overflow_attributes(known, series.error)
+            whole[key] = Tally(known.kind.name, self._owners[series.owner], attributes, _totals(sums))
+        batch.tallies += whole.values()
+        for series, sums in self._take(written, epoch, "overflow"):
+            if known := self._running_kind(series.kind):
+                attributes = self._overflow_attributes(known, series.error)
+                batch.tallies.append(Tally(known.kind.name, self._owners[0], attributes, _totals(sums)))
 
     def _overflow_attributes(self, known: _RegisteredKind, error: int) -> Attributes:
         """Returns the attributes of an overflow series, in which a failure is still a failure."""
@@ -151,14 +177,14 @@ class Tables:
         name = self._guard.run(known.part, _error_name, known.kind, error)
         return {common.OVERFLOW: True, common.ERROR_TYPE: name or "_OTHER"}
 
-    def _take_spans(self, batch: Batch, epoch: int, offset: int) -> None:
+    def _take_spans(self, batch: Batch, written: bytes, epoch: int, offset: int) -> None:
         spent = self._state.spent[epoch]
         self.at_allowance = sum(count >= self._state.allowance for count in spent[:] if count)
         ctypes.memset(spent, 0, ctypes.sizeof(spent))
         every_event, slow_ns = self._settings["spans.level"] == "all", self._state.slow_ns[:]
         run = self._guard.run
 
-        for key, span in self._kernel.maps["spans"].take(lambda key: key.series.epoch == epoch):
+        for key, span in self._take(written, epoch, "spans", "spare_spans"):
             series, origin = key.series, key.origin
             if not (known := self._running_kind(series.kind)):
                 continue
@@ -191,14 +217,22 @@ class Tables:
                 self.nesting.note(interval, key, span, always_span=bool(parent) or every_event)
 
     def _count_drops(self, batch: Batch) -> None:
-        if bytes(self._state.drops) == bytes(self._drops):
-            return
-        before, self._drops = self._drops, type(self._drops).from_buffer_copy(self._state.drops)
-        for number, probe in self._probe_names.items():
-            for reason in () if Part.of_probe(probe) in self._guard.off else self._reasons:
-                if count := self._drops[number][reason] - before[number][reason]:
-                    name = reason.name.removeprefix("DROP_").lower()
-                    batch.drops.append(Drop(probe, name, count, lossy=not self._keeping_totals >> reason & 1))
+        """Adds the rises of the kernel's counters, which has a row of them for each CPU."""
+        rises: Counter[tuple[int, Any]] = Counter()
+        for cpu, before in enumerate(self._drops):
+            if (now := bytes(self._state.drops[cpu])) == before:
+                continue
+            self._drops[cpu], size = now, len(now) // len(self._state.drops[cpu])
+            for number in self._probe_names:
+                old, new = before[number * size :][:size], now[number * size :][:size]
+                if old != new:
+                    counts, earlier = memoryview(new).cast("I"), memoryview(old).cast("I")
+                    for reason in self._reasons:
+                        rises[number, reason] += (counts[reason] - earlier[reason]) % 2**32
+        for (number, reason), count in rises.items():
+            if count and Part.of_probe(probe := self._probe_names[number]) not in self._guard.off:
+                name = reason.name.removeprefix("DROP_").lower()
+                batch.drops.append(Drop(probe, name, count, lossy=not self._keeping_totals >> reason & 1))
 
     def _count_missed(self, batch: Batch) -> None:
         before, self._missed = self._missed, self._kernel.missed()

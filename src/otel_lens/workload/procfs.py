@@ -130,6 +130,22 @@ def members(folder: Path) -> list[int]:
     return found
 
 
+def memory_limited_cgroups() -> list[Path]:
+    """Returns the folders of our memory cgroup and its visible ancestors, if they have a limit."""
+    limited = []
+    for _, controllers, path in _memberships("self"):
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        for mount in _mounts_at_start():
+            if mount.serves(controllers) and Path(path).is_relative_to(mount.root):
+                own = Path(path).relative_to(mount.root)
+                for folder in (mount.point / group for group in (own, *own.parents)):
+                    with contextlib.suppress(OSError, ValueError):  # v2 says `max`, and v1 a huge number
+                        limit = _read(f"{folder}/memory.{'limit_in_bytes' if controllers else 'max'}")
+                        limited += [folder] if int(limit) < 2**62 else []
+    return limited
+
+
 def process_of(pid: int) -> int:
     """Returns the pid of the process that a process or thread id belongs to. Raises LensError if none."""
     try:

@@ -61,7 +61,7 @@ LENS_EXPORT_CONSTANT(STREAM_NONE);
 LENS_EXPORT_CONSTANT(LAUNCH_FUNCTIONS);
 
 LENS_MAP(cuda_state, MAP_ARRAY, u32, struct cuda_state, 1);
-LENS_MAP(cuda_launchers, MAP_HASH, u64, struct cuda_launcher, 4096); /* by task */
+LENS_GROWING_HASH(cuda_launchers, u64, struct cuda_launcher, 4096); /* by task */
 
 #define QUICK_NS 100000
 /* A launch that takes longer is loading its module, which says nothing of the next. */

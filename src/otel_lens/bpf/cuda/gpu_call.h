@@ -19,7 +19,7 @@ struct gpu_call {
 	u32 direction;
 };
 
-LENS_MAP(gpu_calls, MAP_HASH, u64, struct gpu_call, 4096);
+LENS_GROWING_HASH(gpu_calls, u64, struct gpu_call, 4096);
 
 /* Returns the current thread's key. NCCL calls CUDA, so a thread may be in one call of each probe. A task's address
  * is aligned, which leaves its low bits free for the probe's number. */

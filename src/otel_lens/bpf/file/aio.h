@@ -93,7 +93,7 @@ LENS_FUNC int aio_submit_all(u64 context, u64 pointers, s64 count)
 	struct lens_state *lens = lens_state();
 
 	if (lens && count > AIO_BATCH)
-		ADD(lens->drops[LENS_PROBE][DROP_PENDING_FULL], count - AIO_BATCH);
+		lens_drop_many(lens, DROP_PENDING_FULL, count - AIO_BATCH);
 	FOR_BATCH(i, count)
 		aio_submit(context, pointers + 8 * i);
 	return 0;

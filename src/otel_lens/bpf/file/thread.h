@@ -42,11 +42,11 @@ LENS_INLINE struct file_thread *watched_thread(struct lens_state *lens, enum fil
 		bpf_map_update_elem(MAP(file_threads), &task, lens->zeros, MAP_IF_NEW);
 		thread = current_thread();
 	}
+	if (thread)
+		thread->call = (struct file_call){.origin = origin, .task = task, .operation = operation};
 	if (!thread || thread->state != IDLE) /* no room, or the last call's return was missed */
 		lens_drop(lens, DROP_PENDING_FULL);
-	if (thread) {
-		thread->call = (struct file_call){.origin = origin, .task = task, .operation = operation};
+	if (thread)
 		thread->state = IDLE;
-	}
 	return thread;
 }

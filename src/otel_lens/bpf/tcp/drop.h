@@ -72,7 +72,7 @@ LENS_EXPORT(enum, tcp_drop_reason);
 LENS_EXPORT(struct, tcp_drop);
 LENS_EXPORT(struct, tcp_crowding);
 
-LENS_MAP(crowded, MAP_HASH, u64, struct crowded_listener, 1024); /* by socket */
+LENS_GROWING_HASH(crowded, u64, struct crowded_listener, 1024); /* by socket */
 
 LENS_INLINE struct tcp_drop drop_at(struct sock_common *common, u16 reason)
 {
@@ -205,7 +205,7 @@ LENS_FUNC u32 harm_of(u32 reason)
 /* Returns the owner of a dropped packet. With no socket that is the kernel, which only a host-wide agent watches. */
 LENS_FUNC u64 packet_owner(u64 socket)
 {
-	struct connection *connection = bpf_map_lookup_elem(MAP(connections), &socket);
+	struct connection *connection = connections_find(socket);
 	struct sock_common *common = (void *)socket;
 	u8 state = KREAD(common, skc_state);
 

@@ -96,10 +96,10 @@ struct listener {
 	u64 sockets; /* several can share a port */
 };
 
-LENS_PENDING(connects, struct connecting, 16384)                /* by socket */
-LENS_PENDING(routing, struct routing, 1024)                     /* by task, until its SYN is ready */
-LENS_MAP(connections, MAP_HASH, u64, struct connection, 65536); /* by socket */
-LENS_MAP(listeners, MAP_HASH, struct listener_key, struct listener, 4096);
+LENS_PENDING(connects, struct connecting, 16384)    /* by socket */
+LENS_PENDING(routing, struct routing, 1024)         /* by task, until its SYN is ready */
+LENS_PENDING(connections, struct connection, 65536) /* by socket */
+LENS_GROWING_HASH(listeners, struct listener_key, struct listener, 4096);
 
 #define AGENTS_OWN 1 /* the owner of the agent's sockets, which would otherwise be taken for its cgroup's */
 #define MAPPED_IPV4 0xffff0000
@@ -234,7 +234,7 @@ LENS_FUNC int keep_listener(u64 socket, u64 owner)
 		return 0;
 	bpf_map_update_elem(MAP(listeners), &key, lens->zeros, MAP_IF_NEW);
 	listener = bpf_map_lookup_elem(MAP(listeners), &key);
-	if (!listener || bpf_map_update_elem(MAP(connections), &socket, &(struct connection){owner}, MAP_REPLACE)) {
+	if (!listener || !connections_put(socket, &(struct connection){owner})) {
 		lens_drop(lens, DROP_PENDING_FULL);
 		return 0;
 	}
@@ -252,10 +252,9 @@ LENS_FUNC int accept_socket(u64 socket)
 	struct tcp_sock *tcp = (void *)socket;
 
 	if (listener && is_tcp(socket)) /* without room it is looked for again, at its first retransmit */
-		bpf_map_update_elem(MAP(connections), &socket,
-		                    &(struct connection){listener->owner, KREAD(tcp, total_retrans)}, MAP_REPLACE);
+		connections_put(socket, &(struct connection){listener->owner, KREAD(tcp, total_retrans)});
 	else
-		LENS_DISCARD(connections, &socket);
+		connections_forget(socket);
 	return 0;
 }
 
@@ -272,9 +271,9 @@ LENS_FUNC int open_socket(u64 socket, int listening)
 		u32 pid = lens ? lens_pid(lens) : 0;
 		struct lens_process *process = bpf_map_lookup_elem(MAP(processes), &pid);
 
-		LENS_DISCARD(connections, &socket); /* a reused address inherits no owner */
+		connections_forget(socket); /* a reused address inherits no owner */
 		if (process && process->role == ROLE_AGENT && !listening)
-			bpf_map_update_elem(MAP(connections), &socket, &(struct connection){AGENTS_OWN}, MAP_REPLACE);
+			connections_put(socket, &(struct connection){AGENTS_OWN});
 	} else if (listening) {
 		keep_listener(socket, connecting.origin.owner);
 	} else {
@@ -285,7 +284,7 @@ LENS_FUNC int open_socket(u64 socket, int listening)
 		connecting.peer.port = connection.port;
 		connecting.start = bpf_ktime_get_boot_ns();
 		connects_keep(lens, socket, &connecting);
-		LENS_KEEP(lens, connections, &socket, &connection);
+		connections_keep(lens, socket, &connection);
 		routing_forget(task);
 	}
 	return 0;
@@ -293,7 +292,7 @@ LENS_FUNC int open_socket(u64 socket, int listening)
 
 LENS_INLINE void close_socket(u64 socket, int listening)
 {
-	struct connection *connection = bpf_map_lookup_elem(MAP(connections), &socket);
+	struct connection *connection = connections_find(socket);
 
 	if (listening)
 		count_last_overflows(socket);
@@ -312,7 +311,7 @@ LENS_INLINE void close_socket(u64 socket, int listening)
 		if (connection->port)
 			forget_unended(socket);
 	}
-	bpf_map_delete_elem(MAP(connections), &socket);
+	connections_forget(socket);
 }
 
 /* Only TCP sockets enter the maps, so a connect's end and a close need not ask for the protocol. */
@@ -339,7 +338,7 @@ LENS_HOOK(inet_sock_set_state, struct sock *socket, int old_state, int new_state
 LENS_HOOK(tcp_retransmit_skb, struct sock *socket, struct sk_buff *packet)
 {
 	u64 socket = (u64)args->socket;
-	struct connection *connection = bpf_map_lookup_elem(MAP(connections), &socket);
+	struct connection *connection = connections_find(socket);
 	struct lens_state *lens = lens_state();
 
 	if (!connection && lens) {
@@ -354,8 +353,8 @@ LENS_HOOK(tcp_retransmit_skb, struct sock *socket, struct sk_buff *packet)
 		/* tcp_skb_cb: two sequence numbers, then the packet's segments. Earlier ones are not ours to count. */
 		bpf_probe_read_kernel(&segments, sizeof(segments), (char *)&packet->cb + 8);
 		adopted.retransmits = total > segments ? total - segments : 0;
-		LENS_KEEP(lens, connections, &socket, &adopted);
-		connection = bpf_map_lookup_elem(MAP(connections), &socket);
+		connections_keep(lens, socket, &adopted);
+		connection = connections_find(socket);
 	}
 	if (connection)
 		catch_up(socket, connection);

@@ -14,6 +14,7 @@ from otel_lens.signals.file import functions
 class FileProbe(BpfProbe):
     name = "file"
     default = False
+    encloses = True
     settings = (
         slow("file", "10ms", "An operation"),
         Setting(

@@ -39,6 +39,7 @@ class _Libraries(libraries.Libraries):
 class MpiProbe(BpfProbe):
     name = "mpi"
     default = False
+    encloses = True
     settings = (
         slow("mpi", "100ms", "A call"),
         Setting(

@@ -63,7 +63,7 @@ class Exits:
         was_sent = ending.signal and fatal in (0, ending.signal) and not ending.by_kernel
         oom = None
         if notice.out_of_memory:
-            cgroup = decode(ending.cgroup) if ending.limit_pages else None
+            cgroup = decode(notice.full_cgroup) if ending.limit_pages else None
             oom = OutOfMemory(sender, cgroup, ending.limit_pages * mmap.PAGESIZE)
         return Exit(
             owner,

@@ -80,7 +80,8 @@ class TcpProbe(BpfProbe):
 
     def _socket_owners(self) -> set[int]:
         maps = self.shared.kernel.maps
-        return {socket.owner for name in ("connections", "listeners") for _, socket in maps[name].items()}
+        owners = {slot.value.owner for _, slot in maps["connections_slots"].items() if slot.head.address}
+        return owners | {one.owner for name in ("connections", "listeners") for _, one in maps[name].items()}
 
     def _note_crowding(self, _notice: Any) -> None:
         self._any_crowded = True
