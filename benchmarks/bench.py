@@ -8,10 +8,12 @@ import sys
 import time
 import traceback
 
+import containers
 import cuda
 import fio
 import gpu
 import instructions
+import maps
 import measure
 import peers
 import scale
@@ -28,6 +30,8 @@ ROWS = {
     "fio": fio.rows,
     "service": service.rows,
     "agent": gpu.rows,
+    "containers": containers.rows,
+    "maps": maps.rows,
     "spans": spans.rows,
     "scale": scale.rows,
     "help": start_up.rows,
