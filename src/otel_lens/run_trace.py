@@ -46,7 +46,7 @@ class RunTrace:
             self._start_next_trace(batch)
 
     def take_ending(self, *, last: bool) -> list[Interval]:
-        """Returns the roots that go out with the batch that was adopted last. The `last` batch ends the run."""
+        """Returns the roots that go out with the latest batch. The `last` batch ends the run."""
         ended, self._ended = self._ended, []
         return [*ended, self._root] if last else ended
 

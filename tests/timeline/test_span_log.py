@@ -13,11 +13,20 @@ from otel_lens.timeline import span_log
 from otel_lens.timeline.span_log import HEADER, RECORD, Handover, SpanLog, SpanLogError
 from otel_lens.timeline.span_log_layout import CAPACITY, GIVEN_END, MAGIC, VERSION
 
-
 TRUE = {
-    **{"span_id": b"span", "trace_id": b"trace", "account": 1, "parent_account": 0},
-    **{"start_unix": 10**18, "end_unix": 10**18 + 10**9, "logged_unix": 10**18},
-    **{"elapsed": 10**9, "held": 10**8, "worked": 10**8, "cpu": 10**7, "switches": 1, "flags": 0},
+    "span_id": b"span",
+    "trace_id": b"trace",
+    "account": 1,
+    "parent_account": 0,
+    "start_unix": 10**18,
+    "end_unix": 10**18 + 10**9,
+    "logged_unix": 10**18,
+    "elapsed": 10**9,
+    "held": 10**8,
+    "worked": 10**8,
+    "cpu": 10**7,
+    "switches": 1,
+    "flags": 0,
 }
 
 

@@ -77,7 +77,7 @@ class Probe:
     3. `environment`, once, under `run` and `check`, before the command is launched.
     4. On each tick, about once a second: `prepare`, then `collect`, then `withdraw` if the span budget
        dropped any span. Every probe's `prepare` comes before any probe's `collect`.
-    5. Under `run`: `follow`, once the command has a pid; and `summarise`, after each tick that ends a `run` span.
+    5. Under `run`: `follow`, once the command has a pid; `summarise`, after a tick that ends a `run` span.
     6. `finish`, once, before the last tick.
 
     There is no `close`: put what must be released on `shared.held`.
@@ -147,6 +147,8 @@ class BpfProbe(Probe):
 
     #: Whether `start` always attaches. Its C is then loaded beforehand, in parallel with other probes'.
     eager: ClassVar[bool] = False
+    #: Whether its operations enclose other probes' events: see `bpf/enclose.h`.
+    encloses: ClassVar[bool] = False
     #: Groups of hooks that it can do without. Each key says what is not seen when its group is missing.
     optional_hooks: ClassVar[dict[str, tuple[str, ...]]] = {}
 

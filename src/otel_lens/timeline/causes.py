@@ -24,8 +24,8 @@ class Budget(NamedTuple):
     end_ns: int
     causes: Causes
     partial: bool
-    #: What it adds to `lens.span.time`: nothing under another span of its process, and otherwise the time that
-    #: really passed, whatever times the application gave it.
+    #: What it adds to `lens.span.time`: nothing under another span of its process, and otherwise the time
+    #: that really passed, whatever times the application gave it.
     counted_ns: int = 0
     #: It was given its times after its work was done, and was never current.
     after_the_fact: bool = False

@@ -62,7 +62,7 @@ class Followed:
         table.discard_all(over)
 
     def run_budget(self, batch: Batch, root: Interval) -> Budget | None:
-        """Returns the budget of the command's main thread since the last call, if it was seen in that time."""
+        """Returns the budget of the command's main thread since the last call, if it was seen since."""
         whole, before = _CommandTime(), self._budgeted
         for program in self._command.values():
             merge(whole.causes, program.causes)

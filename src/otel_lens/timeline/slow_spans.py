@@ -9,7 +9,6 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from otel_lens.model import Owner, SpanRef
 from otel_lens.model.bounded import BoundedDict

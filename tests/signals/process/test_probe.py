@@ -203,7 +203,7 @@ def test_ten_thousand_short_processes_leave_nothing_behind(monkeypatch):
     shared = watch.sensor.shared
 
     def sizes():
-        names = ("processes", "leaving", "faulters", "reclaims", "totals", "spans")
+        names = ("processes", "leaving", "ledger_threads", "reclaims", "totals", "spans")
         kept = (shared.owners._processes, shared.owners._latest, watch.probe("process")._arguments)
         return [len(list(shared.kernel.maps[name].items())) for name in names], [*map(len, kept)]
 

@@ -57,8 +57,8 @@ struct history {
 };
 
 LENS_MAP(cpu_history, MAP_PERCPU_ARRAY, u32, struct history, 1); /* interrupts are off in a switch */
-LENS_MAP(cpu_usage, MAP_HASH, struct usage_key, struct usage, 8192);
-LENS_MAP(cpu_causes, MAP_HASH, struct cause_key, struct cause, 8192);
+LENS_GROWING_HASH(cpu_usage, struct usage_key, struct usage, 8192);
+LENS_GROWING_HASH(cpu_causes, struct cause_key, struct cause, 8192);
 
 LENS_INLINE void *find_or_add(struct lens_state *lens, void *map, void *key)
 {

@@ -115,7 +115,7 @@ class TimeBudgetProbe(BpfProbe):
         batch.facts = [f for f in batch.facts if not (isinstance(f, SlowSpan) and f.budget.span_id in gone)]
 
     def _slowest(self) -> Iterator[tuple[Owner, LoggedSpan, bool]]:
-        """Yields each logged span, and whether to build its budget: not if the span budget is sure to drop it."""
+        """Yields each logged span, and whether it may get a budget. None is built that cannot be sent."""
         logged: dict[Workload, list[tuple[Owner, LoggedSpan]]] = defaultdict(list)
         for owner, spans in self._logs.read():
             logged[owner.workload] += [(owner, span) for span in spans]
