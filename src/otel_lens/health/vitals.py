@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from otel_lens.loader.libbpf import checked, library
+from otel_lens.loader.objects import CORE
 from otel_lens.model import Attributes, LensError, Reading, Workload
 from otel_lens.model.guard import Part
 from otel_lens.model.records import Point, Record
@@ -111,7 +112,7 @@ class Vitals:
         run_times = self._sensor.shared.kernel.run_times()
         return _Snapshot(
             frozenset(self._states()),
-            {"agent" if name == "scope" else name: cost for name, cost in run_times.items() if any(cost)},
+            {"agent" if name == CORE else name: cost for name, cost in run_times.items() if any(cost)},
             {"user": usage.ru_utime, "system": usage.ru_stime},
             int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize(),
         )
