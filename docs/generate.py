@@ -88,7 +88,7 @@ caution = "30ms"     # durations take ns, us, ms, s, m or h
 
 An override takes any `verdicts.` key, and holds where all of its `workload`, `device` and `peer` match.
 Each of those is a name or a list of names, in which `*` is any text. For each rule, the last override that
-matches and names the rule decides. A file takes {config.MAX_OVERRIDES} overrides. They change no metric,
+matches and names the rule decides. A file takes {config.MOST_OVERRIDES} overrides. They change no metric,
 and a silenced workload can still be named as another's culprit.
 
 ```toml

@@ -19,9 +19,9 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-MAX_BYTES = 1 << 20
-MAX_OVERRIDES = 100
-_MAX_DEPTH = 8
+MOST_BYTES = 1 << 20
+MOST_OVERRIDES = 100
+_MOST_DEPTH = 8
 #: The keys of an [[overrides]] table that say what it applies to.
 _SELECTORS = ("workload", "device", "peer")
 #: Settings that SIGHUP can change, besides those that `needs_restart` knows by their form.
@@ -186,8 +186,8 @@ def _overrides(tables: object, file: str) -> tuple[Override, ...]:
     """Parses the file's [[overrides]] tables."""
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise LensError(f"{file}: `overrides` is not a list of tables", "Begin each with [[overrides]]")
-    if len(tables) > MAX_OVERRIDES:
-        raise LensError(f"{file} has over {MAX_OVERRIDES} overrides", "Join some: each takes lists of names")
+    if len(tables) > MOST_OVERRIDES:
+        raise LensError(f"{file} has over {MOST_OVERRIDES} overrides", "Join some: each takes lists of names")
     overrides = []
     for position, table in enumerate(tables, 1):
         place, written = f"{file}: override {position}", dict(_flattened(table))
@@ -224,8 +224,8 @@ def _from_file(file: Path) -> dict[str, object]:
     """Returns the file's values by dotted key, with the [[overrides]] tables unparsed under `overrides`."""
     try:
         with file.open("rb") as stream:
-            content = stream.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
+            content = stream.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
             raise LensError(f"{file} is over 1 MiB", "Check that it is the config file")
         table = tomllib.loads(content.decode("utf-8-sig"))
         overrides = table.pop("overrides", [])
@@ -246,7 +246,7 @@ def _from_file(file: Path) -> dict[str, object]:
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     """Yields a nested table's values under dotted keys."""
     for key, value in table.items():
-        if isinstance(value, dict) and prefix.count(".") < _MAX_DEPTH:
+        if isinstance(value, dict) and prefix.count(".") < _MOST_DEPTH:
             yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value

@@ -4,9 +4,9 @@ from otel_lens.model import Batch, Interval, Owner, SpanRef, Verdict
 from otel_lens.semconv.common import ERROR_TYPE, EXIT_CODE
 from otel_lens.sensor.clock import boot_to_unix_ns
 
-_MAX_AGE_NS = 600 * 10**9
-_MAX_SPANS = 10_000
-_MAX_LINKS = 128
+_MOST_AGE_NS = 600 * 10**9
+_MOST_SPANS = 10_000
+_MOST_LINKS = 128
 #: Two readings of the clocks' difference are closer than this, unless the clock was set between them.
 _SMALLEST_STEP_NS = 10**6
 #: A span that lies further than this outside the run was dated before the clock was set.
@@ -35,13 +35,13 @@ class RunTrace:
         self._follow_clock(batch)
         for interval in list(batch.intervals):
             if interval.root:
-                self._root.links = (*self._root.links, interval.ref)[:_MAX_LINKS]
+                self._root.links = (*self._root.links, interval.ref)[:_MOST_LINKS]
             elif interval.parent is None:
-                if self._spans >= _MAX_SPANS:
+                if self._spans >= _MOST_SPANS:
                     self._start_next_trace(batch)
                 interval.parent = self._child(interval.start_ns, interval.end_ns)
         self._age_ns += batch.duration_ns
-        if self._age_ns >= _MAX_AGE_NS:
+        if self._age_ns >= _MOST_AGE_NS:
             self._start_next_trace(batch)
 
     def adopt_verdicts(self, verdicts: list[Verdict]) -> None:

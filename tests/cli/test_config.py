@@ -75,7 +75,7 @@ def test_the_variables_of_a_kubernetes_service_are_not_settings(load):
         ("output = 3", "a file's path"),
         (FILE.encode("utf-16"), "Save it as UTF-8"),
         ("x = " + "[" * 5000, "not valid TOML"),
-        ("#" * (config.MAX_BYTES + 1), "over 1 MiB"),
+        ("#" * (config.MOST_BYTES + 1), "over 1 MiB"),
     ],
     ids=lambda value: repr(value)[:40],
 )

@@ -169,10 +169,10 @@ def test_idle_and_oversized_clients_are_dismissed_and_lock_nobody_out(monkeypatc
             client.sendall(request)
             return client
 
-        idle = [connect(b"GET /hea") for _ in range(3 * endpoint.MAX_CLIENTS)]
+        idle = [connect(b"GET /hea") for _ in range(3 * endpoint.MOST_CLIENTS)]
         assert ask("/healthz")[0] == 200
-        assert all(map(is_dismissed, idle[: -endpoint.MAX_CLIENTS]))
-        assert is_dismissed(connect(b"GET /" + b"a" * endpoint.MAX_REQUEST_BYTES))
+        assert all(map(is_dismissed, idle[: -endpoint.MOST_CLIENTS]))
+        assert is_dismissed(connect(b"GET /" + b"a" * endpoint.MOST_REQUEST_BYTES))
         assert connect(b"\xff\0\n\n").recv(12) == b"HTTP/1.1 404"
 
         idle[-1].sendall(b"lthz?verbose HTTP/1.0\r\n\r\n")

@@ -16,7 +16,7 @@ from otel_lens.report.html import Page
 from otel_lens.report.html.charts import Charts
 from otel_lens.report.html.histograms import histograms
 from otel_lens.report.html.lanes import SHOWN_LANES
-from otel_lens.report.html.series import MAX_SLOTS, SeriesStore
+from otel_lens.report.html.series import MOST_SLOTS, SeriesStore
 from otel_lens.report.html.traces import KEPT_TRACES, SlowestTraces
 from otel_lens.report.html.waterfall import waterfall
 from otel_lens.semconv import METRICS, Metric, block, gpu, timeline
@@ -53,7 +53,7 @@ def test_a_steady_rate_is_flat_however_slots_and_points_line_up(seconds, every):
     (chart,) = Charts(gathered(SeriesStore, points), _)
     assert chart.ticks[-1].label == "4 MiB"
     assert set(tops(chart.curves[0])) == {100}
-    assert min(seconds, MAX_SLOTS / 2) <= len(tops(chart.curves[0])) <= MAX_SLOTS + 1
+    assert min(seconds, MOST_SLOTS / 2) <= len(tops(chart.curves[0])) <= MOST_SLOTS + 1
 
 
 def test_a_page_of_several_hosts_and_days_says_where_and_when_each_verdict_was():

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from otel_lens.model.records import Record
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_MAX_DURATION_S = 10**9
+_MOST_DURATION_S = 10**9
 
 
 @click.command(cls=Command)
@@ -65,7 +65,7 @@ def agent(pids: tuple[int, ...], cgroups: tuple[Path, ...], duration: float, **o
         endpoint.vitals = watcher.vitals
 
     def stop_on_signal() -> None:
-        signal.sigtimedwait(_STOP_SIGNALS, min(duration, _MAX_DURATION_S))
+        signal.sigtimedwait(_STOP_SIGNALS, min(duration, _MOST_DURATION_S))
         watcher.stop()
 
     def reload_on_signal() -> None:

@@ -23,7 +23,7 @@ OtlpSignal = Literal["traces", "metrics"]
 OTLP_SIGNALS: tuple[OtlpSignal, ...] = ("traces", "metrics")
 
 _OTLP = "OTEL_EXPORTER_OTLP"
-_MAX_TIMEOUT_S = 3600
+_MOST_TIMEOUT_S = 3600
 _RESOURCE = "OTEL_RESOURCE_ATTRIBUTES"
 _INTERVAL = "OTEL_METRIC_EXPORT_INTERVAL"
 _TEMPORALITY = f"{_OTLP}_METRICS_TEMPORALITY_PREFERENCE"
@@ -127,7 +127,7 @@ def _timeout_s(name: str) -> float:
     # The specification says milliseconds, but a Python application that shares the variable reads it as
     # seconds. No export fits in under 100 ms, so such a value is taken as seconds too.
     seconds = value if value < 100 else value / 1000
-    return min(seconds or _MAX_TIMEOUT_S, _MAX_TIMEOUT_S)
+    return min(seconds or _MOST_TIMEOUT_S, _MOST_TIMEOUT_S)
 
 
 def _file(name: str) -> Path | None:

@@ -17,7 +17,7 @@ QUEUE_BYTES = 16 * 2**20
 HISTORY_BYTES = 2 * 2**20
 #: A backend's complaints make requests no smaller than this, until each is refused and split.
 LEAST_REQUEST_BYTES = 16 * 1024
-FIRST_BACKOFF_S, MAX_BACKOFF_S = 0.5, 10.0
+FIRST_BACKOFF_S, MOST_BACKOFF_S = 0.5, 10.0
 #: How long a request is retried, and how long a backend has to show that it takes metrics.
 GIVE_UP_S = 300.0
 #: At shutdown, how long to wait for a backend that is not known to work.
@@ -272,7 +272,9 @@ class Outbox:
             return
         self._working = False
         wait_s = (
-            FIRST_BACKOFF_S if shutting_down else min(FIRST_BACKOFF_S * 2 ** min(failures, 10), MAX_BACKOFF_S)
+            FIRST_BACKOFF_S
+            if shutting_down
+            else min(FIRST_BACKOFF_S * 2 ** min(failures, 10), MOST_BACKOFF_S)
         )
         self._changed.wait_for(
             lambda: self._closed or (self._shutdown_since is not None and not shutting_down),

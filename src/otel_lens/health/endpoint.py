@@ -18,8 +18,8 @@ from otel_lens.health.vitals import Vitals
 from otel_lens.model import LensError
 
 STALLED_S = 30
-MAX_CLIENTS = 32
-MAX_REQUEST_BYTES = 8192
+MOST_CLIENTS = 32
+MOST_REQUEST_BYTES = 8192
 CLIENT_TIMEOUT_S = 5
 #: Each pass accepts one new client at most, and then sleeps this long to leave the GIL to the main loop.
 _PAUSE_S = 0.005
@@ -65,7 +65,7 @@ class HealthServer:
                     self._accept()
             # The oldest client is dropped first, so that idle connections cannot lock a real check out.
             for fd, client in list(self._clients.items()):
-                if len(self._clients) > MAX_CLIENTS or client.deadline < time.monotonic():
+                if len(self._clients) > MOST_CLIENTS or client.deadline < time.monotonic():
                     self._disconnect(fd)
             time.sleep(_PAUSE_S)
 
@@ -80,11 +80,11 @@ class HealthServer:
         """Reads what a client has sent, and answers and disconnects it once its request is complete."""
         client = self._clients[fd]
         with contextlib.suppress(OSError):
-            more = client.connection.recv(MAX_REQUEST_BYTES - len(client.request))
+            more = client.connection.recv(MOST_REQUEST_BYTES - len(client.request))
             client.request += more
             if b"\n\n" in client.request.replace(b"\r", b""):
                 client.connection.send(self._answer(client.request))
-            elif more and len(client.request) < MAX_REQUEST_BYTES:
+            elif more and len(client.request) < MOST_REQUEST_BYTES:
                 return
         self._disconnect(fd)
 

@@ -5,7 +5,7 @@ import time
 from otel_lens.model import Workload
 from otel_lens.semconv.resource import HOST_NAME
 
-MAX_HOSTS = 5
+MOST_HOSTS = 5
 #: Times are shown with their date once a report covers this long.
 _DATED_NS = 12 * 3600 * 10**9
 
@@ -14,12 +14,12 @@ class Extent:
     """Tracks the hosts, and the first and last times, of the records seen so far."""
 
     def __init__(self) -> None:
-        #: Holds up to `MAX_HOSTS` + 1 names. The extra one shows that there were too many to list.
+        #: Holds up to `MOST_HOSTS` + 1 names. The extra one shows that there were too many to list.
         self.hosts: set[str] = set()
         self._first_ns, self._last_ns = 2**64, 0
 
     def add(self, workload: Workload, time_ns: int) -> None:
-        if len(self.hosts) <= MAX_HOSTS and (host := workload.resource.get(HOST_NAME)):
+        if len(self.hosts) <= MOST_HOSTS and (host := workload.resource.get(HOST_NAME)):
             self.hosts.add(host)
         if time_ns < self._first_ns:
             self._first_ns = time_ns

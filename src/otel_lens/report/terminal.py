@@ -24,7 +24,7 @@ SHOWN_VERDICTS = 20
 SHOWN_ROWS = 8
 
 _COLOURS = {"warning": "red", "caution": "yellow", "ok": "green"}
-_MAX_WIDTH = 110
+_MOST_WIDTH = 110
 #: Tables get at least this width: a line that the terminal wraps is better than a figure cut short.
 _MIN_TABLE_WIDTH = 80
 #: The width for a file or a pipe, where no line should be wrapped.
@@ -38,7 +38,7 @@ def buffered_console(file: TextIO) -> Iterator[Console]:
     Characters that the file's encoding lacks are written as escapes.
     """
     console = Console(file=file, markup=False, emoji=False, highlight=False)
-    console.width = min(console.width, _MAX_WIDTH) if file.isatty() else _UNLIMITED_WIDTH
+    console.width = min(console.width, _MOST_WIDTH) if file.isatty() else _UNLIMITED_WIDTH
     with console.capture() as captured:
         yield console
     text = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())

@@ -139,7 +139,7 @@ class Discovery:
     def _survey(self, pid: int) -> None:
         try:
             with open(f"/proc/{pid}/maps", "rb") as maps:
-                text = maps.read(mappings.MAX_TEXT)
+                text = maps.read(mappings.MOST_TEXT)
         except OSError:
             return
         for look in {

@@ -45,7 +45,7 @@ _SLURM_JOB = re.compile(
 # The components of a heterogeneous step have "+N".
 _SLURM_STEP = re.compile(r"step_(?:(?P<number>\d{1,10})(?:\+\d{1,3})?|batch|extern|interactive)", re.ASCII)
 #: Each step is an OpenTelemetry resource, and a job may run thousands. Steps from this number on share one.
-MAX_STEPS = 100
+MOST_STEPS = 100
 _VM = _patterns(
     rf".*/machine-(?:qemu|ch)-{_DOMAIN}\.scope",
     rf".*/(?:qemu|ch)-{_DOMAIN}\.libvirt-(?:qemu|ch)",
@@ -132,7 +132,7 @@ def _step(group: str) -> str | None:
     """Returns the Slurm step that a group is named for, or None if it is not a step's."""
     if not (step := _SLURM_STEP.fullmatch(group)):
         return None
-    return f"{MAX_STEPS}+" if int(step["number"] or 0) >= MAX_STEPS else group.removeprefix("step_")
+    return f"{MOST_STEPS}+" if int(step["number"] or 0) >= MOST_STEPS else group.removeprefix("step_")
 
 
 def _match(patterns: tuple[re.Pattern[str], ...], pair: str) -> str | None:

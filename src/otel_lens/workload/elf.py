@@ -13,10 +13,10 @@ from typing import BinaryIO, NamedTuple
 
 from otel_lens.workload.failure import ReadError
 
-MAX_SEGMENTS = 256
-MAX_DYNAMIC_ENTRIES = 4096
-MAX_CHAIN = 1024
-MAX_RELOCATIONS = 1 << 20
+MOST_SEGMENTS = 256
+MOST_DYNAMIC_ENTRIES = 4096
+MOST_CHAIN = 1024
+MOST_RELOCATIONS = 1 << 20
 
 STT_OBJECT, STT_FUNC, STT_TLS = 1, 2, 6
 _ET_EXEC = 2
@@ -79,7 +79,7 @@ class Elf:
     def __init__(self, file: BinaryIO) -> None:
         self._descriptor = file.fileno()
         magic, kind, machine, table, entry_size, count = _HEADER.unpack(self._read(0, _HEADER.size))
-        if magic != b"\x7fELF\x02\x01" or entry_size != _SEGMENT.size or count > MAX_SEGMENTS:
+        if magic != b"\x7fELF\x02\x01" or entry_size != _SEGMENT.size or count > MOST_SEGMENTS:
             raise _malformed("its header is wrong")
         segments = [
             Segment(*fields) for fields in _SEGMENT.iter_unpack(self._read(table, count * entry_size))
@@ -146,8 +146,8 @@ class Elf:
         skipped = self._tags.get(_DT_RELACOUNT, 0)
         for table, size, first in ((_DT_RELA, _DT_RELASZ, skipped), (_DT_JMPREL, _DT_PLTRELSZ, 0)):
             count = self._tags.get(size, 0) // _RELOCATION.size if table in self._tags else 0
-            if count - first > MAX_RELOCATIONS:
-                raise _malformed(f"it has over {MAX_RELOCATIONS:,} relocations")
+            if count - first > MOST_RELOCATIONS:
+                raise _malformed(f"it has over {MOST_RELOCATIONS:,} relocations")
             for start in range(first, count, _CHUNK):
                 address = self._tags[table] + start * _RELOCATION.size
                 chunk = self._at(address, min(_CHUNK, count - start) * _RELOCATION.size)
@@ -162,7 +162,7 @@ class Elf:
 
     def _dynamic_entries(self) -> Iterator[tuple[int, int]]:
         if self.dynamic:
-            count = min(self.dynamic.file_size // _DYNAMIC.size, MAX_DYNAMIC_ENTRIES)
+            count = min(self.dynamic.file_size // _DYNAMIC.size, MOST_DYNAMIC_ENTRIES)
             for tag, value in _DYNAMIC.iter_unpack(self._read(self.dynamic.offset, count * _DYNAMIC.size)):
                 if not tag:
                     return
@@ -179,7 +179,7 @@ class Elf:
         first = self._u32(buckets + 4 * (digest % bucket_count)) if bucket_count else 0
         if not first:
             return
-        for number in range(first, first + MAX_CHAIN):
+        for number in range(first, first + MOST_CHAIN):
             link = self._u32(buckets + 4 * (bucket_count + number - first_hashed))
             if link | 1 == digest | 1:
                 yield number
@@ -198,7 +198,7 @@ class Elf:
         table = self._tags[_DT_HASH]
         bucket_count = self._u32(table)
         number = self._u32(table + 8 + 4 * (digest % bucket_count)) if bucket_count else 0
-        for _ in range(MAX_CHAIN):
+        for _ in range(MOST_CHAIN):
             if not number:
                 return
             yield number

@@ -13,7 +13,7 @@ from otel_lens.workload.makers import CgroupPath, signed
 
 #: The namespace that the semantic conventions give for a derived `service.instance.id`.
 _NAMESPACE = uuid.UUID("4d63009a-8d0f-11ee-aad7-4c796ed8e320")
-_MAX_NAME_LENGTH = 255
+_MOST_NAME_LENGTH = 255
 #: Kept small, because workloads that have ended fill the caches, at over a kilobyte each.
 _CACHE_SIZE = 512
 
@@ -52,7 +52,7 @@ def _identify(
 ) -> Workload:
     cgroup = _best_path(dict(cgroups))
     names = _parse(*cgroup)
-    name = (service_name or vm_name or names.name or executable or "unknown_service")[:_MAX_NAME_LENGTH]
+    name = (service_name or vm_name or names.name or executable or "unknown_service")[:_MOST_NAME_LENGTH]
     if vm_name and (names.maker or not names.vm_name):  # anyone can start a QEMU by any name
         vm_name = signed(vm_name, uid)
     known = {

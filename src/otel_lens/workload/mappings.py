@@ -8,8 +8,8 @@ from typing import BinaryIO, NamedTuple
 from otel_lens.model.text import decode, printable
 from otel_lens.workload.failure import ReadError, not_permitted, process_gone
 
-MAX_MAPPINGS = 65_536
-MAX_TEXT = 32 << 20
+MOST_MAPPINGS = 65_536
+MOST_TEXT = 32 << 20
 
 _DELETED = b" (deleted)"
 
@@ -61,10 +61,10 @@ def parse(maps: BinaryIO, containing: bytes = b"") -> list[Mapping]:
         fields = line.removesuffix(b"\n").split(None, 5) if containing in line else ()
         if len(fields) == 6 and containing in fields[5]:
             found.append(_mapping(*fields))
-        if size > MAX_TEXT or len(found) > MAX_MAPPINGS:
+        if size > MOST_TEXT or len(found) > MOST_MAPPINGS:
             raise ReadError(
                 "maps_oversized",
-                f"The process's list of mappings is over {MAX_MAPPINGS:,} files or {MAX_TEXT >> 20} MiB",
+                f"The process's list of mappings is over {MOST_MAPPINGS:,} files or {MOST_TEXT >> 20} MiB",
                 "Have it map fewer files, or give it a parent span in TRACEPARENT",
             )
     return found

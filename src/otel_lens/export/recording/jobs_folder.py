@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 QUEUE_BYTES = 32 * 2**20
 #: The most files for one job on one host. It gets a new one if it is requeued, or the agent restarts.
-MAX_FILES = 1000
+MOST_FILES = 1000
 #: The folder for jobs whose owner is not known. Only the agent's user may enter it.
 UNCLAIMED = "unclaimed"
 
@@ -192,11 +192,11 @@ class JobsFolder:
 def _with_free_name(job: Job, make: Callable[[str], _Made]) -> tuple[str, _Made]:
     """Calls `make` with each of a job's file names until one is free. Returns the name and the result."""
     stem = f"{job.workload.name}.{socket.gethostname().replace('/', '_')}"
-    for number in range(1, MAX_FILES + 1):
+    for number in range(1, MOST_FILES + 1):
         with contextlib.suppress(FileExistsError):
             name = f"{stem}.{number}.jsonl"
             return name, make(name)
-    raise OSError(errno.EEXIST, f"the job has {MAX_FILES} recordings already")
+    raise OSError(errno.EEXIST, f"the job has {MOST_FILES} recordings already")
 
 
 def _create(folder: int, name: str) -> int:

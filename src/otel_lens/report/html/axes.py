@@ -15,7 +15,7 @@ Formatter = Callable[[float], str]
 
 _DAY_S = 86400
 _CLOCK_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)
-_MAX_TICKS = 4
+_MOST_TICKS = 4
 
 
 class Tick(NamedTuple):
@@ -40,7 +40,7 @@ def round_up(value: float) -> float:
 
 def linear(highest: float, write: Formatter, *, binary: bool = False) -> Scale:
     """Returns a vertical axis from 0 to at least `highest`. With `binary`, its step is a power of two."""
-    least = max(highest, 1e-9) / _MAX_TICKS
+    least = max(highest, 1e-9) / _MOST_TICKS
     step = 2.0 ** math.ceil(math.log2(least)) if binary else round_up(least)
     steps = max(math.ceil(highest / step - 0.001), 1)
     ticks = [Tick(100 - 100 * n / steps, write(n * step) if n else "0") for n in range(steps + 1)]
@@ -51,7 +51,7 @@ def logarithmic(lowest_s: float, highest_s: float) -> Scale:
     """Returns a vertical axis of durations that covers the range, with ticks at powers of ten."""
     low = math.floor(math.log10(lowest_s))
     high = max(math.ceil(math.log10(highest_s)), low + 1)
-    step = math.ceil((high - low) / _MAX_TICKS)
+    step = math.ceil((high - low) / _MOST_TICKS)
     high += (low - high) % step
 
     def position(value: float) -> float:
@@ -67,7 +67,7 @@ def clock(first_ns: int, last_ns: int) -> Scale:
     def position(time_ns: float) -> float:
         return 100 * (time_ns - first_ns) / max(last_ns - first_ns, 1)
 
-    least = (last_ns - first_ns) / SECOND_NS / _MAX_TICKS
+    least = (last_ns - first_ns) / SECOND_NS / _MOST_TICKS
     step = next((step for step in _CLOCK_STEPS_S if step >= least), math.ceil(least / _DAY_S) * _DAY_S)
     form = "%m-%d" if step >= _DAY_S else "%H:%M" if step >= 60 else "%H:%M:%S"
     first_s = -(-first_ns // SECOND_NS)
@@ -79,5 +79,5 @@ def clock(first_ns: int, last_ns: int) -> Scale:
 
 def elapsed(duration_ns: int) -> list[Tick]:
     """Returns the ticks of a horizontal axis that runs from 0 to the duration."""
-    step = max(round(round_up(duration_ns / _MAX_TICKS)), 1)
+    step = max(round(round_up(duration_ns / _MOST_TICKS)), 1)
     return [Tick(100 * at / duration_ns, seconds(at / SECOND_NS)) for at in range(0, duration_ns + 1, step)]

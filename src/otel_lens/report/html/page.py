@@ -11,7 +11,7 @@ from otel_lens.model import Interval, Verdict
 from otel_lens.model.records import Point, Record
 from otel_lens.model.text import printable, seconds
 from otel_lens.report import Report, catalog, phrases
-from otel_lens.report.extent import MAX_HOSTS
+from otel_lens.report.extent import MOST_HOSTS
 from otel_lens.report.html.budgets import PARTS, WorkloadBudgets
 from otel_lens.report.html.charts import Charts
 from otel_lens.report.html.histograms import histograms
@@ -27,7 +27,7 @@ SHOWN_ROWS = 25
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _OWN_METRICS = {metric.name for metric in agent.OWN_METRICS}
-_MAX_BLIND_SPOTS = 32
+_MOST_BLIND_SPOTS = 32
 
 
 class Page(Report):
@@ -55,7 +55,7 @@ class Page(Report):
             self._store.add(point)
             if point.metric is SPAN_TIME:
                 self._budgets.add(point)
-        elif point.metric is agent.PROBE_STATUS and len(self._blind_spots) < _MAX_BLIND_SPOTS:
+        elif point.metric is agent.PROBE_STATUS and len(self._blind_spots) < _MOST_BLIND_SPOTS:
             probe, state, reason = (str(point.attributes.get(key, "")) for key in agent.PROBE_STATUS.by)
             if state != "on":
                 self._blind_spots.add((probe, state, reason))
@@ -82,7 +82,7 @@ class Page(Report):
             version=__version__,
             style=style,
             style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
-            hosts=", ".join(hosts[:MAX_HOSTS] + ["…"] * (len(hosts) > MAX_HOSTS)),
+            hosts=", ".join(hosts[:MOST_HOSTS] + ["…"] * (len(hosts) > MOST_HOSTS)),
             period=self._period(),
             headline=phrases.headline(groups, self.verdicts.overflow, self.saw_activity, _, self.gaps),
             gaps=phrases.gap_notes(self.gaps, self.extent, _),

@@ -12,9 +12,9 @@ from otel_lens.report import catalog
 from otel_lens.semconv import ATTRIBUTES, Metric
 from otel_lens.semconv.common import OVERFLOW
 
-MAX_SLOTS = 120
+MOST_SLOTS = 120
 #: The most series kept for one metric. To make room for another, the smaller half is merged into one.
-MAX_SERIES = 32
+MOST_SERIES = 32
 SECOND_NS = 10**9
 
 #: Identifies a series: its workload's name, then its value for each of `MetricSeries.keys`.
@@ -81,8 +81,8 @@ class MetricSeries:
         if OVERFLOW in point.attributes:
             return self.others
         if key not in self.series:
-            if len(self.series) >= MAX_SERIES and size > self._largest_merged:
-                for small in sorted(self.series, key=lambda key: self.series[key].peak)[: MAX_SERIES // 2]:
+            if len(self.series) >= MOST_SERIES and size > self._largest_merged:
+                for small in sorted(self.series, key=lambda key: self.series[key].peak)[: MOST_SERIES // 2]:
                     self._largest_merged = self.series[small].peak
                     self.others.absorb(self.series.pop(small))
             if size <= self._largest_merged:
@@ -144,7 +144,7 @@ class SeriesStore:
         if not self.by_metric:
             self.origin_ns, self.first_ns = end, start  # Aligns slots with the agent's collections.
         self.first_ns, self.last_ns = min(self.first_ns, start), max(self.last_ns, end)
-        if shift := ((self.last_ns - self.first_ns) // (self.slot_ns * MAX_SLOTS)).bit_length():
+        if shift := ((self.last_ns - self.first_ns) // (self.slot_ns * MOST_SLOTS)).bit_length():
             self.slot_ns <<= shift
             for metric_series in self.by_metric.values():
                 metric_series.series = {

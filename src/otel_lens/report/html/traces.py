@@ -18,7 +18,7 @@ _UNPLACED = 32
 #: When unranked traces hold more spans than this, the least recently updated one is ranked.
 _WAITING_SPANS = 8000
 #: One trace counts for at most this many of those spans, so that a huge one does not push the others out.
-_MAX_COUNTED_SPANS = 500
+_MOST_COUNTED_SPANS = 500
 
 
 @dataclass(slots=True)
@@ -121,7 +121,7 @@ class SlowestTraces:
             return trace
         else:
             trace = self._waiting[trace_id] = Trace(trace_id)
-        self._waiting_spans += trace.spans < _MAX_COUNTED_SPANS
+        self._waiting_spans += trace.spans < _MOST_COUNTED_SPANS
         while self._waiting_spans > _WAITING_SPANS:
             self._rank_oldest()
         return trace
@@ -129,7 +129,7 @@ class SlowestTraces:
     def _rank_oldest(self) -> None:
         """Takes the least recently updated trace off the waiting list, and keeps it if it is long enough."""
         _, trace = self._waiting.popitem(last=False)
-        self._waiting_spans -= min(trace.spans, _MAX_COUNTED_SPANS)
+        self._waiting_spans -= min(trace.spans, _MOST_COUNTED_SPANS)
         budgeted = trace.budget is not None
         if trace.spans > trace.verdicts and trace.duration_ns > self._evicted_ns[budgeted]:
             self._kept[trace.id] = trace

@@ -12,7 +12,7 @@ from otel_lens.semconv import timeline
 from otel_lens.semconv.common import ERROR_TYPE
 
 #: Rows are indented by at most this many levels.
-_MAX_DEPTH = 3
+_MOST_DEPTH = 3
 #: A time that is at least this share of another is not told apart from it.
 _NEARLY = 0.9
 
@@ -76,7 +76,7 @@ def _row(trace: Trace, main_span: Interval, depth: int, lane: Lane) -> Waterfall
         span.name,
         SEPARATOR.join(dict.fromkeys(words)),
         error,
-        min(depth, _MAX_DEPTH),
+        min(depth, _MOST_DEPTH),
         _colour(span),
         lane,
         bars,

@@ -19,7 +19,7 @@ from otel_lens.report.verdict_groups import VerdictGroup
 SHOWN_ALARMS = 20
 SHOWN_NOTES = 5
 
-_MAX_PROSE_WIDTH = 120
+_MOST_PROSE_WIDTH = 120
 _MIN_ROWS = 4
 _NAME_WIDTHS = 14, 42
 
@@ -53,7 +53,7 @@ class Layout:
 
         Verdicts past half of the height get one line each, unless `in_full`. Panels share the rest.
         """
-        groups, prose = self._board.verdict_groups(), min(width, _MAX_PROSE_WIDTH)
+        groups, prose = self._board.verdict_groups(), min(width, _MOST_PROSE_WIDTH)
         alarms = [group for group in groups if group.worst.level != "ok"]
         heading = self._heading(alarms, bool(messages), width)
         whole = [self._verdict(group, prose) for group in alarms[:SHOWN_ALARMS]]

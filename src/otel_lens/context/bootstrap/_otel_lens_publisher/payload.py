@@ -6,8 +6,8 @@ import struct
 from collections.abc import Mapping, Sequence
 
 # Readers bound what they copy, and a command line can be megabytes long.
-MAX_ATTRIBUTE = 4096
-MAX_RESOURCE = 16384
+MOST_ATTRIBUTE = 4096
+MOST_RESOURCE = 16384
 
 _THREAD_CONTEXT = {"threadlocal.schema_version": "tlsdesc_v1_dev", "threadlocal.attribute_key_map": ()}
 
@@ -55,6 +55,6 @@ def encode(attributes: Mapping[str, object]) -> bytes:
     resource = b""
     for key in sorted(attributes, key=lambda key: not key.startswith("service.")):
         entry = _field(1, _key_value(key, attributes[key]))
-        if len(entry) <= min(MAX_ATTRIBUTE, MAX_RESOURCE - len(resource)):
+        if len(entry) <= min(MOST_ATTRIBUTE, MOST_RESOURCE - len(resource)):
             resource += entry
     return _field(1, resource) + b"".join(_field(2, _key_value(*item)) for item in _THREAD_CONTEXT.items())
