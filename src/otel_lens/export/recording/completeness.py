@@ -82,8 +82,10 @@ class _Stretch:
             return True
         if self.first.begins_job:
             return not self.has_closing_span
-        if self.has_heartbeat or not self.vitals_ns:  # not that of `run`
+        if self.has_heartbeat:
             return not self.ends_with_metrics or self._ends_on_schedule()
+        if not self.vitals_ns:  # Nothing shows that it kept the schedule of `agent` or `run`.
+            return not self.ends_with_metrics
         # A `run` that lasts a second exports then, and again at its end. With spans off it has no `run` span.
         only_first = not self.earlier_step_ns and 10**9 <= self.step_ns < 1.5 * 10**9
         ended = self.has_closing_span or not (self.has_spans or only_first or self._ends_on_schedule())
