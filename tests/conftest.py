@@ -13,6 +13,7 @@ GUEST = os.environ.get("LENS_TEST_GUEST")
 LOADER = os.environ.get("LENS_TEST_LOADER", "libbpf")
 
 lens.forget_users_settings()
+lens.forget_ignored_signals()
 lens.fail_fast()
 os.environ["GIT_CONFIG_GLOBAL"] = str(Path(__file__).with_name("lab") / "gitconfig")
 

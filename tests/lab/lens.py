@@ -19,6 +19,13 @@ def forget_users_settings():
             del os.environ[name]
 
 
+def forget_ignored_signals():
+    """`nohup` and a script's `&` ignore some. This process stays deaf to them, but its children do not."""
+    for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
 def fail_fast():
     """Makes an exception in any part of an agent end it, here and in child processes."""
     os.environ["LENS_FAIL_FAST"] = "1"
