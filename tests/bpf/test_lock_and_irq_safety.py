@@ -24,7 +24,7 @@ ARRAYS_ONLY = {
 USER_READERS = {
     "lock": {"sched_switch"},
     "irq": set(),
-    "dns": {"lookup_begins", "lookup_ends", "sched_process_exec"},
+    "dns": {"lookup_begins", "lookup_returned", "lookup_departed", "sched_process_exec"},
     "tcp": {"inet_sock_set_state", "tcp_v4_connect", "tcp_v6_connect"},
 }
 
