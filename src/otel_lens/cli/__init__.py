@@ -1,5 +1,8 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+from otel_lens.cli import import_path  # noqa: F401
+
+# isort: split
 import click
 
 from otel_lens import __version__

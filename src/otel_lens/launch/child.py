@@ -7,9 +7,10 @@ import shutil
 import signal
 import socket
 import threading
+from collections.abc import Container
 from typing import NoReturn
 
-from otel_lens.launch.inheritance import Inheritance
+from otel_lens.launch.inheritance import Inheritance, readdressed
 from otel_lens.launch.relay import Relay
 from otel_lens.launch.signals import CATCHABLE
 
@@ -41,9 +42,13 @@ class Child:
             if not self.pid:
                 self._become(command, environment, far_end)
 
-    def start(self) -> None:
-        """Lets the command run, and begins to relay signals. Raises OSError if it cannot be run."""
+    def start(self, kept: Container[int]) -> None:
+        """Lets the command run, and begins to relay signals. Raises OSError if it cannot be run.
+
+        Of the pipes and sockets that this process inherited, it holds only `kept` from now on.
+        """
         failure = 0
+        self._inheritance.release(kept)
         with self._channel:
             self._relay.adopt(self.pid)
             self._relaying.start()
@@ -87,7 +92,7 @@ class Child:
             self._channel.close()
             if parent.recv(1):
                 self._inheritance.restore()
-                _execute(command, environment)
+                _execute(command, readdressed(environment))
         except (OSError, ValueError) as error:
             parent.send(b"%d" % getattr(error, "errno", errno.ENOENT))
         finally:

@@ -28,6 +28,11 @@ def is_stopped(pid: int) -> bool:
     return _stat(pid)[:1] in ([b"T"], [b"t"])
 
 
+def parent_of(pid: int) -> int:
+    """Returns a process's parent, or 0 if the process is gone."""
+    return int(fields[1]) if (fields := _stat(pid)) else 0
+
+
 def signals_of(pid: int, field: str) -> set[int]:
     """Returns the signals in a field of `/proc/PID/status`, such as `SigIgn`, or none if it is gone."""
     try:
