@@ -237,6 +237,17 @@ def test_a_shell_command_keeps_its_quoting_status_and_errors():
     )
 
 
+def test_a_lock_on_the_program_that_is_started_stays(tmp_path):
+    (worker := tmp_path / "worker").write_text(f"#!{sys.executable}\n{HAS_PUBLISHER}")
+    worker.chmod(0o755)
+    script = (
+        "import fcntl, os, sys; fcntl.lockf(held := open(sys.argv[1]), fcntl.LOCK_SH); "
+        "os.waitpid(os.posix_spawn(sys.argv[1], ['worker'], {}), 0); "
+        "print('POSIX' in open(f'/proc/self/fdinfo/{held.fileno()}').read())"
+    )
+    assert injected(sys.executable, "-c", script, worker) == (0, "True\nTrue\n", "")
+
+
 def test_an_environment_too_large_to_copy_is_passed_as_it_is():
     script = "import os; os.execve('/usr/bin/env', ['env'], {f'V{n}': '' for n in range(5000)})"
     assert assert_unchanged(sys.executable, "-c", script).count("\n") == 5000

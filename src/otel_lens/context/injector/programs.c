@@ -4,6 +4,7 @@
  * be cancelled. */
 #include <elf.h>
 #include <fcntl.h>
+#include <linux/stat.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -22,6 +23,7 @@
 
 /* The kernel reads this much of a script's first line, and follows this many interpreters. */
 enum { FIRST_LINE = 256, MOST_INTERPRETERS = 5 };
+enum { MOST_DESCRIPTORS = 64 };
 
 static bool read_at(int fd, void *into, size_t size, size_t offset)
 {
@@ -38,6 +40,25 @@ static bool is_executable_file(int directory, const char *path, struct stat *fil
 {
 	return !syscall(SYS_newfstatat, directory, path, file, 0) && S_ISREG(file->st_mode) &&
 	       !syscall(SYS_faccessat, directory, path, X_OK);
+}
+
+/* Opens a program's file, unless one of the first descriptors has it open already: closing another would drop
+ * the process's `fcntl` locks on it. Sets `borrowed` to say which. */
+static int open_program(int directory, const char *path, bool *borrowed)
+{
+	struct statx file, other;
+	bool known = !syscall(SYS_statx, directory, path, AT_STATX_DONT_SYNC, STATX_INO, &file);
+	for (int fd = 0; known && fd < MOST_DESCRIPTORS; fd++) {
+		long flags = syscall(SYS_fcntl, fd, F_GETFL);
+		*borrowed = flags >= 0 && !(flags & O_PATH) &&
+		            !syscall(SYS_statx, fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_INO, &other) &&
+		            other.stx_ino == file.stx_ino && other.stx_dev_major == file.stx_dev_major &&
+		            other.stx_dev_minor == file.stx_dev_minor;
+		if (*borrowed)
+			return fd;
+	}
+	*borrowed = false;
+	return syscall(SYS_openat, directory, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
 }
 
 /* Returns whether the next program could map the library. It may be another user's by then, or have another
@@ -148,7 +169,8 @@ static enum way follow(int directory, const char *path)
 		struct stat file;
 		if (!is_executable_file(directory, path, &file) || changes_ids(&file))
 			return WAY_NONE;
-		int fd = syscall(SYS_openat, directory, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+		bool borrowed;
+		int fd = open_program(directory, path, &borrowed);
 		if (fd < 0)
 			return WAY_NONE;
 		memset(&start, 0, sizeof start);
@@ -156,7 +178,8 @@ static enum way follow(int directory, const char *path)
 		bool is_elf = !memcmp(start.line, ELFMAG, SELFMAG);
 		enum way way = is_elf ? way_into_elf(fd, &start.header) : WAY_NONE;
 		bool is_restricted = has_profile(path) || has_capabilities(fd);
-		syscall(SYS_close, fd);
+		if (!borrowed)
+			syscall(SYS_close, fd);
 		if (is_restricted)
 			return WAY_VARIABLES;
 		if (is_elf || length < 0)
@@ -219,11 +242,13 @@ enum way way_into_command(const char *command, const char *folders)
 static int first_line_names(const char *path, const void *runtime)
 {
 	char line[FIRST_LINE + 1] = "";
-	int fd = syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+	bool borrowed;
+	int fd = open_program(AT_FDCWD, path, &borrowed);
 	if (fd < 0)
 		return false;
 	syscall(SYS_pread64, fd, line, (long)FIRST_LINE, 0L);
-	syscall(SYS_close, fd);
+	if (!borrowed)
+		syscall(SYS_close, fd);
 	line[strcspn(line, "\n")] = 0;
 	return !memcmp(line, "#!", 2) && ((const struct runtime *)runtime)->is_named_in(line);
 }
