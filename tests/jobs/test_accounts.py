@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 from export.samples import AGENT, NOW, SECOND, batch, interval, tally
@@ -440,3 +441,5 @@ def test_a_job_counts_once_when_its_recording_is_given_with_its_nodes(start, job
     assert any(HIDDEN in summary for summary in filter(None, told(own)))
     assert told(own, node) == told(node, own) == told(node)
     assert bytes_in(own, node) == bytes_in(node, own) == bytes_in(node) == bytes_in(own) * 65 / 25
+    with subprocess.Popen(["cat", own], stdout=subprocess.PIPE) as cat:
+        assert bytes_in(node, Path(f"/dev/fd/{cat.stdout.fileno()}")) == bytes_in(node)

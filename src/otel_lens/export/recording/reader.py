@@ -7,8 +7,10 @@ import fcntl
 import gzip
 import lzma
 import os
+import shutil
 import sqlite3
 import stat
+import tempfile
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
@@ -55,17 +57,19 @@ def read(
     completeness = Completeness()
     empty: list[str] = []
     try:
-        with contextlib.closing(Memory()) as memory:
+        with contextlib.closing(Memory()) as memory, contextlib.ExitStack() as copies:
             # The files share one decoder, because a Collector continues running totals from one to the next.
             decoder = RecordingDecoder(memory)
-            jobs = {path for path in paths if len(paths) > 1 and _is_of_a_job(path)}
+            files = {path: _rereadable(path, copies) if len(paths) > 1 else path for path in paths}
+            jobs = {path for path in paths if len(paths) > 1 and _is_of_a_job(files[path])}
             overlap = JobOverlap(memory) if jobs and not jobs.issuperset(paths) else None
             if overlap:
                 for path in jobs:
-                    overlap.note_job(read(path))
+                    with contextlib.suppress(LensError):  # It is raised below, with the file's own name.
+                        overlap.note_job(read(files[path]))
             for path in sorted(paths, key=jobs.__contains__):
                 decoder.begin_file(printable(str(path)))
-                records = _read_file(path, decoder, completeness, advance, empty)
+                records = _read_file(files[path], decoder, completeness, advance, empty)
                 if overlap:
                     records = filter(partial(overlap.counts, of_job=path in jobs), records)
                 yield from records
@@ -85,8 +89,25 @@ def read(
         on_gap(gap)
 
 
+def _rereadable(path: Path, copies: contextlib.ExitStack) -> Path:
+    """Returns the path or, for a pipe, that of a nameless copy. A job's recording is read more than once."""
+    if not (os.path.exists(path) and path.is_fifo()):
+        return path
+    try:
+        folder = os.environ.get("TMPDIR") or "/var/tmp"
+        copy = copies.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+        with path.open("rb") as pipe, open(copy.fileno(), "wb", closefd=False) as writer:
+            shutil.copyfileobj(pipe, writer)
+    except OSError as error:
+        raise LensError(
+            f"Cannot keep a temporary copy of {printable(str(path))}: {error.strerror}",
+            "Set TMPDIR to a folder with room",
+        ) from None
+    return Path(f"/proc/self/fd/{copy.fileno()}")
+
+
 def _is_of_a_job(path: Path) -> bool:
-    """Returns whether a file begins as a job's recording. A pipe is not looked into, as it is read once."""
+    """Returns whether a file begins as a job's recording."""
     if not os.path.isfile(path):
         return False
     # What is wrong with a file is explained when it is read.
