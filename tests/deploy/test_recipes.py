@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 import urllib.error
 import urllib.request
 
@@ -109,6 +110,19 @@ def test_the_manuals_line_for_a_batch_script_keeps_the_jobs_status(status):
     script = f"{line}\nsh -c 'exit {status}'"
     result = subprocess.run(["bash", "-ec", script], env=env, capture_output=True, text=True)
     assert result.returncode == status and "no recording of job no-such" in result.stderr
+
+
+def test_a_job_gets_one_report_with_its_last_moment_whatever_its_python(tmp_path):
+    (folder := tmp_path / "jobs" / str(os.getuid())).mkdir(parents=True)
+    script = (DEPLOY / "slurm/job-report").read_text().replace("/var/lib/otel-lens", str(tmp_path))
+    first, last = (folder / f"slurm-job-7.node.{number}.jsonl" for number in (1, 2))
+    first.write_bytes((CHECKOUT / "tests/export/format_1.jsonl").read_bytes())
+    command = ["sh", "-c", script.replace("/opt/otel-lens", sys.prefix)]
+    env = {"PATH": os.defpath, "SLURM_JOB_ID": "7", "PYTHONHOME": "/of/a/module"}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as report:
+        time.sleep(0.5)
+        last.write_bytes((CHECKOUT / "tests/compatibility/0.1.0/recording.jsonl").read_bytes())
+        assert report.stdout.read() == lens.call("report", first, last).stdout
 
 
 def test_the_manual_keeps_keys_from_other_users_and_sends_to_no_open_port(tmp_path):
