@@ -16,13 +16,19 @@ def told(verdicts):
     return {(verdict.owner.workload.name, verdict.level, verdict.case) for verdict in verdicts}
 
 
-@pytest.mark.parametrize("facts", [(load(1),), (IOSTATS_OFF,), ()])
+@pytest.mark.parametrize("facts", [(load(1),), ()])
 @pytest.mark.parametrize(("ms", "level"), [(20, "caution"), (250, "warning")])
 def test_a_slow_device(ms, level, facts):
     (verdict,) = steady(requests(1000 // ms, ms), *facts)
     assert (verdict.kind, verdict.level, verdict.case) == ("disk_slow", level, "slow_device")
     assert (verdict.owner, verdict.culprit) == (APP, ("sda", APP.label))
     assert "sda is slow" in verdict.summary
+
+
+def test_without_iostats_a_neighbour_is_not_ruled_out():
+    (verdict,) = steady(requests(30, 32), IOSTATS_OFF)
+    assert (verdict.level, verdict.case) == ("caution", "unknown_queue")
+    assert "or busy with work" in verdict.summary and "/sys/block/sda/queue/iostats" in verdict.next_step
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,11 @@ _SLOW = {
         "`sudo smartctl -a /dev/{device:shell}`; check any limit on the cloud volume or in the cgroup's "
         "io.max. If all is well, move this data to a faster disk.",
     ),
+    "unknown_queue": Wording(
+        "Disk {device} is slow, or busy with work that is not being watched: " + _SLOWEST + ".",
+        "Its statistics are off. Turn them on with "
+        "`echo 1 | sudo tee /sys/block/{device:shell}/queue/iostats`, and the next verdict will say which.",
+    ),
     "own_queue": Wording(
         "Disk {device} is kept full by {issuers}, with {depth:.0f} requests at a time, so "
         + _SLOWEST
@@ -99,6 +104,11 @@ class _Disk:
                 request_ns = sum(_request_ns(t) for t in tick.tallies(REQUEST) if _device(t) == self.name)
                 loads.append((request_ns, request_ns / 1e9 / tick.seconds))
         return loads
+
+    @cached_property
+    def has_no_statistics(self) -> bool:
+        loads = [load.requests for load in self.window.facts(DiskLoad) if load.device == self.name]
+        return bool(loads) and not any(loads)
 
     @cached_property
     def watched_ns(self) -> int:
@@ -169,6 +179,8 @@ def _slow(disk: _Disk, limits: Limits, tallies: list[Tally]) -> Finding | None:
     self_inflicted = case == "own_queue" or (case == "slow_device" and level == "caution")
     if self_inflicted and 2 * count(t for t in transfers if t.owner in disk.cpu_bound) > count(transfers):
         return None  # the signal that found the submitter CPU-bound has a verdict that says why
+    if case == "slow_device" and disk.has_no_statistics:
+        case = "unknown_queue"
     device = DeviceName(disk.name)
     evidence |= {"device": device, "depth": disk.depth, "issuers": issuers}
     return Finding(level, case, (device, *issuers), evidence, transfers, subject=disk.name)
