@@ -154,6 +154,13 @@ def test_names_past_the_limit_are_counted_and_their_vms_still_watched(watch, mon
     assert seen.down.culprit == (QEMU[0],) and "names_full" in {drop.reason for drop in seen.drops}
 
 
+def test_one_cgroup_cannot_take_every_name():
+    names = probe.GuestNames()
+    assert sum(names.admit(f"mine-{n}", "greedy") for n in range(600)) == 375
+    assert names.admit("mine-0", "greedy")
+    assert sum(names.admit(f"theirs-{n}", f"tenant-{n}") for n in range(600)) == 125
+
+
 @pytest.mark.parametrize(
     ("value", "name"),
     [

@@ -6,6 +6,7 @@ It has no C: the core sends their command lines, and the `process` probe their e
 import re
 import time
 from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -22,6 +23,8 @@ from otel_lens.signals.vm.facts import VmEnd
 LONGEST_NAME = 64
 #: The most guest names in use at once. A name is in use until its series have expired.
 MOST_NAMES = 500
+#: Past the first number, a cgroup that already has the second gets no more, so that others still can.
+_OPEN_TO_ALL, _SMALL_SHARE = 375, 25
 _NAME_KEPT_S = 600
 _LAST_MINUTE_NS = 60 * 10**9
 _STALLS = {
@@ -64,6 +67,31 @@ class _Machine:
     stalls: deque[tuple[int, Counter[str]]] = field(default_factory=deque)
 
 
+class GuestNames:
+    """The guest names in use, of which no one tenant can take all."""
+
+    def __init__(self) -> None:
+        #: Each name's first tenant, and when it was last in use.
+        self._names: dict[str, tuple[str, float]] = {}
+
+    def admit(self, name: str, tenant: str) -> bool:
+        """Marks a name as in use, and returns False if there is no room for it."""
+        now = time.monotonic()
+        if name not in self._names:
+            self._names = {known: use for known, use in self._names.items() if now - use[1] < _NAME_KEPT_S}
+            used, held = len(self._names), sum(holder == tenant for holder, _ in self._names.values())
+            if used >= MOST_NAMES or (used >= _OPEN_TO_ALL and held >= _SMALL_SHARE):
+                return False
+            self._names[name] = tenant, now
+        self.renew([name])
+        return True
+
+    def renew(self, names: Iterable[str]) -> None:
+        """Notes that these names are still in use."""
+        for name in self._names.keys() & names:
+            self._names[name] = self._names[name][0], time.monotonic()
+
+
 class VmProbe(Probe):
     name = "vm"
     reads_probes = ("cpu", "process")
@@ -71,8 +99,7 @@ class VmProbe(Probe):
     def start(self) -> None:
         shared = self.shared
         self._machines: dict[tuple[int | None, int], _Machine] = {}
-        #: When each name was last in use.
-        self._names: dict[str, float] = {}
+        self._names = GuestNames()
         self._now_ns = 0
         for slot, executable in enumerate(QEMU):
             shared.kernel.state.commands[slot] = int.from_bytes(executable.encode(), "little")
@@ -95,31 +122,21 @@ class VmProbe(Probe):
                 up[ended.owner.workload] = 0
         up |= {machine.owner.workload: 1 for machine in self._machines.values()}
         batch.readings += [Reading(vm.UP, workload, {}, value) for workload, value in up.items()]
-        in_use = self._names.keys() & {workload.name for workload in up}
-        self._names |= dict.fromkeys(in_use, time.monotonic())
+        self._names.renew(workload.name for workload in up)
         self._forget_vanished()
 
     def _arrive(self, notice: Any) -> None:
         words = bytes(notice.text)[: notice.size].split(b"\0")[1:]
         arguments = [decode(word[1:] if word.startswith(b"--") else word) for word in words]
         name = guest_name(arguments)
-        if name and self._admit(name):
+        if name and self._names.admit(name, self.shared.owners[notice.owner].workload.tenant):
             self.shared.owners.name_vm(notice.owner, name)
+        elif name:
+            self.shared.losses.add(self.name, "names_full")
         owner = self.shared.owners[notice.owner]
         if _runs_a_machine(arguments, bool(name) or VM_NAME in owner.workload.resource):
             machine = self._machines.setdefault(_key(owner), _Machine(owner, "-daemonize" in arguments))
             machine.owner = owner  # it may have moved to another cgroup
-
-    def _admit(self, name: str) -> bool:
-        """Marks a guest name as in use, and returns False if there is no room for it."""
-        now = time.monotonic()
-        if name not in self._names:
-            self._names = {known: used for known, used in self._names.items() if now - used < _NAME_KEPT_S}
-            if len(self._names) >= MOST_NAMES:
-                self.shared.losses.add(self.name, "names_full")
-                return False
-        self._names[name] = now
-        return True
 
     def _note_stalls(self, batch: Batch) -> None:
         for tally in batch.tallies:
