@@ -14,7 +14,11 @@ OUTCOME = attribute(
 SIGNAL = attribute("lens.process.signal", "string", "The signal that ended the process, such as `SIGSEGV`.")
 PARENT_PID = attribute("process.parent_pid", "int", "The parent at the exit, in the agent's pid namespace.")
 ARGUMENTS = attribute("process.command_args", "string[]", "Only with the setting `process.arguments`.")
-OOM_SCOPE = attribute("lens.oom.scope", "string", "What ran out of memory: `cgroup` or `host`.")
+OOM_SCOPE = attribute(
+    "lens.oom.scope",
+    "string",
+    "What ran out of memory: `cgroup`, or `host`, which covers bound NUMA nodes too.",
+)
 
 LIFE_SPAN = span(
     "process",

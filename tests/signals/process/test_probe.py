@@ -258,19 +258,29 @@ def test_the_host_can_run_out_around_a_cgroup_with_room(watch):
     assert seen.total(RECLAIM, {CAUSE: "host_reclaim"}).count == seen.total(RECLAIM).count > 0
 
 
-def test_a_crash_outlasts_a_burst_that_fills_the_ring(watch):
+def assert_outlasts_a_burst(watch, command, kind):
     """The agent reads nothing until the end, as when it is kept from its CPU."""
     burst = """
         import os, signal, sys
         for _ in range(800):
             os.fork() or os.kill(os.getpid(), signal.SIGKILL)
             os.wait()
-        os.execve(sys.argv[1], sys.argv[1:], {"OTEL_SERVICE_NAME": "victim"})
+        os.execvpe(sys.argv[1], sys.argv[1:], {"OTEL_SERVICE_NAME": "victim"})
     """
-    process = watch.start(python(burst, *SEGFAULT))
+    process = watch.start(python(burst, *command))
     with watch.stalled():
         process.wait()
     seen = judged(watch, lambda seen: seen.duration_ns)
     assert any(drop.reason == "ring_full" for drop in seen.drops)
-    crashed = seen.alarms["crash"].owner
-    assert (crashed.pid, crashed.workload.name) == (process.pid, "victim")
+    victim = seen.alarms[kind].owner
+    assert (victim.pid, victim.workload.name) == (process.pid, "victim")
+
+
+def test_a_crash_outlasts_a_burst_that_fills_the_ring(watch):
+    assert_outlasts_a_burst(watch, SEGFAULT, "crash")
+
+
+@pytest.mark.guest("5.10")
+def test_an_oom_kill_outlasts_a_burst_that_fills_the_ring(watch):
+    with memory.limited(32 * MIB) as folder:
+        assert_outlasts_a_burst(watch, cgroups.inside(folder, memory.hog(64)), "oom_kill")

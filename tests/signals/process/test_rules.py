@@ -34,9 +34,10 @@ def test_what_counts_as_a_loop_can_be_set():
 
 @pytest.mark.parametrize(
     ("where", "said"),
-    [((), "the host had no memory left"), (("job", 2 << 30), "job was at its memory limit of 2 GiB")],
+    [((), "the host had no memory left that"), (("job", 2 << 30), "job was at its memory limit of 2 GiB")],
 )
 def test_an_oom_kill_names_victim_trigger_and_what_ran_out(where, said):
     (verdict,) = Watch().tick(killed("SIGKILL", oom=OutOfMemory(Sender("load\x1b", None), *where)))
     assert (verdict.kind, verdict.culprit) == ("oom_kill", ("app (pid 7)", "load\x1b"))
-    assert said in verdict.summary and "when load\\x1b asked for more" in verdict.summary
+    assert said in verdict.summary and " load\\x1b " in verdict.summary
+    assert ("cpuset.mems" in verdict.next_step) == (not where)

@@ -141,17 +141,17 @@ def crash_loop(window: Window, limits: Limits) -> Iterator[Finding]:
 
 
 _KILLED = "The kernel killed {victim} because "
-_TRIGGER = " when {trigger} asked for more."
 _OOM = {
     "cgroup": Wording(
-        _KILLED + "cgroup {cgroup} was at its memory limit of {limit:size}" + _TRIGGER,
+        _KILLED + "cgroup {cgroup} was at its memory limit of {limit:size} when {trigger} asked for more.",
         "Raise the limit (the memory limit in Kubernetes, `--memory` in Docker, `--mem` in Slurm, else the "
         "cgroup's `memory.max`), or use less: smaller batches, fewer workers. Files in /dev/shm count too.",
     ),
     "host": Wording(
-        _KILLED + "the host had no memory left" + _TRIGGER,
+        _KILLED + "the host had no memory left that {trigger} could use.",
         "`journalctl -k -g 'oom|Out of memory'` has the kill, with who held the memory. Give those workloads "
-        "memory limits, move some away, or add memory.",
+        "memory limits, move some away, or add memory. If it says CONSTRAINT_CPUSET or "
+        "CONSTRAINT_MEMORY_POLICY, only some NUMA nodes were full: widen `cpuset.mems` or `--membind`.",
     ),
 }
 
