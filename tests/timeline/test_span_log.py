@@ -161,7 +161,7 @@ def test_every_record_is_returned_in_order_or_counted(seed):
     rng = random.Random(seed)
     writer = Writer(capacity=rng.randint(2, 40))
     writer.head = start = rng.choice([0, 2**32 - 50])
-    writer.write(writer.capacity - 1)
+    writer.write(writer.capacity)
     log = SpanLog(writer.fd, missed_is_lost=False)
     copy, numbers, missing = log._copy, [], 0
 
