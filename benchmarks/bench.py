@@ -20,6 +20,7 @@ import scale
 import service
 import spans
 import start_up
+import time_budget
 
 ROWS = {
     "request": peers.request,
@@ -29,6 +30,7 @@ ROWS = {
     "loop": cuda.loop,
     "fio": fio.rows,
     "service": service.rows,
+    "quick": time_budget.rows,
     "agent": gpu.rows,
     "containers": containers.rows,
     "maps": maps.rows,

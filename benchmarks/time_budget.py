@@ -1,90 +1,100 @@
-"""What the time budget costs: the agent's CPU time for each span, and the hooks' for each context switch.
-
-Hook times are the kernel's own run-time statistics, over the whole host, so run this on a quiet one.
-"""
+"""What the time budget costs: the agent's CPU time at two rates of quick spans, and for each slow one."""
 
 import contextlib
-import ctypes
 import os
-import subprocess
 import sys
 import time
 
-from otel_lens import config, context
-from otel_lens.loader.libbpf import checked, library
-from otel_lens.sensor.scope import Targets
-from otel_lens.sensor.sensor import Sensor
+import measure
+from lab import netns
+from measure import Row, Target, cpu_ns
 
-#: The places of `run_time_ns` and `run_cnt` among the 64-bit words of bpf_prog_info.
-RUN_TIME, RUN_COUNT = 24, 25
+from otel_lens import context
 
-PRELUDE = """
-import asyncio, os, time
+RATES = 1_000, 50_000
+ROUNDS, TURN_S = 6, 2
+
+#: Makes spans at the rate that it is told, for a turn, and answers with the rate that it reached. The SDK is
+#: too slow for the higher rate, so the quick spans are one object, which the publisher is told of again.
+WORKLOAD = f"""
+import asyncio, sys, time
+from opentelemetry import context, trace
 from opentelemetry.sdk.trace import TracerProvider
-span = TracerProvider().get_tracer("benchmark").start_as_current_span
-def ping_pong(turns):
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    (to_child, ping), (to_parent, pong) = os.pipe(), os.pipe()
-    child = not os.fork()
-    for _ in range(turns):
-        os.write(pong if child else ping, b"x")
-        os.read(to_child if child else to_parent, 1)
-    os._exit(0) if child else os.wait()
+tracer = TracerProvider().get_tracer("benchmark")
+from _otel_lens_publisher import native
+span = tracer.start_span("quick")
+inside = trace.set_span_in_context(span)
+span._start_time = None
+ending = next(cell.cell_contents for cell in span.end.__closure__ if type(cell.cell_contents) is set)
+
+def quick(rate):
+    began, count = time.monotonic(), 0
+    while (now := time.monotonic() - began) < {TURN_S}:
+        if count > rate * now:
+            time.sleep(0.001)
+            continue
+        span._start_time = None
+        native.starting(span, None)
+        span._start_time = time.time_ns()
+        token = context.attach(inside)
+        if count % 20 == 0:
+            time.sleep(1e-6)
+        context.detach(token)
+        assert native.ending(span, time.time_ns(), None)
+        ending.clear()
+        count += 1
+    return count / now
+
+async def slow():
+    async def client():
+        for _ in range({TURN_S} * 40):
+            with tracer.start_as_current_span("slow"):
+                time.sleep(1e-6)
+                await asyncio.sleep(0.024)
+    await asyncio.gather(*(client() for _ in range(20)))
+    return {TURN_S} * 40 * 20
+
+print(0, flush=True)
+for line in sys.stdin:
+    print(quick(int(line)) if int(line) else asyncio.run(slow()), flush=True)
 """
-#: How many spans each makes, and how.
-SPANS = {
-    "short span": (40_000, "for _ in range(40_000):\n with span('a'): pass"),
-    "short span that waits": (20_000, "for _ in range(20_000):\n with span('a'): time.sleep(1e-5)"),
-    "span with a budget, in asyncio": (
-        10_000,
-        "async def one():\n for _ in range(200):\n  with span('a'): await asyncio.sleep(0.011)\n"
-        "async def main(): await asyncio.gather(*(one() for _ in range(50)))\n"
-        "asyncio.run(main())",
-    ),
-}
 
 
-def run(sensor, code, *, watched=True):
-    """Returns the CPU time that reading took."""
-    env = context.environment(sensor.environment(os.environ))
-    with sensor.scope.launching() if watched else contextlib.nullcontext():
-        process = subprocess.Popen([sys.executable, "-c", PRELUDE + code], env=env if watched else None)
-    spent = 0
-    while process.returncode is None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(0.5)
-        began = time.thread_time_ns()
-        batch = sensor.read()
-        spent += time.thread_time_ns() - began
-        assert all(drop.reason == "span_budget" for drop in batch.drops), batch.drops
-    return spent
+def rows():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(netns.entered())
+        backend = stack.enter_context(measure.backend())
+        app = stack.enter_context(
+            measure.worker([sys.executable, "-c", WORKLOAD], context.environment(os.environ))
+        )
+        app.stdout.readline()
+        agent = stack.enter_context(measure.agent("--pid", app.pid, env=backend))
 
+        def turn(rate):
+            """Returns the agent's share of a core, the seconds taken, and the workload's answer."""
+            began, before = time.monotonic(), cpu_ns(agent.pid)
+            answer = measure.ask(app, rate)
+            seconds = time.monotonic() - began
+            return (cpu_ns(agent.pid) - before) / 1e9 / seconds, seconds, answer
 
-def hooks(sensor):
-    """The run time of all the probe's programs, and the runs of the busiest, which is the switch's."""
-    infos = []
-    for fd in sensor.shared.kernel._attached["time_budget"]:
-        infos.append(info := (ctypes.c_uint64 * (RUN_COUNT + 1))())
-        library().bpf_obj_get_info_by_fd(fd, info, ctypes.byref(ctypes.c_uint32(ctypes.sizeof(info))))
-    return sum(info[RUN_TIME] for info in infos), max(info[RUN_COUNT] for info in infos)
-
-
-def main():
-    settings = config.load(None, {}, {"probes": ["time_budget"]}, config.RUN_DEFAULTS)
-    with contextlib.closing(Sensor(settings, Targets())) as sensor:
-        for name, (count, code) in SPANS.items():
-            print(f"agent, {name}: {run(sensor, code) / count / 1000:.1f} µs")
-        statistics = checked(library().bpf_enable_stats(0))
-        for name, code, watched in (
-            ("a process that is not watched", "ping_pong(100_000)", False),
-            ("a thread in a span, to one in none and back", "with span('a'): ping_pong(100_000)", True),
-        ):
-            before = hooks(sensor)
-            run(sensor, code, watched=watched)
-            spent, switches = (now - then for now, then in zip(hooks(sensor), before, strict=True))
-            print(f"hooks, {name}: {spent / switches:.0f} ns a switch")
-        os.close(statistics)
+        turn(RATES[0])
+        few, many = measure.alternate(ROUNDS, *(lambda rate=rate: turn(rate) for rate in RATES))
+        slow = [turn(0) for _ in range(ROUNDS + 1)][1:]
+    shares = [[share for share, _, _ in turns] for turns in (few, many)]
+    base = measure.median(shares[0], "{:.2%}")
+    yield Row(
+        f"The agent's CPU at {min(rate for *_, rate in many):,.0f} quick spans a second: "
+        f"{measure.median(shares[1]).value:.2%} of a core",
+        f"{RATES[0]:,} a second: {base.value:.2%}",
+        measure.ratio(shares[1], shares[0]),
+        Target("at most", 1.25),
+        "CPU time",
+    )
+    each = [(share - base.value) * seconds / spans * 1e6 for share, seconds, spans in slow]
+    yield Row(
+        "The agent, for a span that gets a budget", "", measure.median(each, "{:.0f} µs"), None, "CPU time"
+    )
 
 
 if __name__ == "__main__":
-    main()
+    measure.show(rows())

@@ -24,6 +24,8 @@ ARRAYS_ONLY = {
 USER_READERS = {
     "lock": {"sched_switch"},
     "irq": set(),
+    "ledger": {"sched_switch", "sched_process_exec"},
+    "time_budget": {"sched_stat_runtime"},
     "dns": {"lookup_begins", "lookup_returned", "lookup_departed", "sched_process_exec"},
     "tcp": {"inet_sock_set_state", "tcp_v4_connect", "tcp_v6_connect"},
 }

@@ -4,7 +4,8 @@
 
 #define SHORTEST_TICK_NS 500000
 
-/* Runs with interrupts off, whenever the scheduler adds to a running task's CPU clock. */
+/* Runs with interrupts off, whenever the scheduler adds to a running task's CPU clock. That may be in an interrupt,
+ * where only some kernels can read user memory safely, so the agent checks before it attaches this. */
 LENS_HOOK(sched_stat_runtime, struct task_struct *task, u64 ran_ns)
 {
 	struct ledger_cpu *cpu = ONLY(ledger_cpus);

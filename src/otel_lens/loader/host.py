@@ -136,5 +136,18 @@ def _perf_refusal(cause: str, source: str) -> LensError:
     )
 
 
+def require_reads_in_interrupts() -> None:
+    """Raises LensError unless a hook may read user memory in an interrupt.
+
+    Until d319f344561d ("mm: Fix copy_from_user_nofault()"), that could take a lock which the interrupted code
+    holds.
+    """
+    if _version() < (6, 4):
+        raise LensError(
+            f"Linux {platform.release()} cannot safely read a span in a timer interrupt",
+            "Use Linux 6.4 or later",
+        )
+
+
 def _version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", platform.release())[:2]))

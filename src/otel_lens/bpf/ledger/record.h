@@ -102,7 +102,7 @@ struct ledger_cpu {
 
 LENS_MAP(ledger_control, MAP_ARRAY, u32, struct ledger_control, 1);
 LENS_MAP(ledger_cpus, MAP_PERCPU_ARRAY, u32, struct ledger_cpu, 1); /* interrupts are off in a switch */
-/* By task. Task storage would be no quicker, and the agent could not list the waits that are still going on. */
+/* By task. In task storage, the agent could not list the waits that are still going on. */
 LENS_GROWING_HASH(ledger_threads, u64, struct ledger_thread, 32768);
 
 LENS_INLINE struct ledger_thread *current_thread(void)

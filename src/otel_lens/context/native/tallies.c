@@ -14,6 +14,8 @@ enum { BUCKET_BITS = 12, SPARE_ACCOUNTS = 1024 };
 enum { DEEPEST = 1024 };
 /* A thread whose CPU clock falls this far behind may have left its CPU. */
 enum { SWITCH_NS = 2000 };
+/* A thread that has worked for no span for less, as between two steps of tasks, is taken to have kept its CPU. */
+enum { BRIEF_NS = 10000 };
 #define USES ((1u << ACCOUNT_USE_BITS) - 1)
 
 struct tally {
@@ -161,7 +163,7 @@ static void leave(struct worker *worker)
 	int32_t switches = now.switches - last->switches;
 	for (struct tally *tally = worker->tally; tally; tally = above(tally)) {
 		tally->worked += now.wall - last->wall;
-		tally->cpu += now.cpu - last->cpu;
+		tally->cpu += now.cpu > last->cpu ? now.cpu - last->cpu : 0;
 		tally->switches += switches > 0 ? switches : 0;
 		if (!--tally->threads)
 			tally->held += now.wall - tally->held_since;
@@ -194,10 +196,16 @@ static void enter(struct worker *worker, struct tally *innermost)
 void work_for(struct worker *worker, uint64_t span_id)
 {
 	struct tally *tally = nearest_open(tally_find(span_id));
-	if (tally != worker->tally) {
+	if (tally == worker->tally)
+		return;
+	uint64_t idle = worker->tally ? BRIEF_NS : clock_ns(CLOCK_BOOTTIME) - worker->clocks.wall;
+	if (idle < BRIEF_NS) { /* this saves a system call */
+		worker->clocks.wall += idle;
+		worker->clocks.cpu += idle;
+	} else {
 		leave(worker);
-		enter(worker, tally);
 	}
+	enter(worker, tally);
 }
 
 static bool works_for(const struct worker *worker, const struct tally *wanted)

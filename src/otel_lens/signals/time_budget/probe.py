@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from otel_lens import context
+from otel_lens.loader import host
 from otel_lens.model import Attributes, Batch, Interval, LensError, Owner, Reading, Workload
 from otel_lens.model.settings import Setting, boolean, duration
 from otel_lens.semconv import timeline
@@ -79,9 +80,10 @@ class TimeBudgetProbe(BpfProbe):
         if not self._sampling:
             self._sampling = True
             try:
+                host.require_reads_in_interrupts()
                 super().start()
             except LensError as error:
-                self.note_missing({"other publishers' spans get less of their CPU time": error})
+                self.note_missing({"another publisher's span is seen only at switches": error})
 
     def finish(self) -> None:
         self._finishing = True
