@@ -78,10 +78,12 @@ def agent(*options, env, command=(lens.COMMAND,)):
             assert line, log
             log += line
         assert "probe is off" not in log, log
-        yield process
-        process.terminate()
-        log += process.stderr.read()
-        assert process.wait() == 0, log
+        try:
+            yield process
+        finally:  # its log says why, if the block failed because it had ended
+            process.terminate()
+            log += process.stderr.read()
+            assert process.wait() == 0, log
 
 
 @contextlib.contextmanager
