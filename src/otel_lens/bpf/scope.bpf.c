@@ -152,14 +152,16 @@ LENS_HOOK(cgroup_attach_task, struct cgroup *cgroup, const char *path, struct ta
 LENS_HOOK(vm_unmapped_area, u64 address, struct vm_unmapped_area_info *info)
 {
 	u64 *registers = lens_user_registers(), wanted = 0, name;
-	struct lens_state *lens = lens_state();
+	s32 fd = lens_syscall_arg(registers, 4);
+	struct lens_state *lens;
 	struct dentry *dentry;
 	struct file *file;
 
-	if (!lens || lens_syscall_number(registers) != SYSCALL(9, 222))
+	if (fd < 0 || lens_syscall_number(registers) != SYSCALL(9, 222)) /* most mappings are of no file */
 		return 0;
-	file = lens_open_file(lens_syscall_arg(registers, 4));
-	if (!file)
+	lens = lens_state();
+	file = lens_open_file(fd);
+	if (!lens || !file)
 		return 0;
 	dentry = KREAD(file, f_path.dentry);
 	bpf_probe_read_kernel(&name, sizeof(name), KREAD(dentry, d_name.name));
