@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from otel_lens.model import Attributes, Batch, Interval, Totals, Value, Workload
 from otel_lens.model.bounded import BoundedDict
@@ -135,7 +135,7 @@ class Metrics:
         for tally in batch.tallies:
             whole = True
             for metric in self._fed_by[tally.event]:
-                if all(key in tally.attributes for key in metric.requires):
+                if not metric.requires or all(key in tally.attributes for key in metric.requires):
                     amount = _MEASURES[metric.measure](tally.totals)
                     whole &= self.add(metric, tally.owner.workload, tally.attributes, amount)
             if not whole and OVERFLOW not in tally.attributes:  # The sensor has counted its own overflow.
@@ -198,18 +198,19 @@ class Metrics:
         since_ns = min(self._collected_ns, now_ns - 1)
         deltas, totals = [], self._undelivered(now_ns, delivered)
         for resource in self._resources.values():
+            workload = resource.workload
             for metric, known in resource.metrics.values():
                 sums = metric.instrument in _SUMS
                 for series in known.values():
                     if series.start_ns >= now_ns:  # The clock was set back: begin again.
                         series.start_ns, series.total = since_ns, None
                     exemplars = tuple(series.exemplars.values())
-                    point = Point(
-                        metric, resource.workload, series.attributes, series.start_ns, now_ns, 0, exemplars
-                    )
                     if series.fresh is not None:
+                        start_ns = since_ns if sums else series.start_ns
                         deltas.append(
-                            replace(point, start_ns=since_ns if sums else series.start_ns, value=series.fresh)
+                            Point(
+                                metric, workload, series.attributes, start_ns, now_ns, series.fresh, exemplars
+                            )
                         )
                         series.total = _plus(series.total if sums else None, series.fresh)
                         series.changed_in = self.collections
@@ -218,8 +219,12 @@ class Metrics:
                         series.total == 0 and series.changed_in > delivered and metric.name in _NEVER_CAPPED
                     )
                     if series.total is not None and (sums or clears or series.fresh is not None):
-                        point.value = series.total
-                        totals.append(point)
+                        start_ns = series.start_ns
+                        totals.append(
+                            Point(
+                                metric, workload, series.attributes, start_ns, now_ns, series.total, exemplars
+                            )
+                        )
                     series.fresh = None
                     series.exemplars.clear()
         self._collected_ns = now_ns

@@ -166,6 +166,11 @@ def point(point: Point) -> bytes:
     return _sized(1, b"".join(parts))
 
 
+@lru_cache(maxsize=256)
+def _described(name: str, doc: str, unit: str) -> bytes:
+    return _text(1, name) + _text(2, doc) + _text(3, unit)
+
+
 def metric(metric: Metric, points: list[bytes], temporality: int) -> bytes:
     data = b"".join(points)
     match metric.instrument:
@@ -177,7 +182,7 @@ def metric(metric: Metric, points: list[bytes], temporality: int) -> bytes:
             data = _sized(7, data + _integer(2, CUMULATIVE))
         case "histogram":
             data = _sized(9, data + _integer(2, temporality))
-    return _sized(2, _text(1, metric.name) + _text(2, metric.doc) + _text(3, metric.unit) + data)
+    return _sized(2, _described(metric.name, metric.doc, metric.unit) + data)
 
 
 def resource(otlp_signal: OtlpSignal, attributes: Attributes, items: list[bytes]) -> bytes:

@@ -19,6 +19,7 @@ from otel_lens.model import LensError
 
 #: Indexes of fields in `bpf_prog_info`, read as an array of 64-bit words.
 _RUN_TIME_NS, _RUN_COUNT, _RECURSION_MISSES = 24, 25, 26
+_Info = ctypes.c_uint64 * (_RECURSION_MISSES + 1)
 
 #: By the name of a group, the hooks in it. A probe still works if a whole group cannot be attached.
 OptionalHooks = Mapping[str, Collection[str]]
@@ -200,7 +201,7 @@ class Kernel:
 
 
 def _info(fd: int) -> "ctypes.Array[ctypes.c_uint64]":
-    info = (ctypes.c_uint64 * (_RECURSION_MISSES + 1))()
+    info = _Info()
     library().bpf_obj_get_info_by_fd(fd, info, ctypes.byref(ctypes.c_uint32(ctypes.sizeof(info))))
     return info
 

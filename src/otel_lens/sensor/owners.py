@@ -75,10 +75,11 @@ class Owners:
 
     def __getitem__(self, identifier: int) -> Owner:
         """Returns the owner with this id, or an `unknown` one if its arrival was lost or it is forgotten."""
+        if process := self._processes.get(identifier):
+            return process.owner
         if self.cgroup_ids.hierarchy_of(identifier) is not None:
             return Owner(identify(self._paths((identifier,)), "kernel", None))
-        process = self._processes.get(identifier)
-        return process.owner if process else self._nobody
+        return self._nobody
 
     def of_pid(self, pid: int) -> Owner | None:
         """Returns the newest owner with this pid that has had an event. Its process may have exited."""

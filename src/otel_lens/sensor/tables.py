@@ -65,7 +65,9 @@ class Tables:
         self._keeping_totals = kernel.core.layouts.constant("DROPS_KEEPING_TOTALS")
         self._kinds: dict[int, _RegisteredKind] = {}
         self._probe_names = {kernel.core.number: "agent"}
-        self._table_numbers = kernel.core.layouts.named("lens_table")
+        self._table_numbers = {
+            one.name.removeprefix("TABLE_").lower(): one for one in kernel.core.layouts.named("lens_table")
+        }
         #: Each CPU's counters, as they were last read.
         self._drops = [
             bytes(ctypes.sizeof(row)) for row in self._state.drops[: library().libbpf_num_possible_cpus()]
@@ -134,37 +136,33 @@ class Tables:
     def _running_kind(self, number: int) -> _RegisteredKind | None:
         """Returns a kind of event, or None if its probe is off. Such a probe's hooks may still record."""
         known = self._kinds.get(number)
-        return known if known and known.part not in self._guard.off else None
+        return None if known and self._guard.off and known.part in self._guard.off else known
 
     def _take(self, written: bytes, epoch: int, *tables: str) -> list[tuple[Any, Any]]:
         """Removes and returns an epoch's entries from those of the tables that have any."""
-        taken = []
-        for table in tables:
-            if written[self._table_numbers[f"TABLE_{table.upper()}"]]:
-                taken += self._kernel.maps[table].take(
-                    (lambda key: key.series.epoch == epoch)
-                    if "spans" in table
-                    else lambda key: key.epoch == epoch
-                )
-        return taken
+        wanted = (
+            (lambda key: key.series.epoch == epoch) if "spans" in tables else lambda key: key.epoch == epoch
+        )
+        maps = (self._kernel.maps[table] for table in tables if written[self._table_numbers[table]])
+        return [entry for table in maps for entry in table.take(wanted)]
 
     def _take_totals(self, batch: Batch, written: bytes, epoch: int) -> None:
-        whole: dict[bytes, Tally] = {}
-        for series, sums in self._take(written, epoch, "totals", "totals_by_cpu", "spare_totals"):
-            if not (known := self._running_kind(series.kind)):
-                continue
-            series.cpu = 0
-            description = self._guard.run(
-                known.part, self._describe, series.kind, series.error, bytes(series.detail)
-            )
-            if not description:
-                batch.drops.append(Drop(known.part.name, "record_malformed", sums.count))
-            if tally := whole.get(key := bytes(series)):
-                tally.totals.add(_totals(sums))
-                continue
-            attributes = description[1] if description else self._overflow_attributes(known, series.error)
-            whole[key] = Tally(known.kind.name, self._owners[series.owner], attributes, _totals(sums))
-        batch.tallies += whole.values()
+        entries = [(series, _totals(sums)) for series, sums in self._take(written, epoch, "totals")]
+        if parts := self._take(written, epoch, "totals_by_cpu", "spare_totals"):
+            whole = {bytes(series): totals for series, totals in entries}
+            for series, sums in parts:
+                series.cpu = 0
+                if (key := bytes(series)) not in whole:
+                    entries.append((series, whole.setdefault(key, Totals())))
+                whole[key].add(_totals(sums))
+        run = self._guard.run
+        for series, totals in entries:
+            if known := self._running_kind(kind := series.kind):
+                description = run(known.part, self._describe, kind, series.error, bytes(series.detail))
+                if not description:
+                    batch.drops.append(Drop(known.part.name, "record_malformed", totals.count))
+                attributes = description[1] if description else self._overflow_attributes(known, series.error)
+                batch.tallies.append(Tally(known.kind.name, self._owners[series.owner], attributes, totals))
         for series, sums in self._take(written, epoch, "overflow"):
             if known := self._running_kind(series.kind):
                 attributes = self._overflow_attributes(known, series.error)

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from otel_lens.model import Level, Tally, Totals, Workload
@@ -18,6 +19,8 @@ _MEDIAN_SAMPLES = 5
 _COSTLY_SHARE = 0.2
 #: For a lone slow event, a shorter run is judged as if it were this long: one hiccup is a fifth of little.
 _SHORTEST_S = 3
+
+_FIELDS = attrgetter("count", "size", "busy_ns", "queue_ns", "longest_ns", "buckets")
 
 Key = TypeVar("Key", bound=Hashable)
 Weight = Callable[[Tally], int]
@@ -43,15 +46,10 @@ def busy_ns(tallies: Iterable[Tally]) -> int:
 
 def total(tallies: Sequence[Tally]) -> Totals:
     """Returns the sum of the tallies' totals, histograms included."""
-    parts = [Totals(), *(tally.totals for tally in tallies)]
-    return Totals(
-        count=sum(part.count for part in parts),
-        size=sum(part.size for part in parts),
-        busy_ns=sum(part.busy_ns for part in parts),
-        queue_ns=sum(part.queue_ns for part in parts),
-        longest_ns=max(part.longest_ns for part in parts),
-        buckets=list(map(sum, zip(*(part.buckets for part in parts), strict=True))),
-    )
+    parts = map(_FIELDS, [Totals(), *(tally.totals for tally in tallies)])
+    *added, longest, buckets = zip(*parts, strict=True)
+    number, size, busy_ns, queue_ns = map(sum, added)
+    return Totals(number, size, busy_ns, queue_ns, max(longest), list(map(sum, zip(*buckets, strict=True))))
 
 
 def workloads_of(tallies: Iterable[Tally]) -> frozenset[Workload]:
@@ -76,6 +74,24 @@ def any_slow(tallies: Iterable[Tally], limit_ns: float) -> bool:
     Rules call this first, because it is cheap and spares a healthy host the summing of histograms.
     """
     return any(t.totals.longest_ns + t.totals.queue_ns / t.totals.count >= limit_ns for t in tallies)
+
+
+def any_slow_in(window: Window, event: str, limit_ns: float) -> bool:
+    """Returns `any_slow` for all of an event's tallies, and looks at each only once in its life."""
+    return any(window.digests(_has_slow, event, limit_ns))
+
+
+def _has_slow(tick: Window, event: str, limit_ns: float) -> bool:
+    return any_slow(tick.tallies(event), limit_ns)
+
+
+def any_with(window: Window, event: str, attribute: str) -> bool:
+    """Returns whether any of an event's tallies has an attribute, and looks at each only once in its life."""
+    return any(window.digests(_has_attribute, event, attribute))
+
+
+def _has_attribute(tick: Window, event: str, attribute: str) -> bool:
+    return any(attribute in tally.attributes for tally in tick.tallies(event))
 
 
 def slower_than(tallies: Iterable[Tally], limit_ns: float) -> list[Tally]:

@@ -16,6 +16,7 @@ WINDOW_NS = 10_500_000_000
 LIFE_SUMS = 2048
 
 Fact = TypeVar("Fact")
+Digest = TypeVar("Digest")
 #: What a rule can read: the tallies of an event, given by its name, or the facts of a class.
 Source = str | type
 
@@ -30,6 +31,8 @@ class Period:
     #: The probes that lost events, and the sources whose tables were full.
     lossy: set[Source] = field(default_factory=set)
     examples: dict[Hashable, Interval] = field(default_factory=dict)
+    #: What `Window.digests` has worked out. A copy of the period starts with none.
+    digests: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def of(cls, batch: Batch) -> "Period":
@@ -93,6 +96,19 @@ class Window:
     def ticks(self) -> list["Window"]:
         """Returns a window for each batch, to tell a burst from a steady load. A whole life is one tick."""
         return [Window([period], whole_s=self.seconds) for period in self._periods]
+
+    def digests(self, digest: Callable[..., Digest], *arguments: Hashable) -> list[Digest]:
+        """Returns `digest(tick, *arguments)` for each of `ticks()`, oldest first.
+
+        A batch stays in the window for ten ticks, and its digest is worked out only in the first. So
+        `digest` and `arguments` must be equal from call to call, which a new lambda is not, and nobody may
+        change a result.
+        """
+        key = digest, *arguments
+        for period in self._periods:
+            if key not in period.digests:
+                period.digests[key] = digest(Window([period]), *arguments)
+        return [period.digests[key] for period in self._periods]
 
     def only(self, sources: Collection[Source], wanted: Callable[[Tally], bool]) -> "Window":
         """Returns a copy in which the events among `sources` have only their `wanted` tallies."""

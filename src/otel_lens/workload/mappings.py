@@ -1,6 +1,7 @@
 """Lists a process's memory mappings, and opens the exact files behind them."""
 
 import os
+import re
 import stat
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
@@ -11,6 +12,7 @@ from otel_lens.workload.failure import ReadError, not_permitted, process_gone
 MOST_MAPPINGS = 65_536
 MOST_TEXT = 32 << 20
 
+_QUICK_TEXT = 1 << 18
 _DELETED = b" (deleted)"
 
 
@@ -50,6 +52,16 @@ def read(pid: int, containing: bytes = b"") -> list[Mapping]:
     except OSError:
         pass
     raise process_gone(pid)
+
+
+def mentions(pid: int, pattern: re.Pattern[bytes]) -> bool:
+    """Returns False if the pattern is nowhere in a process's list of mappings. It is quicker than `read`."""
+    try:
+        with open(f"/proc/{pid}/maps", "rb") as maps:
+            text = maps.read(_QUICK_TEXT)
+    except OSError:
+        return True  # so that `read` says why
+    return len(text) == _QUICK_TEXT or bool(pattern.search(text))
 
 
 def parse(maps: BinaryIO, containing: bytes = b"") -> list[Mapping]:

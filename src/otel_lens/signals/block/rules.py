@@ -14,6 +14,8 @@ from otel_lens.semconv.common import ERROR_TYPE, IO_DIRECTION
 from otel_lens.signals.block.facts import DiskLoad
 from otel_lens.verdicts.measures import (
     any_slow,
+    any_slow_in,
+    any_with,
     by_process,
     by_workload,
     count,
@@ -149,6 +151,8 @@ class _Disk:
     name_form=_DISKS,
 )
 def disk_slow(window: Window, limits: Limits) -> Iterator[Finding]:
+    if not any_slow_in(window, REQUEST, limits.caution):
+        return
     for device, tallies in grouped(window.tallies(REQUEST), _device).items():
         if any_slow(tallies, limits.caution):
             yield from each_workload(tallies, partial(_slow, _Disk(device, tallies, window), limits))
@@ -263,5 +267,7 @@ def disk_error(window: Window, limits: Limits) -> Iterator[Finding]:
         evidence = {"device": device, **found.evidence}
         return Finding(found.level, case, (device,), evidence, failed, subject=device.text, at_once=True)
 
+    if not any_with(window, REQUEST, ERROR_TYPE):
+        return
     for failed in grouped(filter(_failed, window.tallies(REQUEST)), _device).values():
         yield from each_workload(failed, judge)

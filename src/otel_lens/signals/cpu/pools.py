@@ -56,6 +56,7 @@ _POOLS = (
     (_OPENMP, "", _Kind("OpenMP", "OMP_NUM_THREADS")),
     (r"(lib)?onnxruntime", "", _Kind("ONNX Runtime", "SessionOptions.intra_op_num_threads", "session")),
 )
+_STARTERS = re.compile(f"/({'|'.join(starter for starter, _, _ in _POOLS)})".encode())
 #: OpenMP starts a team for each thread that calls it. The other libraries have one pool in a process.
 _TEAMED = {kind for starter, _, kind in _POOLS if starter == _OPENMP}
 #: The pools of processes, by the name that each worker gives itself.
@@ -151,6 +152,11 @@ class Pools:
 
     def _look(self, pid: int) -> None:
         if not (candidate := self._candidates.get(pid)):
+            return
+        if not mappings.mentions(pid, _STARTERS):  # as in most processes, so spare them the parsing
+            candidate.found = _Found(
+                candidate.owner, dict.fromkeys(candidate.thread_pointers), frozenset(), 0
+            )
             return
         code = [mapping for mapping in mappings.read(pid, b".so") if mapping.executable]
         loaded, kinds = [one.name for one in code], {}

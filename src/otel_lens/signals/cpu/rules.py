@@ -16,13 +16,13 @@ from otel_lens.semconv.resource import CGROUP, SLURM_JOB_ID, SLURM_SLUID
 from otel_lens.signals.cpu.facts import CpuHeld, CpuThrottled, CpuUse
 from otel_lens.signals.cpu.oversubscription_rules import OVERSUBSCRIBED, pool_loads
 from otel_lens.verdicts.measures import (
+    Culprits,
     busy_ns,
     by_process,
     by_workload,
+    count,
     culprits,
-    grouped,
     tail,
-    total,
 )
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
@@ -68,14 +68,28 @@ def _job(owner: Owner) -> str | None:
     return cgroup if in_slurm or (workload.name == owner.executable and cgroup != "/") else None
 
 
-@dataclass
+@dataclass(slots=True)
 class _Queued:
     """The time that one workload's threads were ready to run: waiting for a CPU, or on one."""
 
-    waits: list[Tally]
-    wait_ns: int
+    workload: Workload
+    waits: list[Tally] = field(default_factory=list)
+    wait_ns: int = 0
     run_ns: int = 0
-    held: list[CpuHeld] = field(default_factory=list)
+    #: The parts of the wait in which other work had the CPU, and in which the workload's own job had.
+    others: list[CpuHeld] = field(default_factory=list)
+    own: list[CpuHeld] = field(default_factory=list)
+    others_ns: int = 0
+    own_ns: int = 0
+
+    def add(self, more: "_Queued") -> None:
+        self.waits += more.waits
+        self.wait_ns += more.wait_ns
+        self.run_ns += more.run_ns
+        self.others += more.others
+        self.own += more.own
+        self.others_ns += more.others_ns
+        self.own_ns += more.own_ns
 
     @property
     def owner(self) -> Owner:
@@ -87,57 +101,96 @@ class _Queued:
         return owner if wait_ns >= 0.9 * self.wait_ns else Owner(owner.workload)
 
 
-def _queued(window: Window, wanted: Callable[[Owner], bool], least_ns: float) -> dict[Workload, _Queued]:
+def _waited_ns(tick: Window, wanted: Callable[[Owner], bool]) -> int:
+    return busy_ns(tally for tally in tick.tallies(WAIT) if wanted(tally.owner))
+
+
+def _queued_in(tick: Window, wanted: Callable[[Owner], bool]) -> dict[str, _Queued]:
+    """Returns one tick's ready time in the wanted processes, by the ids of their workloads."""
+    found: dict[str, _Queued] = {}
+
+    def of(owner: Owner) -> _Queued:
+        key = owner.workload.instance_id
+        return found.get(key) or found.setdefault(key, _Queued(owner.workload))
+
+    for tally in tick.tallies(WAIT):
+        if wanted(tally.owner):
+            queued = of(tally.owner)
+            queued.waits.append(tally)
+            queued.wait_ns += tally.totals.busy_ns
+    for use in tick.facts(CpuUse):
+        if wanted(use.owner):
+            of(use.owner).run_ns += use.user_ns + use.system_ns
+    for held in tick.facts(CpuHeld):
+        if wanted(held.owner):
+            queued = of(held.owner)
+            # A holder with no start time is not watched, and is never taken for part of the job.
+            job = _job(held.holder) if held.holder.started and not held.own else None
+            if held.own or (job and job == _job(held.owner)):
+                queued.own.append(held)
+                queued.own_ns += held.wait_ns
+            else:
+                queued.others.append(held)
+                queued.others_ns += held.wait_ns
+    return found
+
+
+def _queued(window: Window, wanted: Callable[[Owner], bool], least_ns: float) -> list[_Queued]:
     """Returns the workloads whose wanted processes waited `least_ns` or more.
 
     On a healthy host the first sum shows that there are none.
     """
-    waits = window.tallies(WAIT)
-    if busy_ns(waits) < least_ns:
-        return {}
-    found = {}
-    for workload, own in grouped((t for t in waits if wanted(t.owner)), lambda t: t.owner.workload).items():
-        if (wait_ns := busy_ns(own)) >= least_ns:
-            found[workload] = _Queued(own, wait_ns)
-    for use in window.facts(CpuUse) if found else ():
-        if (queued := found.get(use.owner.workload)) and wanted(use.owner):
-            queued.run_ns += use.user_ns + use.system_ns
-    for held in window.facts(CpuHeld) if found else ():
-        if (queued := found.get(held.owner.workload)) and wanted(held.owner):
-            # A holder with no start time is not watched, and is never taken for part of the job.
-            job = _job(held.holder) if held.holder.started and not held.own else None
-            queued.held.append(replace(held, own=True) if job and job == _job(held.owner) else held)
-    return found
+    if sum(window.digests(_waited_ns, wanted)) < least_ns:
+        return []
+    found: dict[str, _Queued] = {}
+    for tick in window.digests(_queued_in, wanted):
+        for key, part in tick.items():
+            (found.get(key) or found.setdefault(key, _Queued(part.workload))).add(part)
+    return [queued for queued in found.values() if queued.wait_ns >= least_ns]
+
+
+def _holders(held: list[CpuHeld]) -> Culprits:
+    """Returns the processes or workloads that had the CPU for most of this time."""
+    summed: dict[int, Tally] = {}
+    for one in held:  # by identity, as hashing thousands of owners would be most of the rule's cost
+        if tally := summed.get(id(one.holder)):
+            tally.totals.count += one.wait_ns
+        else:
+            summed[id(one.holder)] = Tally(WAIT, one.holder, {}, Totals(one.wait_ns, buckets=[]))
+    return culprits(list(summed.values()), by_process, by_workload)
+
+
+def _is_no_vm(owner: Owner) -> bool:
+    return not is_vm(owner)
+
+
+def _is_anyone(_owner: Owner) -> bool:
+    return True
 
 
 def long_waits(window: Window, limits: Limits, wanted: Callable[[Owner], bool]) -> list[Finding]:
     """Returns a finding for each workload whose wanted processes wait long for a CPU, for much of their time.
 
-    Waits that a quota caused do not count. A workload that mostly waits for itself is `ok`.
+    Waits that a quota caused do not count. A workload that mostly waits for itself is `ok`. `wanted` must be
+    the same function from tick to tick.
     """
     least_ns = max(_LEAST_WAIT_NS / window.whole_s, _LEAST_WAIT_A_SECOND_NS) * window.seconds
     findings = []
-    for queued in _queued(window, wanted, least_ns).values():
-        totals = total(queued.waits)
+    for queued in _queued(window, wanted, least_ns):
+        ready_ns = queued.wait_ns + queued.run_ns
+        held_ns, own = queued.own_ns + queued.others_ns, queued.own_ns > queued.others_ns
+        if (held_ns if own else queued.others_ns) < max(least_ns, _LEAST_SHARE * ready_ns):
+            continue
         slowest = tail(queued.waits, limits, window)
         if not slowest or not (level := limits.level(slowest.ns)):
             continue
-        ready_ns = queued.wait_ns + queued.run_ns
-        held_ns = sum(held.wait_ns for held in queued.held)
-        own_ns = sum(held.wait_ns for held in queued.held if held.own)
-        own = 2 * own_ns > held_ns
-        if (held_ns if own else held_ns - own_ns) < max(least_ns, _LEAST_SHARE * ready_ns):
-            continue
-        holders = [
-            Tally(WAIT, h.holder, {}, Totals(h.wait_ns, buckets=[])) for h in queued.held if h.own == own
-        ]
-        named = culprits(holders, by_process, by_workload)
+        named = _holders(queued.own if own else queued.others)
         evidence = {
             **slowest.evidence,
-            "waits": totals.count,
+            "waits": count(queued.waits),
             "wait": queued.wait_ns / 1e9,
             "wait_share": queued.wait_ns / ready_ns,
-            "own_share": own_ns / held_ns,
+            "own_share": queued.own_ns / held_ns,
             "holder_share": named.share,
         }
         finding = Finding(level, "neighbour", named.names, evidence, queued.waits, owner=queued.owner)
@@ -157,7 +210,7 @@ def long_waits(window: Window, limits: Limits, wanted: Callable[[Owner], bool]) 
     time_parts=("runqueue",),
 )
 def cpu_wait(window: Window, limits: Limits) -> Iterator[Finding]:
-    for finding in long_waits(window, limits, lambda owner: not is_vm(owner)):
+    for finding in long_waits(window, limits, _is_no_vm):
         load = pool_loads(window).get(finding.tallies[0].owner.workload) if finding.case == "own" else None
         if load and load.ready_per_cpu >= OVERSUBSCRIBED:
             level = limits.level(1e9 * cast(float, finding.evidence["latency"])) or "caution"
@@ -195,7 +248,8 @@ def cpu_throttled(window: Window, limits: Limits) -> Iterator[Finding]:
         by_cgroup[held.owner.workload][held.cgroup] += held.wait_ns
         quotas[held.cgroup] = held.quota
     least_ns = _LEAST_WAIT_NS // 2
-    for workload, queued in (_queued(window, lambda _: True, least_ns) if quotas else {}).items():
+    for queued in _queued(window, _is_anyone, least_ns) if quotas else ():
+        workload = queued.workload
         throttled_ns = min(by_cgroup[workload].total(), queued.wait_ns)
         share = throttled_ns / (queued.wait_ns + queued.run_ns)
         if throttled_ns >= least_ns and (level := limits.level(100 * share)):

@@ -16,7 +16,8 @@ from otel_lens.semconv.tcp import (
 from otel_lens.signals.tcp.facts import REFUSED, Answered
 from otel_lens.signals.tcp.peers import address, blame, peer_names, port
 from otel_lens.verdicts.measures import (
-    any_slow,
+    any_slow_in,
+    any_with,
     count,
     each_workload,
     failures,
@@ -90,10 +91,10 @@ def net_connect_slow(window: Window, limits: Limits) -> Iterator[Finding]:
         evidence |= {**slow.evidence, "connects": count(connects)}
         return Finding(slow.level, "slow_answer", peers, evidence, slow.tallies)
 
-    connects = window.tallies(CONNECT)
-    if any(SYN_RETRANSMITS in tally.attributes for tally in connects):
-        yield from each_workload(connects, lost_syn)
-    if any_slow(connects, limits.caution):
+    if any_with(window, CONNECT, SYN_RETRANSMITS):
+        yield from each_workload(window.tallies(CONNECT), lost_syn)
+    if any_slow_in(window, CONNECT, limits.caution):
+        connects = window.tallies(CONNECT)
         answered = [t for t in connects if t.attributes.keys().isdisjoint((ERROR_TYPE, SYN_RETRANSMITS))]
         yield from each_workload(answered, slow_answer)
 
@@ -230,6 +231,8 @@ def net_connect_fail(window: Window, limits: Limits) -> list[Finding]:
         excuses = _excuses(failed, limits)
         return Finding(found.level, case, peers, evidence, failed, at_once=True, excuses=excuses)
 
+    if not any_with(window, CONNECT, ERROR_TYPE):
+        return []
     return each_workload(list(_failed(_unexcused(window))), judge)
 
 
