@@ -70,7 +70,8 @@ LENS_INLINE u64 lens_bucket(u64 ns)
 /* Adds an empty entry to a table unless it has the key, and returns 0 or a negative errno. */
 LENS_INLINE int lens_add_entry(struct lens_state *lens, void *map, enum lens_table table, void *key, u32 epoch)
 {
-	if (!lens->written[epoch][table]) /* a write would take the line from every other CPU */
+	/* A write takes the line from every other CPU. Under BCC, a branch would multiply the verifier's paths. */
+	if (UNDER_BCC || !lens->written[epoch][table])
 		lens->written[epoch][table] = true;
 	return bpf_map_update_elem(map, key, lens->zeros, MAP_IF_NEW);
 }
