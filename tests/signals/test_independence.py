@@ -101,7 +101,7 @@ def declared_kinds(names):
     return set(re.findall(r'verdict_kind\(\s*"(\w+)"', text))
 
 
-@pytest.mark.system
+@pytest.mark.extended
 @pytest.mark.usefixtures("netns")
 def test_one_signal_alone_builds_and_gives_its_verdict(tmp_path):
     copy = copy_without(NEEDS.keys() - {"tcp"}, tmp_path / "src")

@@ -22,7 +22,7 @@ from otel_lens.verdicts.judge import Judge
 DEMO = [sys.executable, "-m", "otel_lens.demo", "trainer"]
 STATES = {"gpu_idle", "gpu_transfer_bound", "gpu_bound", "gpu_mixed", "gpu_cpu_bound", "gpu_waiting"}
 
-pytestmark = pytest.mark.system
+pytestmark = pytest.mark.extended
 
 
 def of(recording, name):

@@ -19,7 +19,7 @@ from otel_lens.signals.mpi.ranks import identify
 from otel_lens.verdicts.judge import Judge
 
 PROBES = "mpi,file"
-pytestmark = pytest.mark.usefixtures("netns")
+pytestmark = [pytest.mark.extended, pytest.mark.usefixtures("netns")]
 each_mpi = pytest.mark.parametrize("flavour", mpi.FLAVOURS)
 
 

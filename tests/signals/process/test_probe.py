@@ -196,6 +196,7 @@ def test_a_hook_that_the_kernel_lacks_turns_off_that_part_alone(monkeypatch):
         assert sum(part in error for error in unseen) == 1
 
 
+@pytest.mark.extended
 def test_ten_thousand_short_processes_leave_nothing_behind(monkeypatch):
     monkeypatch.setattr(owners, "_LINGER_S", 0)
     monkeypatch.setattr(owners, "_SWEEP_S", 1)
