@@ -257,7 +257,11 @@ LENS_INLINE struct lens_state *lens_state(void)
 /* Returns this CPU's count of a probe's drops for a reason. */
 LENS_INLINE u32 *lens_drops(struct lens_state *lens, u32 probe, enum lens_drop reason)
 {
-	return &lens->drops[bpf_get_smp_processor_id() % LENS_CPU_ROWS][probe % LENS_PROBES][reason];
+	u32(*row)[DROP_REASONS] = lens->drops[bpf_get_smp_processor_id() % LENS_CPU_ROWS];
+
+	if (!__builtin_constant_p(probe))
+		OPAQUE(row); /* else the two offsets are joined with an `or`, whose bounds Linux 5.10 loses */
+	return &row[probe % LENS_PROBES][reason];
 }
 
 #define lens_drop(lens, reason) lens_drop_as(lens, LENS_PROBE, reason)

@@ -125,9 +125,10 @@ LENS_INLINE void charge_foreign(struct ledger_control *control, struct followed_
 		return;
 	span->first = span->first ?: wait ? wait->since : now - cpu_ns;
 	span->sums.last = now;
-	ADD(span->cpu_ns, cpu_ns);
 	if (wait)
 		add_wait(&span->sums, wait);
+	else
+		ADD(span->cpu_ns, cpu_ns);
 	if (old || span->sums.last - span->first <= control->threshold_ns)
 		return;
 	if (bpf_map_update_elem(MAP(ledger_followed), key, span, MAP_IF_NEW))
