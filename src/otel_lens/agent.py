@@ -165,11 +165,13 @@ class Agent:
         verdicts = run(_JUDGE, self._judge.observe, batch) or []
         if last:
             verdicts += run(_JUDGE, self._judge.finish) or []
-        batch.readings += self._judge.readings() + (run(_VITALS, self.vitals.tick, last) or [])
+        batch.readings += (
+            self._judge.readings() + self._judge.costs() + (run(_VITALS, self.vitals.tick, last) or [])
+        )
         if self.trace and self._settings["spans.level"] != "off":
             run(_RUN_TRACE, self.trace.adopt_verdicts, verdicts)
-            if last:
-                run(_RUN_TRACE, self.trace.end, batch, last_status)
+        if self.trace and last:
+            run(_RUN_TRACE, self._end_trace, self.trace, batch, last_status)
         ended = run(_ACCOUNTS, self._account, batch, verdicts, last)
         batch.drops += self._guard.take_drops()
         if unlogged := stderr_log.take_dropped():
@@ -177,6 +179,15 @@ class Agent:
         run(_EXPORT, self._exporter.export, batch, verdicts)
         if self._accounts and ended:
             self._exporter.retire(self._accounts.is_over)
+
+    def _end_trace(self, trace: RunTrace, batch: Batch, status: int) -> None:
+        level = self._settings["spans.level"]
+        trace.note_correlation(bool(self.sensor.shared.kernel.state.publishing), level in ("traced", "all"))
+        trace.end(batch, status)
+        if level == "off":  # nothing is exported, but the report still opens with the facts
+            for interval in batch.intervals:
+                self._notify(interval)
+            batch.intervals = []
 
     def _account(self, batch: Batch, verdicts: list[Verdict], last: bool) -> bool:
         """Adds a batch to the jobs' accounts, and returns whether any job ended."""

@@ -1,7 +1,9 @@
 """The `run <command>` span, which becomes the parent of every span that has no other."""
 
-from otel_lens.model import Batch, Interval, Owner, SpanRef, Verdict
+from otel_lens.model import Batch, Interval, Owner, SpanRef, Value, Verdict
+from otel_lens.semconv import run
 from otel_lens.semconv.common import ERROR_TYPE, EXIT_CODE
+from otel_lens.semconv.timeline import SPAN_TIME
 from otel_lens.sensor.clock import boot_to_unix_ns
 
 _MOST_AGE_NS = 600 * 10**9
@@ -20,6 +22,11 @@ class RunTrace:
     """
 
     def __init__(self, name: str, owner: Owner, start_ns: int) -> None:
+        #: The attributes that every root gets from now on.
+        self.facts: dict[str, Value] = {}
+        #: What the processes have used during the current root, and the largest so far.
+        self._cpu_s, self._peak_size = 0.0, 0
+        self._correlated = False
         self._root = Interval(f"run {name}", owner, start_ns, start_ns, {}, owner.traceparent)
         self._ended: list[Interval] = []
         self._spans = 0
@@ -34,6 +41,7 @@ class RunTrace:
         If the current trace is full or old enough, its root is added to the batch and a new trace begins.
         """
         self._follow_clock(batch)
+        self._take_facts(batch)
         for interval in list(batch.intervals):
             if interval.root:
                 self._root.links = (*self._root.links, interval.ref)[:_MOST_LINKS]
@@ -55,10 +63,32 @@ class RunTrace:
         for verdict in verdicts:
             verdict.parent = verdict.parent or self._child(verdict.time_ns, verdict.time_ns)
 
+    def note_correlation(self, published: bool, with_spans: bool) -> None:
+        """Records whether any event was found in an application's span, and if not, why.
+
+        `with_spans` is whether events became spans. Without those, it is not known that none was found.
+        """
+        if self._correlated:
+            self.facts[run.CORRELATION] = "correlated"
+        elif not published or with_spans:
+            self.facts[run.CORRELATION] = "no_spans" if published else "no_publisher"
+
     def end(self, batch: Batch, status: int) -> None:
         """Records the command's exit status on the root, and adds the root to the last batch."""
         self._root.attributes = {EXIT_CODE: status, ERROR_TYPE: str(status)} if status else {EXIT_CODE: 0}
         self._send(batch)
+
+    def _take_facts(self, batch: Batch) -> None:
+        for reading in batch.readings:
+            if reading.metric is run.PROCESS_CPU_TIME:
+                self._cpu_s += reading.value
+            elif reading.metric is run.PROCESS_PEAK_MEMORY:
+                self._peak_size = max(self._peak_size, int(reading.value))
+            elif reading.metric is SPAN_TIME:
+                self._correlated = True
+        if not self._correlated:
+            own = {None, *(one.own_trace_id for one in (self._root, *batch.intervals) if not one.parent)}
+            self._correlated = any((one.parent and one.parent.trace_id) not in own for one in batch.intervals)
 
     def _follow_clock(self, batch: Batch) -> None:
         """Dates the root again if the clock has been set, so that its duration does not take in the step."""
@@ -79,6 +109,10 @@ class RunTrace:
 
     def _send(self, batch: Batch) -> None:
         self._root.end_ns = max(self._root.end_ns, batch.end_ns)
+        used = {run.CPU_TIME: self._cpu_s, run.PEAK_MEMORY: self._peak_size}
+        measured = {key: value for key, value in used.items() if value}
+        self._root.attributes = {**self.facts, **measured, **self._root.attributes}
+        self._cpu_s = 0.0
         batch.intervals.append(self._root)
 
     def _start_next_trace(self, batch: Batch) -> None:

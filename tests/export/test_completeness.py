@@ -119,7 +119,7 @@ def test_a_file_is_still_being_written_until_its_disk_fills(start, path, monkeyp
     for one in read(path, on_gap=report.gaps.append):
         report.add(one)
     report.print(text)
-    assert text.getvalue().startswith(f"otel-lens: no problems so far.\n  {path} is still")
+    assert text.getvalue().startswith(f"otel-lens: no alarm so far.\n  {path} is still")
 
     def full(fd, data):
         raise OSError(28, "No space left on device")
@@ -199,7 +199,7 @@ def test_the_terminal_and_the_page_say_what_is_lacking(start, path, files):
     cut, foreign = files(path.read_bytes().splitlines(True)[:-1], b'{"resourceLogs":[]}\n')
     result = lens.call("report", cut, foreign, "--html", page := path.with_suffix(".html"), check=True)
     for text in result.stdout, page.read_text():
-        assert "the recording is incomplete" in text and "no problems" not in text
+        assert "the recording is incomplete" in text and "no alarm" not in text
         assert f"{cut} is incomplete: it stops at " in text and f"{foreign} is not from otel-lens" in text
 
 

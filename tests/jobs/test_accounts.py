@@ -28,7 +28,7 @@ from otel_lens.semconv import dns, file
 from otel_lens.semconv.common import ERROR_TYPE
 from otel_lens.semconv.cpu import HOLDER, WAIT
 from otel_lens.signals.cpu.facts import CpuHeld, CpuUse
-from otel_lens.signals.process.facts import Exit, OutOfMemory, Sender
+from otel_lens.signals.process.facts import Exit, Kill, OutOfMemory, Sender
 from otel_lens.verdicts.catalog import RULES
 from otel_lens.verdicts.rule import Finding, Wording, rule
 from otel_lens.workload.identity import identify, names_of
@@ -111,6 +111,7 @@ BY_A_STRANGER = {
     "crash": killed(sender=SENDER),
     "crash from another namespace": killed(sender=Sender("secret", None)),
     "oom_kill": [Exit(MINE, NOW, SECOND, 137, "SIGKILL", oom=OutOfMemory(SENDER))],
+    "killed": [Kill(Exit(MINE, NOW, SECOND, 137, "SIGKILL", SENDER), "sent")],
 }
 
 

@@ -48,7 +48,7 @@ def point(metric, attributes, value, whose=OWNER.workload):
 
 
 def entries(text):
-    return re.findall(r"^(?:WARNING|CAUTION|OK) +(\w+)", text, re.M)
+    return re.findall(r"^(?:WARNING|CAUTION|NOTE) +(\w+)", text, re.M)
 
 
 def rows(text):
@@ -58,8 +58,8 @@ def rows(text):
 def test_silence_does_not_pass_for_health():
     assert "nothing was seen" in printed()
     assert "nothing was seen" in printed(interval("run true"), point(common.INCIDENTS_OPEN, {}, 0))
-    assert printed(interval()) == "otel-lens: no problems found.\n"
-    assert printed(point(block.IO, READ, 1)).startswith("otel-lens: no problems found.\n")
+    assert printed(interval()) == "otel-lens: no alarm was raised.\n"
+    assert printed(point(block.IO, READ, 1)).startswith("otel-lens: no alarm was raised.\n")
 
 
 def test_a_verdict_names_its_host_only_where_there_are_several():

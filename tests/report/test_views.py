@@ -11,7 +11,7 @@ from otel_lens import signals
 from otel_lens.lang import translator
 from otel_lens.model.records import Point
 from otel_lens.report import catalog
-from otel_lens.report.html.budgets import PARTS
+from otel_lens.report.parts import PARTS
 from otel_lens.report.tables import TableRow
 from otel_lens.report.top.board import Board
 from otel_lens.report.top.columns import Column, Panel

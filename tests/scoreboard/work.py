@@ -158,6 +158,24 @@ def crash(name):
     return lambda: _child(os.abort if name == "SIGABRT" else lambda: ctypes.string_at(8))
 
 
+def kill():
+    """One child kills another."""
+
+    def operation():
+        if not (victim := os.fork()):
+            signal.pause()
+        _child(lambda: os.kill(victim, signal.SIGKILL))
+        if os.WIFSIGNALED(os.waitpid(victim, 0)[1]):
+            raise OSError("killed")
+
+    return operation
+
+
+def leak(kib):
+    held = []
+    return lambda: held.append(b"x" * (kib << 10))
+
+
 def _child(work):
     if not (pid := os.fork()):
         work()

@@ -1,6 +1,7 @@
 /* Execs and exits. What ends a process is noted as it happens, and sent to the agent with its exit. */
 #include "lens.h"
 
+#define PF_EXITING 0x4
 #define PF_FORKNOEXEC 0x40
 #define SIGNAL_GROUP_EXIT 0x4
 #define SIGKILL 9
@@ -10,18 +11,40 @@
 /* ILL, TRAP, ABRT, BUS, FPE, SEGV and SYS; then HUP, INT, QUIT, KILL and TERM. */
 #define CRASHES (1U << 4 | 1U << 5 | 1U << 6 | 1U << 7 | 1U << 8 | 1U << 11 | 1U << 31)
 #define ENDINGS (CRASHES | 1U << 1 | 1U << 2 | 1U << 3 | 1U << SIGKILL | 1U << 15)
+#define MOST_ANCESTORS 32
+#define MOST_EXITING_THREADS 128
+/* The first 8 bytes of the variables that give a rank: a launcher's RANK, Open MPI's and Slurm's PMIX_RANK, and
+ * MPICH's PMI_RANK. */
+#define RANK_HEAD 0x3d4b4e4152ULL
+#define RANK_MASK 0xffffffffffULL
+#define PMIX_RANK_HEAD 0x4e41525f58494d50ULL
+#define PMI_RANK_HEAD 0x4b4e41525f494d50ULL
 
 KERNEL_TYPES_BEGIN
 struct task_struct___process {
 	int exit_code;
 	struct task_struct *real_parent;
+	unsigned long min_flt, maj_flt;
+	struct {
+		u64 sum_exec_runtime;
+	} se;
+	struct list_head thread_node;
 };
 struct signal_struct___process {
 	int nr_threads, group_exit_code, leader;
 	unsigned int flags;
 	unsigned long maxrss;
-	u64 sum_sched_runtime; /* of the threads that are gone */
+	unsigned long min_flt, maj_flt; /* of the threads that are gone, as is the next */
+	u64 sum_sched_runtime;
+	struct list_head thread_head;
 	void *oom_mm;
+};
+struct percpu_counter {
+	s64 count;
+};
+struct mm_struct___process {
+	unsigned long hiwater_rss;
+	struct percpu_counter rss_stat[4]; /* file, anonymous, swap and shared memory; of this type from Linux 6.2 */
 };
 struct kernel_siginfo {
 	int si_code;
@@ -49,7 +72,18 @@ KERNEL_TYPES_END
 enum cgroup_subsys_id { memory_cgrp_id };
 
 enum process_events { EVENT_EXEC = LENS_EVENT(0), EVENT_EXIT = LENS_EVENT(1) };
-enum process_notice { NOTICE_ARGUMENTS = LENS_EVENT(0), NOTICE_EXIT = LENS_EVENT(1) };
+enum process_notice {
+	NOTICE_ARGUMENTS = LENS_EVENT(0),
+	NOTICE_EXIT = LENS_EVENT(1),
+	NOTICE_PROGRAM = LENS_EVENT(2),
+	NOTICE_FORK = LENS_EVENT(3),
+};
+
+/* Which of the optional notices the agent wants. */
+struct process_wishes {
+	u32 arguments;
+	u32 roles; /* NOTICE_PROGRAM and NOTICE_FORK */
+};
 
 struct process_status {
 	u32 status; /* as wait() gives it, without the core flag */
@@ -58,10 +92,16 @@ struct process_status {
 /* The last of ENDINGS that was sent to a process. */
 struct process_ending {
 	u16 signal;
-	u16 by_kernel;
-	u32 sender; /* or the task that the kernel interrupted, or whose allocation failed */
+	u8 by_kernel;
+	u8 by_ancestor; /* or by the exit of a parent or of a pid namespace's first process */
+	u32 sender;     /* or the task that the kernel interrupted, or whose allocation failed */
 	char sender_name[16];
 	u64 limit_pages; /* of the cgroup that ran out, if one did */
+};
+
+/* What all of a process's threads have used. */
+struct process_usage {
+	u64 minor_faults, major_faults, cpu_ns;
 };
 
 struct process_exit {
@@ -70,7 +110,9 @@ struct process_exit {
 	struct lens_origin origin;
 	struct lens_parent crashed_in;
 	u64 start, end;
-	u64 peak_pages;
+	u64 peak_pages;     /* through all its execs, so a large parent's pages are among them */
+	u64 own_peak_pages; /* since its last exec; 0 where the kernel has freed its memory already */
+	struct process_usage usage;
 	u32 parent_pid;
 	u16 out_of_memory;
 	u8 forked; /* and never called exec */
@@ -86,11 +128,28 @@ struct process_arguments {
 	u8 text[1024];
 };
 
+/* What tells the role of a process that has called exec. */
+struct process_program {
+	u32 notice;
+	u32 size;
+	u64 owner;
+	u64 earlier_peak_pages;
+	char rank[24];
+	u8 text[512];
+};
+
+struct process_fork {
+	u32 notice;
+	u32 parent_pid, pid;
+};
+
 LENS_EXPORT(enum, process_events);
 LENS_EXPORT(enum, process_notice);
 LENS_EXPORT(struct, process_status);
 LENS_EXPORT(struct, process_exit);
 LENS_EXPORT(struct, process_arguments);
+LENS_EXPORT(struct, process_program);
+LENS_EXPORT(struct, process_fork);
 LENS_EXPORT_CONSTANT(CRASHES);
 
 /* The spans in which a process started and crashed, and what ended it. Most processes need no entry. */
@@ -105,7 +164,7 @@ struct life {
 LENS_MAP(lives, MAP_LRU_HASH, u64, struct life, 4096);
 LENS_MAP(ended, MAP_LRU_HASH, u64, u8, 1024);
 LENS_MAP(last_reclaims, MAP_LRU_HASH, u64, u32, 1024); /* by task: whether it was for a cgroup */
-LENS_MAP(send_arguments, MAP_ARRAY, u32, u32, 1);
+LENS_MAP(process_wishes, MAP_ARRAY, u32, struct process_wishes, 1);
 
 /* Returns a number that is the same for all of a process's threads, and across its execs. */
 LENS_INLINE u64 life_of(struct task_struct *task)
@@ -156,6 +215,43 @@ LENS_HOOK(sched_process_free, struct task_struct *task)
 	return 0;
 }
 
+/* Adds up what the current process has used. Threads that exit together are not yet in the process's own sums. */
+LENS_INLINE void read_usage(struct signal_struct___process *signal, struct process_usage *usage)
+{
+	u64 node_offset = (u64) & ((struct task_struct___process *)0)->thread_node;
+	struct list_head *head = &signal->thread_head, *node = head;
+
+	usage->minor_faults = KREAD(signal, min_flt);
+	usage->major_faults = KREAD(signal, maj_flt);
+	usage->cpu_ns = KREAD(signal, sum_sched_runtime);
+	NO_UNROLL
+	for (int i = 0; i < MOST_EXITING_THREADS; i++) {
+		struct task_struct___process *thread;
+
+		node = KREAD(node, next);
+		if (node == head || !node)
+			break;
+		thread = (void *)node - node_offset;
+		usage->minor_faults += KREAD(thread, min_flt);
+		usage->major_faults += KREAD(thread, maj_flt);
+		usage->cpu_ns += KREAD(thread, se.sum_exec_runtime);
+	}
+}
+
+/* Returns the most pages that the current program has had resident, or 0 if its memory is gone. The exit's
+ * tracepoint comes before that from Linux 6.16. */
+LENS_INLINE u64 own_peak_pages(void)
+{
+	struct mm_struct___process *mm = (void *)KREAD(CURRENT, mm);
+	s64 peak, now;
+
+	if (!mm || !KERNEL_HAS(mm, rss_stat[3].count))
+		return 0;
+	peak = KREAD(mm, hiwater_rss);
+	now = KREAD(mm, rss_stat[0].count) + KREAD(mm, rss_stat[1].count) + KREAD(mm, rss_stat[3].count);
+	return now > peak ? now : peak;
+}
+
 LENS_FUNC int tell_exit(u32 status, u64 key, u64 limit)
 {
 	struct task_struct *task = CURRENT, *leader = KREAD(task, group_leader);
@@ -179,6 +275,8 @@ LENS_FUNC int tell_exit(u32 status, u64 key, u64 limit)
 	exit->start = KREAD(leader, start_boottime);
 	exit->end = bpf_ktime_get_boot_ns();
 	exit->peak_pages = KREAD(signal, maxrss);
+	exit->own_peak_pages = own_peak_pages();
+	read_usage(signal, &exit->usage);
 	exit->parent_pid = lens_pid_of(lens, KREAD((struct task_struct___process *)leader, real_parent));
 	exit->forked = KREAD(leader, flags) & PF_FORKNOEXEC;
 	exit->session_leader = KREAD(signal, leader);
@@ -253,9 +351,62 @@ LENS_INLINE u32 read_arguments(void *to, u64 room)
 	return bpf_probe_read_user(to, size, (void *)start) ? 0 : size;
 }
 
+/* Looks through some of the environment for a variable. Returns its address, 0 at the end, or else 1. */
+LENS_FUNC u64 find_among_variables(u64 pointers, u64 head, u64 mask)
+{
+	NO_UNROLL
+	for (int i = 0; i < VARIABLES_A_STEP; i++) {
+		u64 text = lens_user_word(pointers + 8 * i);
+
+		if (!text || (lens_user_word(text) & mask) == head)
+			return text;
+	}
+	return 1;
+}
+
+/* Returns the address of the current process's first variable that begins with `head`, or 0. */
+LENS_FUNC u64 find_variable(u64 head, u64 mask)
+{
+	struct mm_struct *mm = KREAD(CURRENT, mm);
+	u64 stack = KREAD(mm, start_stack), pointers = stack + 8 * (lens_user_word(stack) + 2);
+
+	NO_UNROLL
+	for (int step = 0; step < VARIABLE_STEPS; step++) {
+		u64 text = find_among_variables(pointers + 8 * step * VARIABLES_A_STEP, head, mask);
+
+		if (text != 1)
+			return text;
+	}
+	return 0;
+}
+
+LENS_INLINE void tell_program(struct lens_state *lens, u64 owner)
+{
+	struct signal_struct___process *signal = (void *)KREAD(CURRENT, signal);
+	u64 rank = find_variable(RANK_HEAD, RANK_MASK);
+	struct process_program *program;
+
+	rank = rank ?: find_variable(PMIX_RANK_HEAD, ~0ULL);
+	rank = rank ?: find_variable(PMI_RANK_HEAD, ~0ULL);
+	program = LENS_RESERVE(sizeof(*program), RING_FOR_ANY);
+	if (!program)
+		return lens_drop(lens, DROP_RING_FULL);
+	program->notice = NOTICE_PROGRAM;
+	program->owner = owner;
+	program->earlier_peak_pages = KREAD(signal, maxrss);
+	bpf_probe_read_user_str(program->rank, sizeof(program->rank), (void *)rank); /* a failed read zeroes */
+	program->size = read_arguments(program->text, sizeof(program->text));
+	bpf_ringbuf_submit(program, lens_ring_flags());
+}
+
+LENS_INLINE struct process_wishes *wishes(void)
+{
+	return bpf_map_lookup_elem(MAP(process_wishes), &(u32){0});
+}
+
 LENS_HOOK(sched_process_exec, struct task_struct *task, int old_pid, struct linux_binprm *binary)
 {
-	u32 zero = 0, *wanted = bpf_map_lookup_elem(MAP(send_arguments), &zero);
+	struct process_wishes *wanted = wishes();
 	struct lens_series series = {.kind = EVENT_EXEC};
 	struct lens_state *lens = lens_state();
 	struct process_arguments *arguments;
@@ -265,7 +416,9 @@ LENS_HOOK(sched_process_exec, struct task_struct *task, int old_pid, struct linu
 		return 0;
 	series.owner = origin.owner;
 	lens_count(lens, &series, 1);
-	if (!*wanted)
+	if (wanted->roles)
+		tell_program(lens, origin.owner);
+	if (!wanted->arguments)
 		return 0;
 	arguments = LENS_RESERVE(sizeof(*arguments), RING_FOR_ANY);
 	if (!arguments) {
@@ -279,6 +432,24 @@ LENS_HOOK(sched_process_exec, struct task_struct *task, int old_pid, struct linu
 	return 0;
 }
 
+/* Tells the agent of a watched process's child, whose role follows from its parent's until it calls exec. */
+LENS_INLINE void tell_fork(struct lens_state *lens, struct task_struct *child)
+{
+	struct process_wishes *wanted = wishes();
+	struct process_fork fork = {NOTICE_FORK};
+	struct lens_process *parent;
+
+	if (!wanted || !wanted->roles)
+		return;
+	fork.parent_pid = lens_pid(lens);
+	parent = bpf_map_lookup_elem(MAP(processes), &fork.parent_pid);
+	if (!parent || parent->role != ROLE_WATCHED)
+		return;
+	fork.pid = lens_pid_of(lens, child);
+	if (!LENS_SEND(&fork, lens_ring_flags()))
+		lens_drop(lens, DROP_RING_FULL);
+}
+
 /* A child belongs to the span in which it was started, or to its parent's. */
 LENS_HOOK(sched_process_fork, struct task_struct *parent, struct task_struct *child)
 {
@@ -288,7 +459,10 @@ LENS_HOOK(sched_process_fork, struct task_struct *parent, struct task_struct *ch
 	struct life *life;
 	u64 key;
 
-	if (!lens || !lens->publishing || KREAD(child, group_leader) != child)
+	if (!lens || KREAD(child, group_leader) != child)
+		return 0;
+	tell_fork(lens, child);
+	if (!lens->publishing)
 		return 0;
 	key = life_of(args->parent);
 	life = bpf_map_lookup_elem(MAP(lives), &key);
@@ -352,6 +526,23 @@ LENS_FUNC int note_full_cgroup(u64 address, u64 key)
 	return 0;
 }
 
+/* Returns whether the current process is an ancestor of the task. */
+LENS_FUNC int is_ancestor_of(u64 address)
+{
+	struct task_struct *task = (void *)address;
+	struct signal_struct *own = KREAD(CURRENT, signal);
+
+	NO_UNROLL
+	for (int depth = 0; depth < MOST_ANCESTORS; depth++) {
+		task = KREAD(task, real_parent);
+		if (!KREAD(task, tgid))
+			break;
+		if (KREAD(task, signal) == own)
+			return 1;
+	}
+	return 0;
+}
+
 /* Runs in the sender's context. The OOM killer runs in that of the thread whose reclaim has just failed. */
 LENS_HOOK(signal_generate, int signal, struct kernel_siginfo *info, struct task_struct *target, int whole_process,
           int result)
@@ -375,6 +566,9 @@ LENS_HOOK(signal_generate, int signal, struct kernel_siginfo *info, struct task_
 	leader = KREAD(task, group_leader);
 	life->ending.signal = signal;
 	life->ending.by_kernel = (u64)args->info == SEND_SIG_PRIV;
+	if (signal == SIGKILL)
+		life->ending.by_ancestor = KREAD(task, flags) & PF_EXITING ||
+		                           (!life->ending.by_kernel && is_ancestor_of((u64)args->target));
 	life->ending.sender = lens_pid(lens);
 	bpf_probe_read_kernel_str(life->ending.sender_name, sizeof(life->ending.sender_name), &leader->comm);
 	for_cgroup = bpf_map_lookup_elem(MAP(last_reclaims), &task);

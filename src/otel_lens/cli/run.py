@@ -18,7 +18,7 @@ from otel_lens.cli.page import Reporter, html_option
 from otel_lens.health import log as stderr_log
 from otel_lens.model import LensError, Owner
 from otel_lens.model.settings import Settings
-from otel_lens.model.text import decode
+from otel_lens.model.text import decode, signal_name
 
 if TYPE_CHECKING:
     from otel_lens.agent import Agent
@@ -110,8 +110,9 @@ def _watch(
     from otel_lens.context import injection
     from otel_lens.export import endpoint_is_set
     from otel_lens.run_trace import RunTrace
+    from otel_lens.semconv import run as names
     from otel_lens.sensor.scope import Targets
-    from otel_lens.workload import procfs
+    from otel_lens.workload import cpu_allowance, procfs, roles
 
     report = reporter.report
     environment = procfs.environment("self")  # not os.environ, to which Python may add a locale
@@ -134,7 +135,12 @@ def _watch(
     try:
         agent.trace = RunTrace(name or _base_name(command[0]), _owner(command[0], child.pid, name), started)
         agent.sensor.follow(child.pid)
+        facts = agent.trace.facts
+        facts[names.COMMAND] = name or decode(os.fsencode(roles.command_name(command)))
+        facts[names.CPUS] = cpu_allowance.allowed_cpus()
         agent.watch()
+        if number := child.fatal_signal():
+            facts[names.SIGNAL] = signal_name(number)
         agent.finish(child.wait())
     except Exception:
         log.exception("The agent failed; the command goes on unwatched")

@@ -63,6 +63,11 @@ class Child:
         ended = self._ending()
         return ended.si_status if ended.si_code == os.CLD_EXITED else 128 + ended.si_status
 
+    def fatal_signal(self) -> int | None:
+        """Waits for the command to exit, and returns the signal that ended it, if one did."""
+        ended = self._ending()
+        return None if ended.si_code == os.CLD_EXITED else ended.si_status
+
     def interrupted(self) -> bool:
         """Returns whether SIGINT ended the command, or Ctrl-C was pressed after it had ended."""
         ended = self._ending()

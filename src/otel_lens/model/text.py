@@ -1,7 +1,10 @@
 """Makes untrusted text safe to print, and formats quantities for reading."""
 
 import math
+import signal
 import unicodedata
+
+_SIGNAL_NAMES = {member.value: member.name for member in signal.Signals}
 
 
 def decode(raw: bytes) -> str:
@@ -19,6 +22,10 @@ def printable(text: str) -> str:
 def is_wide(char: str) -> bool:
     """Returns whether a character takes two columns, as Japanese does. False for the empty string."""
     return bool(char) and unicodedata.east_asian_width(char) in "WF"
+
+
+def signal_name(number: int) -> str:
+    return _SIGNAL_NAMES.get(number) or f"SIG{number}"
 
 
 def _scaled(value: float, step: int, units: tuple[str, ...]) -> str:

@@ -6,7 +6,7 @@ from otel_lens.model.records import Point
 from otel_lens.report.cells import count
 from otel_lens.report.tables import TableRow
 from otel_lens.report.view import ChartTitles, View
-from otel_lens.semconv.common import DROP_REASON, DROPPED, INCIDENTS_OPEN, PROBE, VERDICTS
+from otel_lens.semconv.common import DROP_REASON, DROPPED, INCIDENTS_OPEN, PROBE, VERDICT_COST, VERDICTS
 
 
 class DropRow(TableRow):
@@ -42,6 +42,7 @@ VIEW = View(
         order=1000,
         titles={
             VERDICTS: message("Verdicts given"),
+            VERDICT_COST: message("Time lost to cautions and warnings"),
             INCIDENTS_OPEN: message("Incidents open"),
         },
     ),

@@ -10,7 +10,7 @@ from otel_lens.model.text import printable
 from otel_lens.report.extent import Extent
 from otel_lens.report.verdict_groups import VerdictGroup
 
-_LEVELS = {"warning": message("WARNING"), "caution": message("CAUTION"), "ok": message("OK")}
+_LEVELS = {"warning": message("WARNING"), "caution": message("CAUTION"), "ok": message("NOTE")}
 _COUNTS: dict[Level, str] = {"warning": message("{count:#warning}"), "caution": message("{count:#caution}")}
 #: The most serious come first.
 _GAPS: dict[GapKind, str] = {
@@ -32,6 +32,7 @@ _EMPTY_GAPS: dict[GapKind, str] = {
     "growing": message("{file} is still being written, and has no data yet."),
 }
 _SHOWN_GAPS = 10
+_LEAST_COST_S = 0.001
 
 
 def level(name: Level, _: Translator) -> str:
@@ -46,7 +47,7 @@ def headline(
     _: Translator,
     gaps: Sequence[Gap] = (),
 ) -> list[tuple[str, Level | None]]:
-    """Returns the report's first line, as in `1 warning, 2 cautions`.
+    """Returns the line that counts the alarms, as in `1 warning, 2 cautions`.
 
     It comes in pieces, each with the level that colours it, or None. `overflow` counts verdicts that are in
     no group.
@@ -64,11 +65,11 @@ def headline(
     if parts:
         return parts[1:]
     if "growing" in kinds:
-        return [(_("no problems so far.") if groups or saw_activity else _("nothing was seen so far."), None)]
+        return [(_("no alarm so far.") if groups or saw_activity else _("nothing was seen so far."), None)]
     if groups or saw_activity:
         partial = kinds & {"earlier", "later"}
         return [
-            (_("no problems in this part of the recording.") if partial else _("no problems found."), "ok")
+            (_("no alarm in this part of the recording.") if partial else _("no alarm was raised."), None)
         ]
     return [(_("nothing was seen. The probes recorded no activity, so there is nothing to judge."), None)]
 
@@ -96,6 +97,8 @@ def notes(group: VerdictGroup, extent: Extent, _: Translator) -> str:
         parts.append(_("{count:,} times", count=group.times))
         if group.cost_s:
             parts.append(_("{cost:time} in all", cost=group.cost_s))
+    if group.lost_s >= _LEAST_COST_S:
+        parts.append(_("cost {cost:time}", cost=group.lost_s))
     if verdict.caused_by:
         parts.append(_("caused by {kind}", kind=verdict.caused_by))
     return _(", ").join(parts)

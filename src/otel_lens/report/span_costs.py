@@ -28,6 +28,11 @@ def _seconds(verdict: Verdict, key: str) -> float:
     return value if isinstance(value, float) and 0 < value < 1e12 else 0
 
 
+def lost_s(verdict: Verdict) -> float:
+    """Returns the seconds that an alarm had cost when it was raised, or 0 if it does not say."""
+    return _seconds(verdict, "cost")
+
+
 def cost_s(verdict: Verdict) -> float:
     """Returns the seconds of its span that a verdict blames, or 0 if it does not judge a span."""
     keys = catalog.span_verdicts().get(verdict.kind)

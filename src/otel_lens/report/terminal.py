@@ -12,18 +12,19 @@ from rich.text import Text
 
 from otel_lens.lang import Translator
 from otel_lens.model import Level
-from otel_lens.model.gaps import Gap
 from otel_lens.model.text import printable
-from otel_lens.report import phrases
+from otel_lens.report import opening, phrases
 from otel_lens.report.extent import Extent
+from otel_lens.report.outline import Outline
+from otel_lens.report.report import Report
 from otel_lens.report.tables import Table
-from otel_lens.report.verdict_groups import VerdictGroup, VerdictGroups
+from otel_lens.report.verdict_groups import VerdictGroup
 from otel_lens.report.wrapping import breaks
 
 SHOWN_VERDICTS = 20
 SHOWN_ROWS = 8
 
-_COLOURS = {"warning": "red", "caution": "yellow", "ok": "green"}
+_COLOURS = {"warning": "red", "caution": "yellow", "ok": "blue"}
 _MOST_WIDTH = 110
 #: Tables get at least this width: a line that the terminal wraps is better than a figure cut short.
 _MIN_TABLE_WIDTH = 80
@@ -46,33 +47,45 @@ def buffered_console(file: TextIO) -> Iterator[Console]:
     file.flush()
 
 
-def show(
-    file: TextIO,
-    groups: VerdictGroups,
-    extent: Extent,
-    tables: list[Table],
-    saw_activity: bool,
-    gaps: list[Gap],
-    _: Translator,
-) -> None:
-    """Prints the headline, what the recordings lack, the verdicts and the tables."""
+def show(file: TextIO, report: Report, _: Translator) -> None:
+    """Prints the facts, the count of alarms, what was not seen, the verdicts, advice and the tables."""
+    groups, extent, outline = report.verdicts, report.extent, report.outline
     ordered = groups.in_order()
     with buffered_console(file) as console:
-        _print_headline(console, phrases.headline(ordered, groups.overflow, saw_activity, _, gaps))
-        for sentence in phrases.gap_notes(gaps, extent, _):
+        _print_facts(console, outline, _)
+        _print_headline(
+            console, phrases.headline(ordered, groups.overflow, report.saw_activity, _, report.gaps)
+        )
+        unwatched = [] if outline.has_alarms else opening.unwatched(outline, _)
+        for sentence in *phrases.gap_notes(report.gaps, extent, _), *unwatched:
             print_hanging(console, Text("  "), Text(sentence))
         for group in ordered[:SHOWN_VERDICTS]:
             _print_verdict(console, group, extent, _)
         if more := len(ordered[SHOWN_VERDICTS:]) + groups.overflow.total():
             console.print("\n" + _("And {count:,} more.", count=more), style="dim")
+        if advice := opening.advice(outline, _):
+            console.print()
+        for sentence in advice:
+            print_hanging(console, Text(_("To see more: "), "cyan"), Text(sentence))
         console.width = max(console.width, _MIN_TABLE_WIDTH)
-        for table in tables:
+        for table in report.tables:
             _print_table(console, table, _)
 
 
+def _print_facts(console: Console, outline: Outline, _: Translator) -> None:
+    shown, more = opening.facts(outline, _)
+    for facts in shown:
+        print_hanging(console, Text("otel-lens: ", "bold"), Text(facts.ending, "bold"))
+        for sentence in filter(None, (facts.usage, facts.time)):
+            print_hanging(console, Text("  "), Text(sentence))
+    if more:
+        console.print(_("And {count:,} more.", count=more), style="dim")
+    if shown:
+        console.print()
+
+
 def _print_headline(console: Console, parts: list[tuple[str, Level | None]]) -> None:
-    styles = {level: colour if level == "ok" else f"bold {colour}" for level, colour in _COLOURS.items()}
-    text = Text.assemble(*((words, styles[level] if level else "") for words, level in parts))
+    text = Text.assemble(*((words, f"bold {_COLOURS[level]}" if level else "") for words, level in parts))
     print_hanging(console, Text("otel-lens: ", "bold"), text)
 
 
@@ -103,8 +116,11 @@ def _print_table(console: Console, table: Table, _: Translator) -> None:
     grid = rich.table.Table(box=None, pad_edge=False, header_style="dim")
     for heading in table.row_type.labels:
         grid.add_column(_(heading), overflow="fold")
-    for heading in table.row_type.figures:
-        grid.add_column(_(heading), justify="right", no_wrap=True)
+    for heading in table.figures():
+        if heading in table.row_type.wordy:
+            grid.add_column(_(heading), overflow="fold")
+        else:
+            grid.add_column(_(heading), justify="right", no_wrap=True)
     for row in rows:
         grid.add_row(*(Text(printable(cell)) for cell in row))
     console.print()

@@ -4,10 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from otel_lens.model import Level, Verdict
+from otel_lens.model import Level, Totals, Verdict, Workload
+from otel_lens.model.bounded import BoundedDict
+from otel_lens.model.records import Point
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.report import catalog
-from otel_lens.report.span_costs import SpanCosts, cost_s
+from otel_lens.report.span_costs import SpanCosts, cost_s, lost_s
+from otel_lens.semconv.common import VERDICT_KIND
 
 KEPT_PER_LEVEL = 1000
 
@@ -24,11 +27,25 @@ class VerdictGroup:
     closed_ns: int | None = None
     #: For verdicts on spans: the seconds that they blame, in all.
     cost_s: float = 0
+    #: For other alarms: the seconds that the fault has cost, as far as they are known.
+    lost_s: float = 0
 
     @property
     def by_cost(self) -> tuple[bool, float]:
         """The sort key that puts groups with no cost first, and then the costliest."""
         return self.cost_s > 0, -self.cost_s
+
+    @property
+    def rank(self) -> tuple[float, ...]:
+        """The sort key of a report. Alarms come before explanations, and the costliest of each first.
+
+        A fault whose cost is no number of seconds, such as a crash, leads if it is a warning, and else
+        follows the alarms that have a cost.
+        """
+        level, cost = self.worst.level, self.cost_s or self.lost_s
+        if level == "ok":
+            return 2, *self.by_cost
+        return int(level != "warning" or cost > 0), -cost, -SEVERITY[level]
 
 
 def group_key(verdict: Verdict) -> Hashable:
@@ -59,6 +76,8 @@ class VerdictGroups:
         self._kept_by_level: Counter[Level] = Counter()
         self._on_spans: defaultdict[Level, set[Hashable]] = defaultdict(set)
         self._costs = SpanCosts()
+        #: By kind and workload, the seconds that incidents have cost over their whole lives.
+        self._lost_s: BoundedDict[tuple[str, Workload], float] = BoundedDict(2 * KEPT_PER_LEVEL)
         #: How many groups of each level were left out, for the limit of `KEPT_PER_LEVEL`.
         self.overflow: Counter[Level] = Counter()
 
@@ -79,6 +98,24 @@ class VerdictGroups:
         if verdict.incident_state == "closed":
             group.closed_ns = verdict.time_ns
 
+    def add_cost(self, point: Point) -> None:
+        """Adds a point of the metric of what incidents cost."""
+        if not isinstance(point.value, Totals):
+            key = str(point.attributes.get(VERDICT_KIND)), point.workload
+            self._lost_s[key] = self._lost_s.get(key, 0) + point.value
+
+    def _share_costs(self) -> None:
+        """Gives each alarm its cost. Those of one kind and workload share a total, as their verdicts do."""
+        alike = defaultdict(list)
+        for group in self._kept.values():
+            group.lost_s = 0 if group.cost_s else lost_s(group.worst)
+            if group.lost_s and group.worst.incident_id:
+                alike[group.worst.kind, group.worst.owner.workload].append(group)
+        for key, groups in alike.items():
+            scale = max(self._lost_s.get(key, 0) / sum(group.lost_s for group in groups), 1)
+            for group in groups:
+                group.lost_s *= scale
+
     def _make_room(self, key: Hashable, verdict: Verdict) -> bool:
         """Returns whether a new group may be kept. One on spans always is, as the cheapest ones give way."""
         if verdict.kind not in catalog.span_verdicts():
@@ -94,15 +131,13 @@ class VerdictGroups:
         return True
 
     def in_order(self) -> list[VerdictGroup]:
-        """Returns the groups worst first, with each cause just before its effect.
-
-        Within a level, those on spans come last, the costliest first, and the others oldest first.
-        """
+        """Returns the groups by `rank` and then oldest first, with each cause just before its effect."""
+        self._share_costs()
         faults = {_topic(group.worst) for group in self._kept.values() if group.worst.level != "ok"}
         waiting = sorted(
             # Leave out an `ok` verdict on a topic that also has a fault: the two would seem to disagree.
             (g for g in self._kept.values() if g.worst.level != "ok" or _topic(g.worst) not in faults),
-            key=lambda g: (-SEVERITY[g.worst.level], *g.by_cost, g.began_ns, g.worst.kind, g.worst.summary),
+            key=lambda g: (g.rank, g.began_ns, g.worst.kind, g.worst.summary),
         )
         ordered: list[VerdictGroup] = []
         while waiting:

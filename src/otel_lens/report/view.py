@@ -8,7 +8,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from otel_lens.lang import Translator
 from otel_lens.model import Attributes
+from otel_lens.report.outline import Outline
 from otel_lens.report.tables import TableRow
 from otel_lens.report.top.columns import Column, Panel
 from otel_lens.semconv import Metric
@@ -38,6 +40,9 @@ class View:
 
     #: The tables of the terminal report and the page, each given by the class of its rows.
     tables: Sequence[type[TableRow]] = ()
+
+    #: Returns a sentence on what would have shown more, such as a probe to add, or None if nothing would.
+    advice: Callable[[Outline, Translator], str | None] | None = None
 
     #: Charts that the page shows at once. A metric with no title is charted after them, by its description.
     charts: ChartTitles | None = None

@@ -2,6 +2,7 @@
 
 from otel_lens.semconv.catalog import Metric, attribute, metric
 from otel_lens.semconv.common import CPU_MODE, DROPPED, PROBE
+from otel_lens.semconv.run import ROLE
 
 STATE = attribute("lens.probe.state", "string", "`on`, `limited` (some of it is unseen here) or `off`.")
 REASON = attribute("lens.probe.reason", "string", "Why the probe is limited or off.")
@@ -31,7 +32,16 @@ PROBE_RUNS = metric(
     Metric("lens.agent.probe.runs", "counter", "{run}", "Runs of those programs, likewise.", (PROBE,))
 )
 CPU_TIME = metric(Metric("process.cpu.time", "counter", "s", "The agent's own time on a CPU.", (CPU_MODE,)))
-MEMORY = metric(Metric("process.memory.usage", "updowncounter", "By", "The agent's own resident memory."))
+#: The `process` probe reports this one for each workload too.
+MEMORY = metric(
+    Metric(
+        "process.memory.usage",
+        "updowncounter",
+        "By",
+        "Resident memory, summed over a workload's processes. On the agent's resource, its own.",
+        (ROLE,),
+    )
+)
 
 #: The metrics that describe the agent, and not the workloads that it watches.
-OWN_METRICS = (DROPPED, HEARTBEAT, PROBE_STATUS, PROBE_TIME, PROBE_RUNS, CPU_TIME, MEMORY)
+OWN_METRICS = (DROPPED, HEARTBEAT, PROBE_STATUS, PROBE_TIME, PROBE_RUNS, CPU_TIME)

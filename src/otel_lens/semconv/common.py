@@ -35,7 +35,6 @@ VERDICT_LOSSY = attribute("lens.verdict.lossy", "boolean", "True if events were 
 INCIDENT_ID = attribute("lens.incident.id", "string", "The same on every verdict of one incident.")
 INCIDENT_STATE = attribute("lens.incident.state", "string", "`opened`, `raised` or `closed`.")
 
-RUN_SPAN = span("run <command>", "The root of an `otel-lens run`.", PID, EXIT_CODE)
 VERDICT_SPAN = span(
     "verdict <kind>",
     "Bears one verdict, as an event named `lens.verdict`, and links to example spans.",
@@ -46,6 +45,9 @@ VERDICT_SPAN = span(
 )
 
 VERDICTS = metric(Metric("lens.verdicts", "counter", "{verdict}", "Verdicts.", (VERDICT_KIND, VERDICT_LEVEL)))
+VERDICT_COST = metric(
+    Metric("lens.verdict.cost", "counter", "s", "Time lost to cautions and warnings.", (VERDICT_KIND,))
+)
 INCIDENTS_OPEN = metric(
     Metric("lens.incidents.open", "gauge", "{incident}", "Open incidents.", (VERDICT_KIND, VERDICT_LEVEL))
 )

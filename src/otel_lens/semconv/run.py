@@ -1,7 +1,27 @@
 """Names of what `run` says about its command and that command's processes. Any signal may import them."""
 
-from otel_lens.semconv.catalog import Metric, attribute, metric
+from otel_lens.semconv.catalog import Metric, attribute, metric, span
+from otel_lens.semconv.common import EXIT_CODE, PID
 from otel_lens.semconv.timeline import PART
+
+COMMAND = attribute("lens.run.command", "string", "The command's program and script, and no other argument.")
+SIGNAL = attribute("lens.run.signal", "string", "The signal that ended the command, such as `SIGKILL`.")
+CPUS = attribute(
+    "lens.run.cpus", "double", "The CPUs that the command's affinity and quota allowed at first."
+)
+CPU_TIME = attribute("lens.run.cpu_time", "double", "Seconds that all its processes spent on a CPU.")
+PEAK_MEMORY = attribute("lens.run.peak_memory", "int", "The most resident bytes of any one process.")
+CORRELATION = attribute(
+    "lens.run.correlation",
+    "string",
+    "`correlated`; `no_publisher` if no process published its spans; `no_spans` if none of those was seen.",
+)
+
+RUN_SPAN = span(
+    "run <command>",
+    "The root of an `otel-lens run`.",
+    *(PID, EXIT_CODE, COMMAND, SIGNAL, CPUS, CPU_TIME, PEAK_MEMORY, CORRELATION),
+)
 
 ROLE = attribute(
     "lens.process.role",
@@ -18,5 +38,17 @@ PROCESS_TIME = metric(
         "s",
         "Under `run`: where the time of each process's main thread went.",
         (PART, ROLE),
+    )
+)
+PROCESS_CPU_TIME = metric(
+    Metric("lens.process.cpu.time", "counter", "s", "Under `run`: all threads' time on a CPU.", (ROLE,))
+)
+PROCESS_PEAK_MEMORY = metric(
+    Metric(
+        "lens.process.memory.peak",
+        "gauge",
+        "By",
+        "Under `run`: the most resident memory of any one process so far, sent when it rises.",
+        (ROLE,),
     )
 )

@@ -63,6 +63,8 @@ class Owners:
         self._departed: OrderedDict[int, float] = OrderedDict()
         #: By pid, the name that a process gave itself, and when.
         self._services: BoundedDict[int, tuple[str, int]] = BoundedDict(_MOST_KEPT)
+        #: By pid, the roles of forked children that have had no event yet.
+        self._expected_roles: BoundedDict[int, str] = BoundedDict(_MOST_KEPT)
         self._nobody = Owner(identify({}, "unknown", None))
         named = kernel.core.layouts.named
         for slot in named("lens_variable_slot"):
@@ -90,6 +92,20 @@ class Owners:
         """Yields each process that has had an event, and has not ended since."""
         return (known.owner for number, known in self._processes.items() if number not in self._departed)
 
+    def role_of(self, pid: int) -> str | None:
+        """Returns the role of the newest process with this pid, if that is known."""
+        owner = self.of_pid(pid)
+        return self._expected_roles.get(pid) or (owner.known_role if owner else None)
+
+    def name_role(self, identifier: int, role: str) -> None:
+        """Sets the role of an owner that has arrived."""
+        if process := self._processes.get(identifier):
+            self._processes[identifier] = process._replace(owner=replace(process.owner, known_role=role))
+
+    def expect_role(self, pid: int, role: str) -> None:
+        """Sets the role that a new process gets at its first event."""
+        self._expected_roles[pid] = role
+
     def name_service(self, pid: int, name: str) -> None:
         """Sets the service name that a running process publishes. It overrides OTEL_SERVICE_NAME."""
         if not name or name.startswith("unknown_service"):  # what SDKs say when they were given none
@@ -98,8 +114,7 @@ class Owners:
         if process := self._processes.get(self._latest.get(pid, 0)):
             was = process.owner
             workload = identify(self._paths(process.cgroups), was.executable or "", self._services[pid][0])
-            owner = Owner(workload, pid, was.executable, was.started, was.traceparent)
-            self._processes[self._latest[pid]] = process._replace(owner=owner)
+            self._processes[self._latest[pid]] = process._replace(owner=replace(was, workload=workload))
 
     def name_vm(self, identifier: int, name: str) -> None:
         """Names an owner's workload after its virtual machine. That overrides an inherited service name."""
@@ -157,7 +172,10 @@ class Owners:
             self._paths(cgroups), "kernel" if arrival.kernel_thread else executable, service or None
         )
         parent = self._parent(variables.get("TRACEPARENT"))
-        owner = Owner(workload, arrival.pid or None, executable, arrival.started, parent)
+        role, was = self._expected_roles.pop(arrival.pid, None), self.of_pid(arrival.pid)
+        if was and (was.started, was.executable) == (arrival.started, executable):  # it changed cgroup
+            role = was.known_role
+        owner = Owner(workload, arrival.pid or None, executable, arrival.started, parent, role)
         self._processes[arrival.owner] = _KnownProcess(owner, cgroups, arrival.uid)
         self._latest[arrival.pid] = arrival.owner
         self.jobs.note(workload, cgroups, arrival.pid, arrival.uid)

@@ -9,13 +9,14 @@ from otel_lens.model import IncidentState, Level, Owner, Verdict, Workload
 from otel_lens.model.culprits import Name
 from otel_lens.model.verdict import SEVERITY
 from otel_lens.verdicts.rule import Finding, Rule
-from otel_lens.verdicts.window import Window
+from otel_lens.verdicts.window import WINDOW_NS, Window
 
 #: The limit for each kind. Further findings share one more incident, which reports the worst of them.
 MOST_INCIDENTS = 100
 #: Past the first number, a cgroup that already has the second gets no more, so that others still can.
 _OPEN_TO_ALL, _SMALL_SHARE = 75, 5
 _MOST_EXCUSES = 64
+_FULL_WINDOW_NS = WINDOW_NS // 10**9 * 10**9
 
 
 class IncidentKey(NamedTuple):
@@ -65,6 +66,21 @@ class Incident:
     worse_ns: int | None = None
     #: The excuses of its findings that have not been seen yet, or None if any finding had none.
     awaited: set[Hashable] | None = field(default_factory=set)
+    #: Two lower bounds of the seconds that it has cost: the most in one window, and all windows' together.
+    worst_cost_s: float = 0
+    summed_cost_s: float = 0
+    #: How much of its cost has been exported.
+    exported_cost_s: float = 0
+
+    def add_cost(self, cost_s: float, tick_ns: int) -> None:
+        """Counts one window's cost. An event stays in the window for many ticks, so each counts its share."""
+        self.worst_cost_s = max(self.worst_cost_s, cost_s)
+        self.summed_cost_s += cost_s * min(tick_ns / _FULL_WINDOW_NS, 1)
+
+    def take_cost(self) -> float:
+        """Returns the seconds that it has cost since the last call."""
+        before, self.exported_cost_s = self.exported_cost_s, max(self.worst_cost_s, self.summed_cost_s)
+        return self.exported_cost_s - before
 
     @property
     def excused(self) -> bool:
@@ -120,7 +136,7 @@ class Incidents:
                 incident.awaited = (incident.awaited or set()).difference(window.facts(kind))
 
     def advance(
-        self, found: Mapping[IncidentKey, OwnedFinding], now_ns: int, unix_ns: int
+        self, found: Mapping[IncidentKey, OwnedFinding], now_ns: int, unix_ns: int, tick_ns: int
     ) -> Iterator[Transition]:
         """Updates the incidents with this tick's findings, and yields those that open, rise or close.
 
@@ -137,6 +153,7 @@ class Incidents:
                 seed = ascii((self._kind, owner.workload.instance_id, key.subject, unix_ns, now_ns))
                 identifier = hashlib.blake2b(seed.encode(), digest_size=8).hexdigest()
                 self.tracked[key] = Incident(identifier, owner, now_ns)
+            self.tracked[key].add_cost(finding.cost_s, tick_ns)
             if transition := _update(self.tracked[key], finding, owner, now_ns, self._hold_ns):
                 yield transition
         for key in [key for key in self.tracked if key not in present]:

@@ -10,7 +10,7 @@ from otel_lens.model.culprits import Evidence, Name, ProcessName, Term, plain, t
 from otel_lens.model.guard import Guard, Part, Result
 from otel_lens.model.settings import Settings
 from otel_lens.model.verdict import SEVERITY
-from otel_lens.semconv.common import INCIDENTS_OPEN, VERDICT_KIND, VERDICT_LEVEL
+from otel_lens.semconv.common import INCIDENTS_OPEN, VERDICT_COST, VERDICT_KIND, VERDICT_LEVEL
 from otel_lens.verdicts import examples
 from otel_lens.verdicts.catalog import RULES
 from otel_lens.verdicts.incidents import MOST_INCIDENTS, Incident, IncidentKey, Incidents, OwnedFinding
@@ -58,7 +58,7 @@ class Judge:
         #: The series that `readings` last gave a value above zero.
         self._gauged: set[OpenIncident] = set()
         self._now_ns = 0
-        self._unix_ns = 0
+        self._unix_ns = self._tick_ns = 0
 
     def tune(self, settings: Settings) -> None:
         """Applies new settings. An open incident stays, and closes as usual if it is no longer found."""
@@ -68,7 +68,7 @@ class Judge:
     def observe(self, batch: Batch) -> list[Verdict]:
         """Adds a batch to the window, and returns the new verdicts, causes before their effects."""
         self._now_ns += batch.duration_ns
-        self._unix_ns = batch.end_ns
+        self._unix_ns, self._tick_ns = batch.end_ns, batch.duration_ns
         period = Period.of(batch)
         self._recent.add(period)
         if self._life:
@@ -100,6 +100,15 @@ class Judge:
                 INCIDENTS_OPEN, one.workload, {VERDICT_KIND: one.kind, VERDICT_LEVEL: one.level}, values[one]
             )
             for one in series
+        ]
+
+    def costs(self) -> list[Reading]:
+        """Returns the seconds that each open incident has cost since the last call."""
+        return [
+            Reading(VERDICT_COST, incident.owner.workload, {VERDICT_KIND: kind}, cost_s)
+            for kind, incidents in self._incidents.items()
+            for incident in incidents.tracked.values()
+            if incident.level not in (None, "ok") and (cost_s := incident.take_cost())
         ]
 
     def finish(self) -> list[Verdict]:
@@ -166,7 +175,8 @@ class Judge:
         incidents, verdicts = self._incidents[rule.kind], []
         self._end_served_holds(rule, findings[rule.kind], window)
         incidents.excuse(window)
-        for incident, state, finding in incidents.advance(findings[rule.kind], self._now_ns, self._unix_ns):
+        changes = incidents.advance(findings[rule.kind], self._now_ns, self._unix_ns, self._tick_ns)
+        for incident, state, finding in changes:
             if finding:
                 verdict = self._run(
                     rule, self._report, OwnedFinding(finding, incident.owner), window, findings
@@ -229,6 +239,8 @@ class Judge:
         """Returns the verdict for a finding, and remembers that it has been reported."""
         finding, owner = found
         evidence = {**finding.evidence, "window": window.seconds, "affected": self._affected(finding, owner)}
+        if finding.level != "ok" and (cost_s := finding.cost_s):
+            evidence["cost"] = cost_s
         if lossy := window.lost_any((rule.probe, "agent", *rule.reads)):
             evidence["incomplete"] = True
         verdict = self._verdict(rule, finding.level, owner, finding.case, finding.culprit, evidence)

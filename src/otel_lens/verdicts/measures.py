@@ -22,6 +22,7 @@ _SHORTEST_S = 3
 
 _FIELDS = attrgetter("count", "size", "busy_ns", "queue_ns", "longest_ns", "buckets")
 
+Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 Weight = Callable[[Tally], int]
 
@@ -56,10 +57,10 @@ def workloads_of(tallies: Iterable[Tally]) -> frozenset[Workload]:
     return frozenset(tally.owner.workload for tally in tallies)
 
 
-def grouped(tallies: Iterable[Tally], key: Callable[[Tally], Key]) -> dict[Key, list[Tally]]:
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
-    for tally in tallies:
-        groups[key(tally)].append(tally)
+    for item in items:
+        groups[key(item)].append(item)
     return groups
 
 

@@ -23,7 +23,7 @@ class Finding:
     #: The key of the rule's wording that fits.
     case: str
     culprit: tuple[Name, ...]
-    #: Durations are seconds and sizes bytes. The judge adds `affected` and `window`.
+    #: Durations are seconds and sizes bytes. The judge adds `affected`, `window` and `cost`.
     evidence: Evidence
     #: The events that it is about. They decide who is affected, and which spans are examples.
     tallies: Sequence[Tally]
@@ -44,6 +44,13 @@ class Finding:
     #: The facts that, once all have been seen, show this to have been harmless retrying. That closes its
     #: incident at once. They must come within `PATIENCE_NS`.
     excuses: frozenset[Hashable] = frozenset()
+    #: The seconds that it lost in the window, if that is not the time that its tallies took.
+    lost_s: float | None = None
+
+    @property
+    def cost_s(self) -> float:
+        """The seconds by which a report ranks it. They are 0 for a fault that takes no time, as a crash."""
+        return sum(one.totals.busy_ns for one in self.tallies) / 1e9 if self.lost_s is None else self.lost_s
 
 
 class Limits(NamedTuple):
@@ -51,9 +58,13 @@ class Limits(NamedTuple):
 
     caution: float
     warning: float
+    #: Whether a smaller value is worse, as with the time that is left.
+    falling: bool = False
 
     def level(self, value: float) -> Level | None:
-        """Returns the level that a value reaches, or None if it is under both limits."""
+        """Returns the level that a value reaches, or None if it reaches neither limit."""
+        if self.falling:
+            return "warning" if value <= self.warning else "caution" if value <= self.caution else None
         return "warning" if value >= self.warning else "caution" if value >= self.caution else None
 
 
@@ -89,6 +100,7 @@ class Rule:
     measure: str
     caution: str | float | None
     warning: str | float | None
+    falling: bool
     wording: Mapping[str, Wording]
     whole_life: bool
     hold_s: float
@@ -137,6 +149,8 @@ class Rule:
     def limits(self, settings: Settings) -> Limits:
         """Returns the limits in force. A rule with no `warning` setting never reaches that level."""
         caution, warning = (settings.get(f"verdicts.{self.kind}.{level}") for level in ("caution", "warning"))
+        if self.falling and caution is not None and warning is not None:
+            return Limits(caution, min(caution, warning), falling=True)
         warning = math.inf if warning is None else warning
         # A user who raises only `caution` expects no verdict below it, so `warning` rises with it.
         return Limits(warning, warning) if caution is None else Limits(caution, max(caution, warning))
@@ -156,6 +170,7 @@ def rule(
     measure: str = "",
     caution: str | float | None = None,
     warning: str | float | None = None,
+    falling: bool = False,
     whole_life: bool = True,
     hold_s: float = 3,
     close_s: float = 60,
@@ -178,6 +193,7 @@ def rule(
         other_probes: Further probes that feed the rule, for `otel-lens explain` to list.
         measure: What the limits are compared with, in words.
         caution, warning: The default limits: numbers, or durations such as "10ms".
+        falling: A smaller measure is worse. Such a rule has both limits.
         whole_life: Whether `run` also judges the command's whole life at its exit. Turn it off for a count
             "within 10 s", which would mean nothing there. The facts in `reads` must be `Summable`.
         hold_s: How long the condition must hold before an incident opens.
@@ -202,6 +218,7 @@ def rule(
             measure=measure,
             caution=caution,
             warning=warning,
+            falling=falling,
             wording=wording,
             whole_life=whole_life,
             hold_s=hold_s,

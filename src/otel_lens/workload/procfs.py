@@ -105,6 +105,21 @@ def _namespace_root(controllers: str) -> Path | None:
     return None
 
 
+def cgroup_folder(process: int | str, controller: str) -> Path | None:
+    """Returns the folder of the group in which that controller governs a process, if it can be seen."""
+    paths = {key: path for _, key, path in _memberships(process)}
+    controllers = next((key for key in paths if controller in key.split(",")), "")
+    groups = paths.get(controllers, "/").rstrip("/").split("/")[1:]
+    if up := len(list(itertools.takewhile("..".__eq__, groups))):
+        own = _namespace_root(controllers)
+        return own.parents[up - 1].joinpath(*groups[up:]) if own and up <= len(own.parents) else None
+    for mount in _mounts_at_start():
+        above = mount.root.rstrip("/").split("/")[1:]
+        if mount.serves(controllers) and groups[: len(above)] == above:
+            return Path(mount.point, *groups[len(above) :])
+    return None
+
+
 def hierarchies() -> dict[int, str]:
     """Returns each cgroup hierarchy's controllers, by its number. v2 is number 0."""
     return {0: ""} | {int(number): controllers for number, controllers, _ in _memberships("self")}

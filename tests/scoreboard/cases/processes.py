@@ -6,7 +6,7 @@ import sys
 
 from lab import compile, cpu, disks, mpi
 from lab.memory import MIB
-from scoreboard.catalogue import MACHINE, Step, Truth, fault
+from scoreboard.catalogue import MACHINE, ONE_CPU, Step, Truth, fault
 from scoreboard.measuring import rate_of, schedstat, stopwatch, until
 
 _QEMU = ("qemu-system-x86_64", "-nodefaults", "-display", "none", "-name", "web")
@@ -151,6 +151,14 @@ def out_of_memory(stage, a_second, advice):
     return Truth("app", lambda: stage.statistic("memory.events", "oom_kill"), app.log.success_percent)
 
 
+@fault("memory_growth", mild=300, severe=110, least=0.5, hold=70, needs=ONE_CPU, guest=True)
+def heap_leak(stage, limit_mib, _):
+    """A MiB a second, which leaves it four minutes or half of one. The hold has one round of samples more."""
+    stage.limit("memory.max", limit_mib * MIB)
+    app = stage.work("leak", 256, rate=4)
+    return Truth("app", lambda: app.log.rate() / 4)
+
+
 @fault("lock_wait", mild=3, severe=9, needs=MACHINE, guest=True, step=Step("split it", _STEPS))
 def one_lock(stage, threads, advice):
     """All but one wait."""
@@ -184,6 +192,11 @@ def crashing_child(stage, name, _):
 @fault("crash_loop", mild=0.5, severe=5, least=3, hold=0, after=("crash",))
 def restarted_child(stage, a_second, _):
     return _crashing(stage, "SIGSEGV", a_second)
+
+
+@fault("killed", mild=0.01, severe=2, hold=1.5)
+def killed_worker(stage, a_second, _):
+    return Truth("app", stage.work("kill", rate=a_second).log.failures)
 
 
 @fault("vm_down", mild=signal.SIGTERM, severe=signal.SIGKILL, hold=0)

@@ -108,10 +108,7 @@ def test_an_abort_is_the_processes_own_unless_it_was_sent(watch):
 @pytest.mark.parametrize(
     "script",
     ["exit 1", "exit 139", "trap 'exit 0' SEGV; kill -SEGV $$"]
-    + [
-        f"exec env --default-signal sh -c 'kill -{name} $$'"
-        for name in ("PIPE", "TERM", "INT", "HUP", "KILL")
-    ],
+    + [f"exec env --default-signal sh -c 'kill -{name} $$'" for name in ("PIPE", "TERM", "INT", "HUP")],
 )
 def test_other_endings_are_no_crash(watch, script):
     seen = ending(watch, repeat(3, *sh(script)))

@@ -21,13 +21,13 @@ from otel_lens.semconv.common import (
     EXECUTABLE,
     EXIT_CODE,
     PID,
-    RUN_SPAN,
     SCOPE_NAME,
     VERDICT_EVENT,
 )
 from otel_lens.semconv.jobs import JOB_SPAN
 from otel_lens.semconv.recording import BASELINE_TIME, FORMAT, FORMAT_VERSION
 from otel_lens.semconv.resource import SERVICE_INSTANCE_ID, SERVICE_NAME
+from otel_lens.semconv.run import RUN_SPAN
 
 #: A larger resource is not cached, which bounds the cache's memory.
 _USUAL_RESOURCE_BYTES = 4096

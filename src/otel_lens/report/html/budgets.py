@@ -4,29 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from otel_lens.lang import message
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
+from otel_lens.report.parts import PARTS
 from otel_lens.report.tables import OTHERS
 from otel_lens.semconv.timeline import PART
 
 KEPT_WORKLOADS = 1000
 SHOWN_WORKLOADS = 12
-
-#: The name of each part of a time budget. The keys are also the CSS classes that colour the parts.
-PARTS = {
-    "cpu": message("Computing"),
-    "runqueue": message("Waiting for a CPU"),
-    "disk": message("Disk and files"),
-    "network": message("The network"),
-    "lock": message("Locks and other threads"),
-    "sleep": message("Sleeping"),
-    "memory": message("Waiting for memory"),
-    "gpu_copy": message("GPU copies"),
-    "gpu_sync": message("Waiting for the GPU"),
-    "await": message("Awaiting"),
-    "other": message("Something else"),
-}
 
 
 class Slice(NamedTuple):

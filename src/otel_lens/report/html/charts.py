@@ -9,9 +9,9 @@ from typing import NamedTuple
 from otel_lens.lang import Translator
 from otel_lens.model.text import seconds, size
 from otel_lens.report.html import axes
-from otel_lens.report.html.budgets import PARTS
 from otel_lens.report.html.labels import SEPARATOR, chart_order, chart_title, series_labels
 from otel_lens.report.html.series import SECOND_NS, MetricSeries, Series, SeriesKey, SeriesStore, merged
+from otel_lens.report.parts import PARTS
 from otel_lens.report.tables import OTHERS
 from otel_lens.semconv import Metric
 from otel_lens.semconv.timeline import PART

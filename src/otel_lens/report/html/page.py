@@ -10,15 +10,17 @@ from otel_lens.lang import ENGLISH, translator
 from otel_lens.model import Interval, Verdict
 from otel_lens.model.records import Point, Record
 from otel_lens.model.text import printable, seconds
-from otel_lens.report import Report, catalog, phrases
+from otel_lens.report import Report, catalog, opening, phrases
 from otel_lens.report.extent import MOST_HOSTS
-from otel_lens.report.html.budgets import PARTS, WorkloadBudgets
+from otel_lens.report.html.budgets import WorkloadBudgets, slices
 from otel_lens.report.html.charts import Charts
 from otel_lens.report.html.histograms import histograms
 from otel_lens.report.html.labels import is_minor
 from otel_lens.report.html.series import SECOND_NS, SeriesStore
 from otel_lens.report.html.traces import SlowestTraces
 from otel_lens.report.html.waterfall import waterfall
+from otel_lens.report.parts import PARTS
+from otel_lens.report.report import is_the_agents
 from otel_lens.semconv import agent
 from otel_lens.semconv.timeline import SPAN_TIME
 
@@ -26,7 +28,6 @@ SHOWN_VERDICTS = 200
 SHOWN_ROWS = 25
 
 _TEMPLATES = Path(__file__).with_name("templates")
-_OWN_METRICS = {metric.name for metric in agent.OWN_METRICS}
 _MOST_BLIND_SPOTS = 32
 
 
@@ -51,7 +52,7 @@ class Page(Report):
             self._add_point(record)
 
     def _add_point(self, point: Point) -> None:
-        if point.metric.name not in _OWN_METRICS:
+        if not is_the_agents(point):
             self._store.add(point)
             if point.metric is SPAN_TIME:
                 self._budgets.add(point)
@@ -78,6 +79,7 @@ class Page(Report):
         groups, charts = self.verdicts.in_order(), Charts(store, _)
         drawn = list(charts)
         hosts = sorted(self.extent.hosts)
+        runs, more_runs = opening.facts(self.outline, _)
         return environment.get_template("page.html").render(
             version=__version__,
             style=style,
@@ -85,6 +87,10 @@ class Page(Report):
             hosts=", ".join(hosts[:MOST_HOSTS] + ["…"] * (len(hosts) > MOST_HOSTS)),
             period=self._period(),
             headline=phrases.headline(groups, self.verdicts.overflow, self.saw_activity, _, self.gaps),
+            runs=[(facts, slices(facts.run.parts)) for facts in runs],
+            more_runs=more_runs,
+            unwatched=[] if self.outline.has_alarms else opening.unwatched(self.outline, _),
+            advice=opening.advice(self.outline, _),
             gaps=phrases.gap_notes(self.gaps, self.extent, _),
             groups=groups[:SHOWN_VERDICTS],
             more_groups=len(groups[SHOWN_VERDICTS:]) + self.verdicts.overflow.total(),
@@ -96,7 +102,7 @@ class Page(Report):
             histograms=list(histograms(store, _)),
             budgets=self._budgets.largest(),
             waterfalls=[waterfall(trace) for trace in self._traces.slowest()],
-            tables=[(table.row_type, *top) for table in self.tables if (top := table.top(SHOWN_ROWS, _))[0]],
+            tables=[(table, *top) for table in self.tables if (top := table.top(SHOWN_ROWS, _))[0]],
         )
 
     def _period(self) -> str:

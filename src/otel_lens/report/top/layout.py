@@ -92,7 +92,10 @@ class Layout:
 
     def _level_and_kind(self, verdict: Verdict) -> Line:
         level = phrases.level(verdict.level, self._)
-        return [StyledText(f"{level}  ", verdict.level), StyledText(f"{verdict.kind}  ", "bold")]
+        return [
+            StyledText(f"{level}  ", "accent" if verdict.level == "ok" else verdict.level),
+            StyledText(f"{verdict.kind}  ", "bold"),
+        ]
 
     def _brief(self, group: VerdictGroup, width: int) -> Line:
         """Returns a verdict cut to one line."""

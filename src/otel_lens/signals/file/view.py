@@ -6,10 +6,14 @@ from otel_lens.lang import Translator, message
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
 from otel_lens.report.cells import count, percentile, volume
+from otel_lens.report.outline import Outline
 from otel_lens.report.tables import TableRow
 from otel_lens.report.view import ChartTitles, View
 from otel_lens.semconv.common import ERROR_TYPE, IO_DIRECTION
 from otel_lens.semconv.file import CALLS, DURATION, IO, MOUNT_POINT
+
+#: The probe is suggested if a command, a role or the spans waited this long for disks, and for this share.
+_LEAST_WAIT_S, _LEAST_SHARE = 0.25, 0.1
 
 
 class MountRow(TableRow):
@@ -52,7 +56,17 @@ class MountRow(TableRow):
         )
 
 
+def _advice(outline: Outline, _: Translator) -> str | None:
+    budgets = *(run.parts for run in outline.runs.values()), *outline.role_parts.values(), outline.span_parts
+    if outline.lacks("file") and any(
+        one.get("disk", 0) >= max(_LEAST_WAIT_S, _LEAST_SHARE * sum(one.values())) for one in budgets
+    ):
+        return _("Time went to disks and files. Add `--probes +file` to see which files, and which calls.")
+    return None
+
+
 VIEW = View(
+    advice=_advice,
     tables=(MountRow,),
     charts=ChartTitles(
         order=80,

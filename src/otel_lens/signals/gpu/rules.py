@@ -67,6 +67,7 @@ def gpu_stalled(window: Window, limits: Limits) -> Iterator[Finding]:
                 subject=str(owner.pid),
                 at_once=True,
                 owner=owner,
+                lost_s=call.age_ns / 1e9,
             )
 
 

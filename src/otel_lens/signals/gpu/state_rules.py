@@ -1,6 +1,7 @@
 """Rules for the six states of a CUDA process, and for one that leaves its GPU idle."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from otel_lens.model import Level
@@ -114,4 +115,5 @@ def gpu_starved(window: Window, limits: Limits) -> Iterator[Finding]:
         occupied = min(process.computing + process.copying, 1.0)
         if level := limits.level(100 * occupied):
             case, evidence = (_copies if process.copying > process.computing else _who_computes)(process)
-            yield _finding(level, process, (case, {**evidence, "occupied": occupied}))
+            finding = _finding(level, process, (case, {**evidence, "occupied": occupied}))
+            yield replace(finding, lost_s=occupied * process.seconds)

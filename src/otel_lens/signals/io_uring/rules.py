@@ -66,8 +66,15 @@ def io_page_pinning(window: Window, limits: Limits) -> Iterator[Finding]:
             if tally.owner in owners and tally.attributes.get(BUFFERS) == "plain"
         ]
         culprit = tuple(map(ProcessName.of, owners))[:5]
+        lost_s = sum(thread.ran_ns * pinning for thread, pinning in own) / 1e9
         yield Finding(
-            limits.level(share) or "caution", "pinning", culprit, evidence, plain, owner=worst.owner
+            limits.level(share) or "caution",
+            "pinning",
+            culprit,
+            evidence,
+            plain,
+            owner=worst.owner,
+            lost_s=lost_s,
         )
 
 

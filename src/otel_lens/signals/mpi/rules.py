@@ -137,7 +137,9 @@ def _judge(late: _Rank, peers: list[_Rank], window: Window, limits: Limits) -> I
         "waiting": waiting,
     }
     culprit, calls = (Term(f"rank {late.number}"), ProcessName.of(late.owner)), late.calls + second.calls
-    yield Finding(level, case, culprit, evidence, calls, str(late.owner.pid), owner=late.owner)
+    yield Finding(
+        level, case, culprit, evidence, calls, str(late.owner.pid), owner=late.owner, lost_s=lead_ns / 1e9
+    )
 
 
 add_library(Library("mpi", (mpi.WORK,), _WORDING, _stragglers))

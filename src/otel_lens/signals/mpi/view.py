@@ -1,15 +1,21 @@
 """How the report and the page show calls into MPI."""
 
+import re
+
 from otel_lens.lang import Translator, message
 from otel_lens.model import Totals
 from otel_lens.model.records import Point
 from otel_lens.model.text import seconds, size
 from otel_lens.report.cells import NOTHING, count
+from otel_lens.report.outline import Outline
 from otel_lens.report.tables import TableRow
 from otel_lens.report.view import ChartTitles, View
 from otel_lens.semconv import mpi
 from otel_lens.semconv.collectives import RANK
 from otel_lens.semconv.common import ERROR_TYPE
+
+#: Matches the role of a launcher of Open MPI, MPICH or Intel MPI.
+_LAUNCHER = re.compile(r"(?:\w+ )?(?:mpirun|mpiexec|orterun|orted|prterun|prted|hydra_pmi_proxy)\b")
 
 
 class MpiCallRow(TableRow):
@@ -55,7 +61,14 @@ class MpiCallRow(TableRow):
         )
 
 
+def _advice(outline: Outline, _: Translator) -> str | None:
+    if outline.lacks("mpi") and any(map(_LAUNCHER.match, outline.roles)):
+        return _("This is an MPI job. Add `--probes +mpi` to time its calls and find a rank that is late.")
+    return None
+
+
 VIEW = View(
+    advice=_advice,
     tables=(MpiCallRow,),
     charts=ChartTitles(order=40, titles={mpi.TIME: message("Time in MPI calls")}),
     minor_charts=ChartTitles(

@@ -75,7 +75,8 @@ def _stragglers(window: Window, limits: Limits) -> Iterator[Finding]:
                 "waiting": waiting,
             }
             culprit = (Term(f"rank {rank}"), ProcessName.of(owner))
-            yield Finding(level, "late", culprit, evidence, calls, str(owner.pid), owner=owner)
+            lost_s = waiting * window.seconds
+            yield Finding(level, "late", culprit, evidence, calls, str(owner.pid), owner=owner, lost_s=lost_s)
 
 
 add_library(Library("nccl", (Collective,), _WORDING, _stragglers), main=True)

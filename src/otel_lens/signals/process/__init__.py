@@ -1,1 +1,1 @@
-"""Execs, exits, crashes and OOM kills."""
+"""Execs, exits, crashes and kills, and the memory that processes hold."""

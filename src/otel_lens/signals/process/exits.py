@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from otel_lens.model import Attributes, Owner, SpanRef
 from otel_lens.model.bounded import BoundedDict
-from otel_lens.model.text import decode
+from otel_lens.model.text import decode, signal_name
 from otel_lens.semconv import process
 from otel_lens.semconv.resource import POD_UID
-from otel_lens.signals.process.facts import CRASH_SIGNALS, LOOP_S, Exit, OutOfMemory, Sender, signal_name
+from otel_lens.signals.process.facts import CRASH_SIGNALS, LOOP_S, Exit, OutOfMemory, Sender
 
 _MOST_PROGRAMS = 256
 _MOST_CRASHES = 1000
@@ -29,6 +29,11 @@ class ExitedProcess(NamedTuple):
     @property
     def parent(self) -> SpanRef | None:
         return _span(self.notice.origin.parent) or self.owner.traceparent
+
+    @property
+    def launched(self) -> bool:
+        """Whether it is the command that `run` launched."""
+        return bool(self.notice.parent_pid == os.getpid())
 
     @property
     def code(self) -> int:
@@ -77,7 +82,7 @@ class Exits:
             crashes=self._count_crash(owner, notice.end) if fatal and name in CRASH_SIGNALS else 0,
             span=_span(notice.crashed_in) or ended.parent,
             arguments=ended.arguments,
-            launched=notice.parent_pid == os.getpid(),
+            launched=ended.launched,
             forked=bool(notice.forked),
             session_leader=bool(notice.session_leader),
         )

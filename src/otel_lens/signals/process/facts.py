@@ -1,7 +1,7 @@
 """What the `process` probe knows beyond its tallies."""
 
-import signal
 from dataclasses import dataclass
+from typing import Literal
 
 from otel_lens.model.culprits import ProcessName
 from otel_lens.model.owner import Owner, SpanRef
@@ -9,12 +9,6 @@ from otel_lens.model.owner import Owner, SpanRef
 CRASH_SIGNALS = frozenset(("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGSYS", "SIGTRAP"))
 #: How long a crash counts towards a loop.
 LOOP_S = 300
-
-_SIGNAL_NAMES = {member.value: member.name for member in signal.Signals}
-
-
-def signal_name(number: int) -> str:
-    return _SIGNAL_NAMES.get(number) or f"SIG{number}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,3 +65,34 @@ class Exit:
     #: Whether it never called exec, and whether it led a session. These tell a daemon from its launchers.
     forked: bool = False
     session_leader: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Kill:
+    """A SIGKILL that ended the command of `run`, or one process of a workload that lived on."""
+
+    exit: Exit
+    #: `sent` means by another process, which is the exit's `sender`.
+    by: Literal["sent", "itself", "kernel", "unknown"]
+
+
+@dataclass(frozen=True, slots=True)
+class Headroom:
+    """The memory limit that a process would meet first, and the bytes that are left beneath it."""
+
+    room: int
+    limit: int
+    #: The last part of the path of the cgroup that has the limit. None for the host's memory.
+    cgroup: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Growth:
+    """A process whose memory has climbed for a whole period, with no fall."""
+
+    owner: Owner
+    resident: int
+    #: Bytes a second.
+    rate: float
+    period_ns: int
+    headroom: Headroom

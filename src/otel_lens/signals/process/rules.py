@@ -1,4 +1,4 @@
-"""Rules on how processes end."""
+"""Rules on how processes end, and on memory that will end one."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,9 +11,11 @@ from otel_lens.model.culprits import (
     PathName,
     ProcessName,
     Term,
+    WorkloadName,
 )
-from otel_lens.semconv.process import CRASH, CRASH_LOOP, OOM_KILL
-from otel_lens.signals.process.facts import LOOP_S, Exit
+from otel_lens.semconv.process import CRASH, CRASH_LOOP, KILLED, MEMORY_GROWTH, OOM_KILL
+from otel_lens.signals.process.facts import LOOP_S, Exit, Growth, Kill
+from otel_lens.verdicts.measures import grouped
 from otel_lens.verdicts.rule import Finding, Limits, Wording, rule
 from otel_lens.verdicts.window import Window
 
@@ -175,3 +177,91 @@ def oom_kill(window: Window, _: Limits) -> Iterator[Finding]:
                 "limit": oom.limit,
             }
         yield _finding("warning", oom.scope, first, trigger, trigger=trigger, **evidence)
+
+
+_KILLS = {
+    "sent": Wording(
+        "The process {victim} was killed with {signal} by {sender}, after {lifetime:time}.",
+        "It could log nothing, so ask the sender: read the log of {sender}. Watchdogs, job schedulers, "
+        "systemd-oomd and earlyoom do this at a limit on time or memory.",
+    ),
+    "itself": Wording(
+        "The process {victim} sent {signal} to itself, after {lifetime:time}.",
+        "Read the last lines of its log. A launcher may do this to pass on the way that its child ended.",
+    ),
+    "kernel": Wording(
+        "The process {victim} was killed with {signal} by the kernel, after {lifetime:time}.",
+        "Look for a limit on CPU time with `ulimit -t`, and read `journalctl -k`.",
+    ),
+    "unknown": Wording(
+        "The process {victim} was killed with {signal} after {lifetime:time}, by a sender that was not seen.",
+        "Run `otel-lens check` to see whether this kernel shows senders, and read `journalctl -k`.",
+    ),
+}
+
+
+@rule(KILLED, probe="process", reads=(Kill,), wording=_KILLS, whole_life=False)
+def killed(window: Window, _: Limits) -> Iterator[Finding]:
+    alike = grouped(window.facts(Kill), lambda kill: (kill.exit.owner.workload, _subject(kill.exit)))
+    for first, *_others in alike.values():
+        if sender := first.exit.sender:
+            yield _finding("warning", "sent", first.exit, sender.culprit, sender=sender.culprit)
+        else:
+            yield _finding("warning", first.by, first.exit)
+
+
+_CLIMBED = (
+    "The memory of {culprit} has climbed by {rate:size} a second for {period:time}, to {resident:size}: "
+)
+_FIND_LEAK = (
+    "Find what it keeps: a cache or list that only grows, or a leak (`tracemalloc` or memray for Python, "
+    "heaptrack for native code)."
+)
+_GROWTH = {
+    "cgroup": Wording(
+        _CLIMBED + "at that rate cgroup {cgroup} meets its limit of {limit:size} in {time_left:time}.",
+        _FIND_LEAK + " If it needs that much, raise the limit.",
+    ),
+    "host": Wording(
+        _CLIMBED + "at that rate the host has no memory left in {time_left:time}.",
+        _FIND_LEAK + " If it needs that much, add memory or move other work away.",
+    ),
+}
+_MOST_NAMED = 3
+
+
+@rule(
+    MEMORY_GROWTH,
+    probe="process",
+    reads=(Growth,),
+    measure="The time left until a process that keeps growing meets its memory limit",
+    caution="10m",
+    warning="1m",
+    falling=True,
+    wording=_GROWTH,
+    whole_life=False,
+)
+def memory_growth(window: Window, limits: Limits) -> Iterator[Finding]:
+    newest = next(filter(None, (tick.facts(Growth) for tick in reversed(window.ticks()))), [])
+    # Workers that leak alike share a limit, and meet it sooner than any one of them would.
+    for together in grouped(newest, lambda one: (one.owner.workload, one.headroom.cgroup)).values():
+        fastest, *others = sorted(together, key=lambda one: -one.rate)
+        rate, headroom = sum(one.rate for one in together), fastest.headroom
+        if not (level := limits.level(headroom.room / rate * 1e9)):
+            continue
+        growing = [fastest, *(one for one in others if 10 * one.rate >= fastest.rate)]
+        workload = fastest.owner.workload
+        evidence: dict[str, EvidenceValue] = {
+            "rate": round(sum(one.rate for one in growing)),
+            "period": fastest.period_ns / 1e9,
+            "resident": sum(one.resident for one in growing),
+            "processes": len(growing),
+            "time_left": headroom.room / rate,
+            "limit": headroom.limit,
+        }
+        if headroom.cgroup is not None:
+            evidence["cgroup"] = PathName(headroom.cgroup, frozenset((workload,)))
+        few = len(growing) <= _MOST_NAMED
+        culprit = [ProcessName.of(one.owner) for one in growing] if few else [WorkloadName.of(workload)]
+        case = "host" if headroom.cgroup is None else "cgroup"
+        yield Finding(level, case, tuple(culprit), evidence, (), at_once=True, owner=fastest.owner)

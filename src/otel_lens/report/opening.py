@@ -1,0 +1,80 @@
+"""The sentences with which the report and the page open: facts of each `run`, and what was not seen."""
+
+from typing import NamedTuple
+
+from otel_lens import signals
+from otel_lens.lang import Translator
+from otel_lens.report import catalog, parts
+from otel_lens.report.outline import Outline, Run
+
+SHOWN_RUNS = 5
+_SHOWN_PARTS = 4
+
+
+class RunFacts(NamedTuple):
+    """What is said of one command. A sentence for which the recording has no data is empty."""
+
+    run: Run
+    ending: str
+    usage: str
+    time: str
+
+
+def facts(outline: Outline, _: Translator) -> tuple[list[RunFacts], int]:
+    """Returns the facts of the first few runs, failures first, and the number of runs left out."""
+    runs = sorted(outline.runs.values(), key=lambda run: run.exit_code == 0)
+    shown = [RunFacts(run, _ending(run, _), _usage(run, _), _time(run, _)) for run in runs[:SHOWN_RUNS]]
+    return shown, len(runs[SHOWN_RUNS:]) + outline.more_runs
+
+
+def _ending(run: Run, _: Translator) -> str:
+    values = {"command": run.command, "wall": run.wall_s, "status": run.exit_code, "signal": run.signal}
+    if run.exit_code is None:
+        return _("`{command}` ran {wall:time} or more. Its end is not in the recording.", **values)
+    if run.signal:
+        return _("`{command}` ran {wall:time} and was ended by {signal}.", **values)
+    return _("`{command}` ran {wall:time} and exited {status}.", **values)
+
+
+def _usage(run: Run, _: Translator) -> str:
+    sentences = []
+    if run.cpu_s and run.cpus and run.wall_s:
+        used = run.cpu_s / run.wall_s
+        figures = {"used": f"{used:.{1 if used >= 10 else 2}f}", "allowed": f"{round(run.cpus, 2):g}"}
+        sentences.append(_("CPUs used: {used} of {allowed} allowed.", **figures))
+    if run.peak_size:
+        sentences.append(_("Peak memory: {peak:size} in one process.", peak=run.peak_size))
+    return (
+        _("{first} {second}", first=sentences[0], second=sentences[1])
+        if sentences[1:]
+        else "".join(sentences)
+    )
+
+
+def _time(run: Run, _: Translator) -> str:
+    shares = [
+        f"{_in_a_sentence(_(parts.PARTS[part]))} {share:.0%}"
+        for part, share in parts.largest(run.parts, _SHOWN_PARTS)
+    ]
+    return _("Its main thread's time: {shares}.", shares=_(", ").join(shares)) if shares else ""
+
+
+def _in_a_sentence(title: str) -> str:
+    """Returns a title without its capital, unless it begins with an abbreviation."""
+    return title[0].lower() + title[1:] if title[1].islower() else title
+
+
+def unwatched(outline: Outline, _: Translator) -> list[str]:
+    """Returns sentences on the probes that were off or limited, or none if the recording does not say."""
+    known = [file.parent.name for file in signals.files("probe.py")] if outline.probes else []
+    off = tuple(probe for probe in known if not outline.is_on(probe))
+    limited = tuple(probe for probe in known if probe not in off and outline.probes[probe] != {"on"})
+    sentences = [_("Not watched: {probes}.", probes=off)] if off else []
+    if limited:
+        sentences.append(_("Watched in part: {probes}. `otel-lens check` says why.", probes=limited))
+    return sentences
+
+
+def advice(outline: Outline, _: Translator) -> list[str]:
+    """Returns each signal's advice on how to see more next time."""
+    return [text for view in catalog.views() if view.advice and (text := view.advice(outline, _))]

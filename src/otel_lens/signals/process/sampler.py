@@ -1,0 +1,111 @@
+"""Reads running processes' memory, page faults and CPU time from `/proc`, on the discovery thread."""
+
+import collections
+import contextlib
+import mmap
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from otel_lens.model import Owner
+from otel_lens.sensor.clock import boot_ns
+from otel_lens.sensor.discovery import Discovery
+from otel_lens.signals.process import headroom
+from otel_lens.signals.process.facts import Headroom
+
+_TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
+#: Positions in `/proc/<pid>/stat`, counted from the field after the name.
+_MINOR_FAULTS, _MAJOR_FAULTS, _USER, _SYSTEM, _STARTED = 7, 9, 11, 12, 19
+
+
+class Used(NamedTuple):
+    """What a process has used since its fork."""
+
+    minor_faults: int = 0
+    major_faults: int = 0
+    cpu_ns: int = 0
+
+
+class Sample(NamedTuple):
+    time_ns: int
+    used: Used
+    #: Bytes that are resident, and those of them that are neither files' nor shared memory.
+    resident: int
+    anonymous: int
+    headroom: Headroom | None = None
+
+
+class Request(NamedTuple):
+    owner: Owner
+    wants_headroom: bool
+
+
+class Sampler:
+    """Takes requests from the loop thread, and hands back a sample for each, or None if the process is gone.
+
+    `/proc/<pid>/stat` waits while its process is in an exec, which a hung file system can prolong.
+    """
+
+    def __init__(self, discovery: Discovery) -> None:
+        self._discovery = discovery
+        self._requests: collections.deque[Request] = collections.deque()
+        self._results: collections.deque[tuple[Owner, Sample | None]] = collections.deque()
+        #: The pids that are being read. One that holds a thread up is not given another.
+        self._reading: set[int] = set()
+        self._done = threading.Event()
+
+    def request(self, requests: list[Request]) -> None:
+        """Asks for samples, in place of any earlier requests that have not been served."""
+        self._requests = collections.deque(requests)
+        self._done = threading.Event()
+        self._discovery.later(0, self._serve, 0)
+
+    def wait(self, timeout_s: float) -> None:
+        self._done.wait(timeout_s)
+
+    def take(self) -> Iterator[tuple[Owner, Sample | None]]:
+        while self._results:
+            yield self._results.popleft()
+
+    def _serve(self, _: int) -> None:
+        done, requests = self._done, self._requests
+        limits: dict[Path | None, Headroom] = {}
+        while requests:
+            owner, wants_headroom = requests.popleft()
+            if not owner.pid or owner.pid in self._reading:
+                continue
+            self._reading.add(owner.pid)
+            try:
+                sample = _sample(owner)
+            except (FileNotFoundError, ProcessLookupError):
+                sample = None
+            except (OSError, ValueError, IndexError):
+                continue
+            finally:
+                self._reading.discard(owner.pid)
+            if sample and wants_headroom:
+                with contextlib.suppress(OSError):
+                    sample = sample._replace(headroom=headroom.of_process(owner.pid, limits))
+            self._results.append((owner, sample))
+        done.set()
+
+
+def _read(path: str) -> bytes:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(fd, 2048)
+    finally:
+        os.close(fd)
+
+
+def _sample(owner: Owner) -> Sample | None:
+    pages = _read(f"/proc/{owner.pid}/statm").split()
+    stat = _read(f"/proc/{owner.pid}/stat").rpartition(b")")[2].split(None, _STARTED + 1)
+    if abs(int(stat[_STARTED]) * _TICK_NS - owner.started) > _TICK_NS:  # the pid is another's by now
+        return None
+    cpu_ns = (int(stat[_USER]) + int(stat[_SYSTEM])) * _TICK_NS
+    used = Used(int(stat[_MINOR_FAULTS]), int(stat[_MAJOR_FAULTS]), cpu_ns)
+    resident, shared = int(pages[1]) * mmap.PAGESIZE, int(pages[2]) * mmap.PAGESIZE
+    return Sample(boot_ns(), used, resident, resident - shared)
