@@ -165,12 +165,12 @@ class SlowSpans:
         return waits
 
     def _unsettled(self) -> Unsettled:
-        threads = [thread for thread in self._ledger.waiting_threads() if thread.spans.count]
+        threads = [thread for thread in self._ledger.waiting_threads() if thread.spans.head.count]
         unsettled, now = defaultdict(list), boot_ns()
         for thread in threads:
             part, culprit = self._ledger.cause(thread.wait.cause)
             wait = ("gpu_sync" if part == "gpu_blocked" else part, culprit), now - thread.wait.since
-            for account in thread.spans.accounts[: thread.spans.count]:
+            for account in thread.spans.accounts[: thread.spans.head.count]:
                 unsettled[account].append(wait)
         return unsettled
 

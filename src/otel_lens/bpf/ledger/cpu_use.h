@@ -57,8 +57,9 @@ LENS_FUNC int sum_usage(u64 now, u64 bucket)
 	return 0;
 }
 
-/* Finds out why the current thread waited for `ns` until `end`, and gives that wait a span if it deserves one. */
-LENS_FUNC int sample_wait(u64 ns, u64 end)
+/* Finds out why the current thread waited for `ns` until `end`, and gives that wait a span if it deserves one. It
+ * is inlined to leave record_span() its stack on Linux 5.10. */
+LENS_INLINE int sample_wait(u64 ns, u64 end)
 {
 	struct ledger_control *control = ONLY(ledger_control);
 	struct ledger_thread *thread = current_thread();

@@ -60,15 +60,14 @@ LENS_FUNC int charge_gpu_call(u64 owner, u64 account, u32 place, u64 copy_ns, u6
 LENS_FUNC int charge_gpu_spans(u64 copy_ns, u64 sync_ns)
 {
 	struct ledger_thread *thread = current_thread();
+	struct published_head head;
 	u64 accounts, count;
 
-	if (!thread)
+	if (!thread || !thread->record)
 		return 0;
-	accounts = thread->record + PUBLISHED_OFFSET;
-	if (!thread->record || (u32)(count = lens_user_word(accounts)) != PUBLISHED_MAGIC)
-		return 0;
-	count = (u16)(count >> 8 * __builtin_offsetof(struct published_spans, count));
-	accounts += __builtin_offsetof(struct published_spans, accounts);
+	bpf_probe_read_user(&head, sizeof(head), (void *)thread->record + PUBLISHED_OFFSET);
+	count = IS_OURS(head, thread->spans.head.variable) ? head.count : 0;
+	accounts = thread->record + PUBLISHED_OFFSET + sizeof(head);
 	NO_UNROLL
 	for (u32 place = 0; place <= NEAREST_SPANS; place++) {
 		OPAQUE(count);

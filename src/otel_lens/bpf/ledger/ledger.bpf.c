@@ -91,18 +91,18 @@ LENS_INLINE void begin_wait(struct lens_state *lens, struct ledger_control *cont
 {
 	thread->origin.parent = (struct lens_parent){};
 	thread->origin.traced = thread->process_traced;
-	thread->spans.count = thread->foreign = 0;
+	thread->spans.head.count = thread->foreign = 0;
 	if (lens->publishing && lens->level >= LEVEL_TRACED)
-		read_spans(control, thread, now);
+		read_spans(lens, control, thread, now);
 	thread->wait = (struct ledger_wait){.since = now, .cause.part = state ? PART_OTHER : PART_RUNQUEUE};
 	if (thread->gpu_since) {
-		u64 account = thread->spans.count ? thread->spans.accounts[0] : thread->origin.parent.span_id;
+		u64 account = thread->spans.head.count ? thread->spans.accounts[0] : thread->origin.parent.span_id;
 
 		if (thread->gpu_account != NO_ACCOUNT_YET && thread->gpu_account != account)
 			thread->gpu_since = 0;
 		thread->gpu_account = account;
 	}
-	if (state && (thread->spans.count | thread->foreign | thread->main))
+	if (state && (thread->spans.head.count | thread->foreign | thread->main))
 		thread->wait.cause.part =
 			thread->gpu_since ? PART_GPU_BLOCKED : class_of_wait(&thread->wait.cause, state);
 }

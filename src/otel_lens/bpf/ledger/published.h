@@ -11,11 +11,15 @@
  * spans reuse a few entries, and the agent has none to remove. */
 #define ACCOUNT_USE_BITS 16
 
-struct published_spans {
+struct published_head {
 	uint32_t magic;
-	uint16_t count;
+	uint16_t count; /* of accounts */
 	uint16_t makes_spans; /* whether this process has started one */
 	uint64_t variable;    /* the address of the thread-local variable that points to the record */
+};
+
+struct published_spans {
+	struct published_head head;
 	/* The open spans that the thread works for, innermost first. The last place, if it is used, stands for that
 	 * span and all above it. */
 	uint64_t accounts[NEAREST_SPANS + 1];

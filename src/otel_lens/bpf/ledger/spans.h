@@ -28,13 +28,8 @@ LENS_FUNC u64 find_variable(u32 pid, u32 which)
 	return lens_thread_local(which ? &publisher->copies[1] : &publisher->copies[0], THREAD_POINTER);
 }
 
-/* Reads our publisher's record, and returns whether that is what the address holds. The variable's address tells
- * this thread's record from another thread's that has since been put in the same memory. */
-LENS_INLINE bool read_our_record(u64 address, u64 variable, struct our_record *record)
-{
-	bpf_probe_read_user(record, sizeof(*record), (void *)address);
-	return record->spans.magic == PUBLISHED_MAGIC && record->spans.variable == variable;
-}
+/* The variable's address tells this thread's record from another thread's that has since been put in its place. */
+#define IS_OURS(published, address) ((published).magic == PUBLISHED_MAGIC && (published).variable == (address))
 
 /* Looks for our publisher's record among the thread's variables, and notes where it is. Returns 1 if another
  * publisher has one too. */
@@ -42,7 +37,7 @@ LENS_FUNC int find_our_record(u32 pid)
 {
 	struct ledger_thread *thread = current_thread();
 	struct lens_process *process;
-	struct our_record record;
+	struct published_head head;
 	int others = 0;
 
 	if (!thread)
@@ -54,13 +49,14 @@ LENS_FUNC int find_our_record(u32 pid)
 
 		if (!address || address == thread->record)
 			continue;
-		if (!read_our_record(address, variable, &record) || bpf_map_lookup_elem(MAP(ledger_unlogged), &pid)) {
+		bpf_probe_read_user(&head, sizeof(head), (void *)address + PUBLISHED_OFFSET);
+		if (!IS_OURS(head, variable) || bpf_map_lookup_elem(MAP(ledger_unlogged), &pid)) {
 			others = 1;
 			continue;
 		}
 		thread->record = address;
-		thread->spans.variable = variable;
-		if (record.spans.makes_spans && (process = bpf_map_lookup_elem(MAP(processes), &pid)))
+		thread->spans.head.variable = variable;
+		if (head.makes_spans && (process = bpf_map_lookup_elem(MAP(processes), &pid)))
 			RAISE(process->makes_spans);
 	}
 	return others;
@@ -96,20 +92,38 @@ LENS_FUNC int read_foreign_span(u64 now, u64 ran, u32 leaving)
 	return 0;
 }
 
-/* Notes the spans of the thread that is leaving its CPU. */
-LENS_INLINE void read_spans(struct ledger_control *control, struct ledger_thread *thread, u64 now)
+/* Copies the current thread's spans from our publisher's record, and its accounts too if they are `summed`. */
+LENS_FUNC int read_our_spans(u32 summed)
 {
+	struct ledger_thread *thread = current_thread();
 	struct our_record record;
 
-	if (!thread->record || thread->others || PASSES(thread->wait.since, now, LOOK_AGAIN_BITS))
+	if (!thread)
+		return 0;
+	bpf_probe_read_user(&record, sizeof(record), (void *)thread->record);
+	if (!IS_OURS(record.spans.head, thread->spans.head.variable))
+		return thread->record = 0;
+	if (record.spans.head.count && summed)
+		thread->spans = record.spans;
+	if (record.context.valid == 1 && (thread->origin.traced = record.context.flags & 1))
+		thread->origin.parent = record.context.span;
+	return 0;
+}
+
+/* Notes the spans of the thread that is leaving its CPU. */
+LENS_INLINE void read_spans(struct lens_state *lens, struct ledger_control *control, struct ledger_thread *thread, u64 now)
+{
+	if (!thread->record && !bpf_map_lookup_elem(MAP(publishers), &thread->pid) &&
+	    !(lens->announcing && bpf_map_lookup_elem(MAP(announced_threads), &(u64){bpf_get_current_task()})))
+		return;
+	if (thread->record)
+		read_our_spans(control->budget_probe);
+	if (!thread->record || thread->others || PASSES(thread->wait.since, now, LOOK_AGAIN_BITS)) {
+		u64 known = thread->record;
+
 		thread->others = find_our_record(thread->pid);
-	if (thread->record && !read_our_record(thread->record, thread->spans.variable, &record))
-		thread->record = 0;
-	if (thread->record) {
-		if (record.spans.count && control->budget_probe)
-			thread->spans = record.spans;
-		if (record.context.valid == 1 && (thread->origin.traced = record.context.flags & 1))
-			thread->origin.parent = record.context.span;
+		if (thread->record && thread->record != known)
+			read_our_spans(control->budget_probe);
 	}
 	if (thread->others && !thread->origin.parent.span_id)
 		read_foreign_span(now, thread->clocks.ran, true);

@@ -184,14 +184,14 @@ LENS_INLINE void settle_wait(struct ledger_thread *thread, struct ledger_cpu *cp
 	wait->until = wait->since + whole;
 	if (thread->foreign)
 		charge_foreign_wait();
-	if (!thread->spans.count)
+	if (!thread->spans.head.count)
 		return;
 	cpu->owner = thread->origin.owner;
 	cpu->wait = *wait;
 	NO_UNROLL
 	for (u32 place = 0; place <= NEAREST_SPANS; place++) {
 		FORGET_MEMORY();
-		if (place >= thread->spans.count)
+		if (place >= thread->spans.head.count)
 			break;
 		charge_span(thread->spans.accounts[place], place);
 	}

@@ -178,7 +178,7 @@ static void enter(struct worker *worker, struct tally *innermost)
 	struct tally *before = worker->tally;
 	unsigned count = 0;
 
-	published->count = 0;
+	published->head.count = 0;
 	for (struct tally *tally = innermost; tally; tally = above(tally)) {
 		if (!tally->threads++)
 			tally->held_since = worker->clocks.wall;
@@ -187,8 +187,8 @@ static void enter(struct worker *worker, struct tally *innermost)
 		if (count <= NEAREST_SPANS)
 			published->accounts[count++] = tally->account;
 	}
-	published->count = count;
-	published->makes_spans |= count != 0;
+	published->head.count = count;
+	published->head.makes_spans |= count != 0;
 	worker->tally = retain(innermost);
 	release(before);
 }
@@ -274,7 +274,7 @@ void tallies_forked(void)
 {
 	spare_count = random_state = 0;
 	for (struct worker *worker = workers; worker; worker = worker->next) {
-		worker->published->count = worker->published->makes_spans = 0;
+		worker->published->head.count = worker->published->head.makes_spans = 0;
 		worker->tally = NULL;
 		worker->clocks = (struct clocks){0};
 	}

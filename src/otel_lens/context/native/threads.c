@@ -70,7 +70,7 @@ static void retire(PyObject *capsule)
 	*thread->worker.link = thread->worker.next;
 	if (thread->worker.next)
 		thread->worker.next->link = thread->worker.link;
-	thread->published.magic = 0;
+	thread->published.head.magic = 0;
 	free(thread);
 }
 
@@ -92,7 +92,7 @@ static bool register_thread(void)
 		return false;
 	}
 	thread->state_id = state_id;
-	thread->published = (struct published_spans){PUBLISHED_MAGIC, .variable = (uintptr_t)&otel_thread_ctx_v1};
+	thread->published.head = (struct published_head){PUBLISHED_MAGIC, .variable = (uintptr_t)&otel_thread_ctx_v1};
 	thread->worker = (struct worker){.published = &thread->published, .next = workers, .link = &workers};
 	if (workers)
 		workers->link = &thread->worker.next;
