@@ -149,12 +149,16 @@ def tail(tallies: list[Tally], limits: Limits, window: Window, added_ns: float =
 
 def _costly_few(tallies: list[Tally], limit_ns: float, window: Window) -> Tail | None:
     """Returns the mean of the events that reach the limit, if they are few and take a fifth of the window."""
-    slow = [(tally, *_reaching(tally.totals, limit_ns)) for tally in tallies]
-    few, least_ns = sum(number for _, number, _ in slow), _COSTLY_SHARE * window.seconds * 1e9
+    slow, few, least_ns = [], 0, _COSTLY_SHARE * window.seconds * 1e9
+    for tally in tallies:
+        number, ns = _reaching(tally.totals, limit_ns)
+        slow.append((tally, number, ns))
+        if (few := few + number) >= PERCENTILE_SAMPLES:
+            return None
     if few == 1:
         least_ns *= max(_SHORTEST_S / window.whole_s, 1)
     taken = {id(t): ns + number * t.totals.queue_ns / t.totals.count for t, number, ns in slow if number}
-    if not 0 < few < PERCENTILE_SAMPLES or sum(taken.values()) < least_ns:
+    if not few or sum(taken.values()) < least_ns:
         return None
     # Events side by side take their time once: no more than the tick that they end in, and the longest.
     elapsed_ns = 0.0

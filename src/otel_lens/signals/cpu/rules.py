@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import cast
 
 from otel_lens.model import Owner, Tally, Totals, Workload
@@ -68,6 +69,37 @@ def _job(owner: Owner) -> str | None:
     return cgroup if in_slurm or (workload.name == owner.executable and cgroup != "/") else None
 
 
+class _Shares:
+    """The time for which the holders of each name had the CPU in one tick."""
+
+    def __init__(self, held: list[CpuHeld], name_of: Callable[[Owner], str]) -> None:
+        self.ns: dict[str, int] = {}
+        #: By name, one holder from each workload that has it.
+        self.owners: defaultdict[str, dict[str, Owner]] = defaultdict(dict)
+        for one in held:
+            name = name_of(one.holder)
+            self.ns[name] = self.ns.get(name, 0) + one.wait_ns
+            self.owners[name][one.holder.workload.instance_id] = one.holder
+        whole_ns = sum(self.ns.values())
+        self.large = [name for name, ns in self.ns.items() if 10 * ns >= whole_ns]
+
+
+@dataclass
+class _Held:
+    """A part of one workload's wait in one tick, and who had the CPU meanwhile."""
+
+    facts: list[CpuHeld] = field(default_factory=list)
+    ns: int = 0
+
+    @cached_property
+    def by_process(self) -> _Shares:
+        return _Shares(self.facts, lambda holder: holder.label)
+
+    @cached_property
+    def by_workload(self) -> _Shares:
+        return _Shares(self.facts, lambda holder: holder.workload.name)
+
+
 @dataclass(slots=True)
 class _Queued:
     """The time that one workload's threads were ready to run: waiting for a CPU, or on one."""
@@ -76,11 +108,9 @@ class _Queued:
     waits: list[Tally] = field(default_factory=list)
     wait_ns: int = 0
     run_ns: int = 0
-    #: The parts of the wait in which other work had the CPU, and in which the workload's own job had.
-    others: list[CpuHeld] = field(default_factory=list)
-    own: list[CpuHeld] = field(default_factory=list)
-    others_ns: int = 0
-    own_ns: int = 0
+    #: For each tick, the wait in which other work had the CPU, and that in which the workload's own job had.
+    others: list[_Held] = field(default_factory=list)
+    own: list[_Held] = field(default_factory=list)
 
     def add(self, more: "_Queued") -> None:
         self.waits += more.waits
@@ -88,8 +118,6 @@ class _Queued:
         self.run_ns += more.run_ns
         self.others += more.others
         self.own += more.own
-        self.others_ns += more.others_ns
-        self.own_ns += more.own_ns
 
     @property
     def owner(self) -> Owner:
@@ -111,7 +139,9 @@ def _queued_in(tick: Window, wanted: Callable[[Owner], bool]) -> dict[str, _Queu
 
     def of(owner: Owner) -> _Queued:
         key = owner.workload.instance_id
-        return found.get(key) or found.setdefault(key, _Queued(owner.workload))
+        return found.get(key) or found.setdefault(
+            key, _Queued(owner.workload, others=[_Held()], own=[_Held()])
+        )
 
     for tally in tick.tallies(WAIT):
         if wanted(tally.owner):
@@ -126,12 +156,9 @@ def _queued_in(tick: Window, wanted: Callable[[Owner], bool]) -> dict[str, _Queu
             queued = of(held.owner)
             # A holder with no start time is not watched, and is never taken for part of the job.
             job = _job(held.holder) if held.holder.started and not held.own else None
-            if held.own or (job and job == _job(held.owner)):
-                queued.own.append(held)
-                queued.own_ns += held.wait_ns
-            else:
-                queued.others.append(held)
-                queued.others_ns += held.wait_ns
+            [part] = queued.own if held.own or (job and job == _job(held.owner)) else queued.others
+            part.facts.append(held)
+            part.ns += held.wait_ns
     return found
 
 
@@ -149,15 +176,29 @@ def _queued(window: Window, wanted: Callable[[Owner], bool], least_ns: float) ->
     return [queued for queued in found.values() if queued.wait_ns >= least_ns]
 
 
-def _holders(held: list[CpuHeld]) -> Culprits:
-    """Returns the processes or workloads that had the CPU for most of this time."""
-    summed: dict[int, Tally] = {}
-    for one in held:  # by identity, as hashing thousands of owners would be most of the rule's cost
-        if tally := summed.get(id(one.holder)):
-            tally.totals.count += one.wait_ns
-        else:
-            summed[id(one.holder)] = Tally(WAIT, one.holder, {}, Totals(one.wait_ns, buckets=[]))
-    return culprits(list(summed.values()), by_process, by_workload)
+def _holders(ticks: list[_Held]) -> Culprits:
+    """Returns the processes, or else the workloads, that had the CPU for most of this time.
+
+    A crowded host has hundreds of holders for each workload. But a culprit has a tenth of the whole, so it
+    has a tenth of some tick, and only those are added up.
+    """
+    whole_ns = sum(tick.ns for tick in ticks)
+    for grouping, shares in (
+        (by_process, [tick.by_process for tick in ticks]),
+        (by_workload, [tick.by_workload for tick in ticks]),
+    ):
+        tallies = []
+        for name in dict.fromkeys(name for tick in shares for name in tick.large):
+            if 10 * (ns := sum(tick.ns.get(name, 0) for tick in shares)) >= whole_ns:
+                owners: dict[str, Owner] = {}
+                for tick in shares:
+                    owners |= tick.owners.get(name, {})
+                for owner in owners.values():  # the first has the time, and the rest only add their workloads
+                    tallies.append(Tally(WAIT, owner, {}, Totals(ns, buckets=[])))
+                    ns = 0
+        if (named := culprits(tallies, grouping, whole=whole_ns)).names:
+            return named
+    return Culprits()
 
 
 def _is_no_vm(owner: Owner) -> bool:
@@ -178,8 +219,9 @@ def long_waits(window: Window, limits: Limits, wanted: Callable[[Owner], bool]) 
     findings = []
     for queued in _queued(window, wanted, least_ns):
         ready_ns = queued.wait_ns + queued.run_ns
-        held_ns, own = queued.own_ns + queued.others_ns, queued.own_ns > queued.others_ns
-        if (held_ns if own else queued.others_ns) < max(least_ns, _LEAST_SHARE * ready_ns):
+        own_ns, others_ns = (sum(tick.ns for tick in part) for part in (queued.own, queued.others))
+        held_ns, own = own_ns + others_ns, own_ns > others_ns
+        if (held_ns if own else others_ns) < max(least_ns, _LEAST_SHARE * ready_ns):
             continue
         slowest = tail(queued.waits, limits, window)
         if not slowest or not (level := limits.level(slowest.ns)):
@@ -190,7 +232,7 @@ def long_waits(window: Window, limits: Limits, wanted: Callable[[Owner], bool]) 
             "waits": count(queued.waits),
             "wait": queued.wait_ns / 1e9,
             "wait_share": queued.wait_ns / ready_ns,
-            "own_share": queued.own_ns / held_ns,
+            "own_share": own_ns / held_ns,
             "holder_share": named.share,
         }
         finding = Finding(level, "neighbour", named.names, evidence, queued.waits, owner=queued.owner)
