@@ -15,8 +15,8 @@ PACKAGE = Path(__file__).parent / "src" / "otel_lens"
 PUBLISHER = "context/bootstrap/_otel_lens_publisher/native.so"
 INJECTOR = "context/bootstrap/otel-lens-injector.so"
 ARCH = platform.machine()
-#: The object that serves all signals. Its probe number is 0.
-CORE = "scope"
+#: The objects that serve all signals. Their probe number is 0.
+CORE, LEDGER = "scope", "ledger"
 
 
 def compile_c(source: Path, output: Path, *flags: str) -> None:
@@ -31,7 +31,8 @@ def probe_sources() -> dict[str, list[Path]]:
     folder = PACKAGE / "bpf"
     sources: dict[str, list[Path]] = {CORE: []}
     for source in sorted(folder.rglob("*.bpf.c")):
-        sources.setdefault(source.relative_to(folder).parts[0].removesuffix(".bpf.c"), []).append(source)
+        name = source.relative_to(folder).parts[0].removesuffix(".bpf.c")
+        sources.setdefault(CORE if name == LEDGER else name, []).append(source)
     return sources
 
 

@@ -55,7 +55,7 @@ def test_the_span_levels(compiled):
         ("cuda", "cuda_operation", cuda.SPANS, {"name"}),
         ("file", "file_operation", file.SPANS, set()),
         ("mpi", "mpi_kind", {function.kind for function in FUNCTIONS}, set()),
-        ("time_budget", "budget_part", timeline.TIME.keys() - {"cpu", "runqueue", "await"}, set()),
+        ("ledger", "ledger_part", timeline.TIME.keys() - {"cpu", "await"}, {"gpu_blocked"}),
     ],
 )
 def test_word_lists(compiled, name, enum, in_python, only_in_c):

@@ -73,7 +73,8 @@ class Records:
 
     def tick(self):
         """Returns the batch and its verdicts, once they have been encoded."""
-        self._kernel.state.written[self._kernel.state.epoch] = True
+        written = self._kernel.state.written[self._kernel.state.epoch]
+        written[:] = [True] * len(written)
         batch = self._sensor.read()
         batch.duration_ns = 10**10  # past every rule's hold
         judge, metrics = Judge(self._sensor.shared.settings, Owner(AGENT), whole_life=True), Metrics(AGENT)

@@ -96,7 +96,9 @@ def test_unless_asked_it_does_not_listen(tmp_path, cgroup):
 
 def test_a_run_has_no_heartbeat_and_no_endpoint_and_its_own_metrics_are_no_activity(tmp_path):
     with socket.create_server(("127.0.0.1", PORT)):  # as the host's agent would
-        recording = lens.run(tmp_path, ["true"], "--probes=tcp", env=LISTEN)
+        recording = lens.run(
+            tmp_path, ["true"], "--probes=tcp", env=LISTEN | {"OTEL_LENS_TIME_BUDGET_ENABLED": "false"}
+        )
     assert "nothing was seen" in recording.result.stderr
     assert recording.total("lens.agent.probe.status", {"lens.probe": "tcp"}) == 1
     assert "lens.agent.heartbeat" not in recording.path.read_text()

@@ -85,6 +85,9 @@ def _attributes(holder):
 
 
 class Recording:
+    """Nearly every `run` span has a time budget and its verdict, whatever a test is about. Those are in
+    `run_budgets` and `run_verdicts`, and not among the other spans and verdicts."""
+
     def __init__(self, path, result=None):
         self.path, self.result = path, result
         self.all_spans, self.verdicts, self._series = [], [], {}
@@ -96,6 +99,15 @@ class Recording:
             for group in request.get("resourceMetrics", []):
                 for metric in (metric for scope in group["scopeMetrics"] for metric in scope["metrics"]):
                     self._add_metric(_attributes(group["resource"]), metric)
+        self._set_runs_own_apart()
+
+    def _set_runs_own_apart(self):
+        roots = {span.span_id for span in self.all_spans if span.name.startswith("run ")}
+        self.run_budgets = [span for span in self.spans("time budget") if span.parent_id in roots]
+        own = {span.span_id for span in self.run_budgets}
+        self.run_verdicts = [verdict for verdict in self.verdicts if verdict["span"].parent_id in own]
+        self.verdicts = [verdict for verdict in self.verdicts if verdict["span"].parent_id not in own]
+        self.all_spans = [span for span in self.all_spans if not own & {span.span_id, span.parent_id}]
 
     def _add_span(self, resource, raw):
         span = SimpleNamespace(

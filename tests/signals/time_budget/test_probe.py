@@ -421,8 +421,8 @@ def test_a_main_threads_time_adds_up_to_its_life_and_agrees_with_its_clocks(watc
 
 def run_budget(recording):
     (root,) = (span for span in recording.all_spans if span.name.startswith("run "))
-    (budget,) = (span for span in recording.spans("time budget") if span.parent_id == root.span_id)
-    (verdict,) = (verdict for verdict in recording.verdicts if verdict["span"].parent_id == budget.span_id)
+    (budget,), (verdict,) = recording.run_budgets, recording.run_verdicts
+    assert (budget.parent_id, verdict["span"].parent_id) == (root.span_id, budget.span_id)
     parts = {part: budget.attributes[key] for part, key in TIME.items()}
     assert root.start <= budget.start < budget.end <= root.end
     assert sum(parts.values()) == pytest.approx((budget.end - budget.start) / 1e9)

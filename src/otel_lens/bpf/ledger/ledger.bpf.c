@@ -4,8 +4,6 @@
  * All the work is done as a thread leaves its CPU, when its memory and registers are at hand. The scheduler's own
  * clocks then give the turn that ends, and the part of the wait before it that was spent on a run queue. So wake-ups
  * need no hook, and nothing is lost if the kernel skips this one as the thread comes on. */
-#undef LENS_PROBE
-#define LENS_PROBE 0 /* what is lost to all its readers is counted as the core's */
 #include "ledger/cpu_use.h"
 #include "ledger/faults.h"
 #include "ledger/spans.h"

@@ -13,7 +13,7 @@
 
 struct published_head {
 	uint32_t magic;
-	uint16_t count; /* of accounts */
+	uint16_t count;       /* of accounts */
 	uint16_t makes_spans; /* whether this process has started one */
 	uint64_t variable;    /* the address of the thread-local variable that points to the record */
 };

@@ -111,7 +111,8 @@ LENS_FUNC int read_our_spans(u32 summed)
 }
 
 /* Notes the spans of the thread that is leaving its CPU. */
-LENS_INLINE void read_spans(struct lens_state *lens, struct ledger_control *control, struct ledger_thread *thread, u64 now)
+LENS_INLINE void read_spans(struct lens_state *lens, struct ledger_control *control, struct ledger_thread *thread,
+                            u64 now)
 {
 	if (!thread->record && !bpf_map_lookup_elem(MAP(publishers), &thread->pid) &&
 	    !(lens->announcing && bpf_map_lookup_elem(MAP(announced_threads), &(u64){bpf_get_current_task()})))
