@@ -27,6 +27,8 @@ CONNECT = """
     if sys.argv[1] == "crash":
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         os.abort()
+    if sys.argv[1] == "stay":
+        sys.stdin.read()
 """
 
 
@@ -58,13 +60,15 @@ class Host:
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{self.address}:4318", "no_proxy": self.address}
         return lens.agent(self.folder, "--cgroup", self.cgroup, "--probes=tcp,process", env=env, prefix=named)
 
-    def work(self, trace, *ports, ending="exit"):
+    def start(self, trace, *ports, ending="exit"):
         env = (
             {"TRACEPARENT": f"00-{trace}-{'ab' * 8}-01", "OTEL_SERVICE_NAME": f"job-{trace}"} if trace else {}
         )
-        subprocess.run(
-            cgroups.inside(self.cgroup, python(CONNECT, ending, *ports)), env={**os.environ, **env}
-        )
+        command = cgroups.inside(self.cgroup, python(CONNECT, ending, *ports))
+        return subprocess.Popen(command, env={**os.environ, **env}, stdin=subprocess.PIPE)
+
+    def work(self, trace, *ports, ending="exit"):
+        self.start(trace, *ports, ending=ending).communicate()
 
     def recorded(self):
         whole_lines = self.folder / "so-far.jsonl"
@@ -108,14 +112,21 @@ def test_three_agents_keep_whole_traces_though_a_collector_is_killed(tmp_path):
                     )
             for host in hosts:
                 host.await_traces(healthy | crashed)
-            return healthy, crashed
+            return crashed
 
         nodes = {host: start_node(host) for host in hosts}
         with contextlib.ExitStack() as agents:
             recordings = {host: agents.enter_context(host.agent()) for host in hosts}
 
+            # A process that takes 0.1 s is kept as slow, so this healthy job outlives the agents.
+            dull = new_trace()
+            for host in hosts:
+                enter(host.start(dull, ACCEPTING, ending="stay"))
+            for host in hosts:
+                host.await_traces({dull})
+
             # No gateway is up yet, so all that the first node accepts is in its queue when it dies.
-            healthy, crashed = run_jobs(3)
+            crashed = run_jobs(3)
             first.work(None, *[REFUSING] * 7)
             first.await_alarm("net_connect_fail")
             assert eventually(lambda: fleet.accepted(nodes[first]) >= len(first.recorded().all_spans))
@@ -125,8 +136,7 @@ def test_three_agents_keep_whole_traces_though_a_collector_is_killed(tmp_path):
             nodes[first].process.wait()
 
             gateways = start_gateways()
-            for traces, more in zip((healthy, crashed), run_jobs(3), strict=True):
-                traces |= more
+            crashed |= run_jobs(3)
             nodes[first] = start_node(first)
             assert eventually(
                 lambda: before_kill + fleet.accepted(nodes[first]) >= len(first.recorded().all_spans)
@@ -155,8 +165,7 @@ def test_three_agents_keep_whole_traces_though_a_collector_is_killed(tmp_path):
             assert resource["host.name"] == resource["k8s.node.name"] == host.name
             assert resource["k8s.pod.name"] == host.pod["metadata"]["name"]
             assert (resource["k8s.namespace.name"], resource["k8s.container.name"]) == ("training", "main")
-    # A job that a busy machine made slow is kept for that.
-    assert healthy - {span["traceID"].zfill(32) for span in found.values()}
+    assert dull not in {span["traceID"].zfill(32) for span in found.values()}
 
 
 def span(trace, name, attributes=None, *, seconds=0.001, root=False, failed=False):
