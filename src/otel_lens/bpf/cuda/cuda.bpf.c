@@ -235,7 +235,7 @@ LENS_FUNC int time_launch(u64 stack, u64 function, u64 kernel, u64 stream)
 	struct cuda_state *state = cuda();
 
 	if (state && gpu_call_open(stack, &call) && !state->reported)
-		state->reported = !bpf_ringbuf_output(MAP(notices), &notice, sizeof(notice), RING_AND_WAKE);
+		state->reported = LENS_SEND(&notice, RING_AND_WAKE);
 	return 0;
 }
 
@@ -269,10 +269,8 @@ LENS_FUNC u64 end_at(u64 address)
 LENS_FUNC int report_name(u64 owner, u64 handle, u64 name, u64 same_as)
 {
 	struct cuda_state *state = cuda();
-	struct cuda_name *notice = NULL;
+	struct cuda_name *notice = LENS_RESERVE(sizeof(*notice), LENS_RING_BYTES * 3 / 4);
 
-	if (bpf_ringbuf_query(MAP(notices), 0) < LENS_RING_BYTES * 3 / 4)
-		notice = bpf_ringbuf_reserve(MAP(notices), sizeof(*notice), 0);
 	if (!notice) {
 		if (state)
 			ADD(state->names_lost, 1);
