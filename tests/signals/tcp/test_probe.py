@@ -165,6 +165,30 @@ def test_an_accepted_socket_keeps_its_owner_when_listeners_close(watch, change):
     )
 
 
+def test_listeners_on_one_port_each_own_their_connections(watch):
+    program = """
+        import socket, sys
+        server = socket.create_server((sys.argv[1], 7000))
+        print(flush=True)
+        server.accept()[0].send(b"x")
+    """
+    drop("input", "tcp sport 7000 tcp flags & psh != 0 numgen inc mod 2 == 0")
+    servers = {}
+    for host in "127.0.0.2", "127.0.0.3":
+        servers[host] = watch.start(python(program, host), stdout=subprocess.PIPE)
+        servers[host].stdout.readline()
+    with socket.create_server(("127.0.0.4", 7000)) as unwatched:
+        with socket.create_connection(("127.0.0.4", 7000)) as client, unwatched.accept()[0] as accepted:
+            accepted.send(b"x")
+            client.recv(1)
+        for host, server in servers.items():
+            with socket.create_connection((host, 7000), source_address=(host, 0)) as client:
+                client.recv(1)
+                server.communicate()
+    found = {(one.attributes["network.peer.address"], one.owner.pid) for one in watch.read().of(RETRANSMIT)}
+    assert found == {(host, server.pid) for host, server in servers.items()}
+
+
 def test_a_daemons_listener_keeps_the_identity_of_the_parent_that_made_it(watch, monkeypatch):
     program = """
         import os, socket, sys

@@ -116,22 +116,19 @@ LENS_INLINE u32 uncounted_drops(struct sock *sk, struct crowded_listener *listen
 	return listener->counted - before;
 }
 
-/* Notes a new connection's listener if its accept queue is nearly full. The new socket is still a copy of the
- * listener, so an empty list in it points back into the original. */
-LENS_FUNC int note_crowding(u64 child)
+/* Notes a listener if its accept queue is nearly full. */
+LENS_FUNC int note_crowding(u64 socket)
 {
-	struct tcp_sock *copy = (void *)child;
-	u64 socket = (u64)KREAD(copy, tsorted_sent_queue.next) - ((u64)&copy->tsorted_sent_queue - child);
 	struct tcp_crowding crowding = {NOTICE_CROWDING};
 	struct sock_common *common = (void *)socket;
 	struct lens_state *lens = lens_state();
 	struct crowded_listener listener;
 	struct sock *sk = (void *)socket;
 
-	if (!lens || !is_crowded(sk) || !is_tcp(child) || KREAD(common, skc_state) != TCP_LISTEN ||
+	if (!lens || !is_crowded(sk) || KREAD(common, skc_state) != TCP_LISTEN ||
 	    bpf_map_lookup_elem(MAP(crowded), &socket))
 		return 0;
-	listener.owner = inherited_owner(socket);
+	listener.owner = socket_owner(socket);
 	if (!listener.owner)
 		return 0;
 	listener.drop = drop_at(common, REASON_TCP_LISTEN_OVERFLOW);
@@ -213,7 +210,7 @@ LENS_FUNC u64 packet_owner(u64 socket)
 		return connection->owner;
 	if (state == TCP_TIME_WAIT || state == TCP_NEW_SYN_RECV) /* these are not whole sockets */
 		return cgroup_owner(0);
-	return is_tcp(socket) ? inherited_owner(socket) : cgroup_owner(socket);
+	return cgroup_owner(socket);
 }
 
 LENS_INLINE int count_freed(struct sk_buff *packet, u32 reason, u64 receiver)

@@ -24,14 +24,10 @@ KERNEL_TYPES_BEGIN
 struct in6_addr {
 	u8 unused;
 };
-typedef struct {
-	struct net *net;
-} possible_net_t;
 struct sock_common {
 	u32 skc_daddr, skc_rcv_saddr;
 	u16 skc_dport, skc_family;
 	u8 skc_state;
-	possible_net_t skc_net;
 	struct in6_addr skc_v6_daddr, skc_v6_rcv_saddr;
 };
 struct sock_cgroup_data {
@@ -87,19 +83,9 @@ struct connection {
 	u32 port;
 };
 
-struct listener_key {
-	u64 namespace, port;
-};
-
-struct listener {
-	u64 owner;
-	u64 sockets; /* several can share a port */
-};
-
 LENS_PENDING(connects, struct connecting, 16384)                /* by socket */
 LENS_PENDING(routing, struct routing, 1024)                     /* by task, until its SYN is ready */
 LENS_MAP(connections, MAP_HASH, u64, struct connection, 65536); /* by socket */
-LENS_MAP(listeners, MAP_HASH, struct listener_key, struct listener, 4096);
 
 #define AGENTS_OWN 1 /* the owner of the agent's sockets, which would otherwise be taken for its cgroup's */
 #define MAPPED_IPV4 0xffff0000
@@ -122,11 +108,13 @@ LENS_INLINE void read_address(struct sock_common *common, struct tcp_peer *peer)
 	}
 }
 
-LENS_INLINE struct listener_key listener_key(struct sock_common *common)
+/* Returns the listener of a socket that is leaving TCP_LISTEN to become a connection. It is still a copy of the
+ * listener, so an empty list in it points back into the original. */
+LENS_INLINE u64 listener_of(u64 child)
 {
-	struct inet_sock *inet = (void *)common;
+	struct tcp_sock *copy = (void *)child;
 
-	return (struct listener_key){(u64)KREAD(common, skc_net.net), KREAD(inet, inet_sport)};
+	return (u64)KREAD(copy, tsorted_sent_queue.next) - ((u64)&copy->tsorted_sent_queue - child);
 }
 
 /* Returns the owner id of a socket's cgroup, or 0 if that is not watched. */
@@ -144,13 +132,12 @@ LENS_FUNC u64 cgroup_owner(u64 socket)
 	return lens && lens_cgroup_origin(lens, (void *)cgroup, &origin) ? origin.owner : 0;
 }
 
-/* Returns the owner of a socket whose connect() we did not see: its listener's, or else its cgroup. */
-LENS_FUNC u64 inherited_owner(u64 socket)
+/* Returns the owner of a socket that is followed, or else its cgroup. */
+LENS_FUNC u64 socket_owner(u64 socket)
 {
-	struct listener_key key = listener_key((void *)socket);
-	struct listener *listener = bpf_map_lookup_elem(MAP(listeners), &key);
+	struct connection *connection = bpf_map_lookup_elem(MAP(connections), &socket);
 
-	return listener ? listener->owner : cgroup_owner(socket);
+	return connection ? connection->owner : cgroup_owner(socket);
 }
 
 #include "tcp/drop.h"
@@ -224,38 +211,28 @@ LENS_INLINE void forget_unended(u64 socket)
 		lens_drop(lens, DROP_NEVER_COMPLETED);
 }
 
-LENS_FUNC int keep_listener(u64 socket, u64 owner)
+/* An accepted socket can outlive its listener, so it takes the owner as it is made. */
+LENS_FUNC int inherit_owner(u64 socket)
 {
-	struct listener_key key = listener_key((void *)socket);
+	u64 listening = listener_of(socket);
+	struct connection *listener = bpf_map_lookup_elem(MAP(connections), &listening);
 	struct lens_state *lens = lens_state();
-	struct listener *listener;
 
-	if (!lens || !key.port) /* it was never bound, and has no port yet */
-		return 0;
-	bpf_map_update_elem(MAP(listeners), &key, lens->zeros, MAP_IF_NEW);
-	listener = bpf_map_lookup_elem(MAP(listeners), &key);
-	if (!listener || bpf_map_update_elem(MAP(connections), &socket, &(struct connection){owner}, MAP_REPLACE)) {
-		lens_drop(lens, DROP_PENDING_FULL);
-		return 0;
-	}
-	if (!listener->sockets)
-		listener->owner = owner;
-	ADD(listener->sockets, 1);
+	if (listener && lens)
+		LENS_KEEP(lens, connections, &socket, &(struct connection){listener->owner});
+	else
+		LENS_DISCARD(connections, &socket); /* a reused address inherits no owner */
 	return 0;
 }
 
-/* An accepted socket can outlive its listener, so it takes the owner now. */
+/* A new connection's counter begins with its retransmitted SYN-ACKs, which have been counted. */
 LENS_FUNC int accept_socket(u64 socket)
 {
-	struct listener_key key = listener_key((void *)socket);
-	struct listener *listener = bpf_map_lookup_elem(MAP(listeners), &key);
+	struct connection *connection = bpf_map_lookup_elem(MAP(connections), &socket);
 	struct tcp_sock *tcp = (void *)socket;
 
-	if (listener && is_tcp(socket)) /* without room it is looked for again, at its first retransmit */
-		bpf_map_update_elem(MAP(connections), &socket,
-		                    &(struct connection){listener->owner, KREAD(tcp, total_retrans)}, MAP_REPLACE);
-	else
-		LENS_DISCARD(connections, &socket);
+	if (connection && !connection->port)
+		connection->retransmits = KREAD(tcp, total_retrans);
 	return 0;
 }
 
@@ -276,7 +253,7 @@ LENS_FUNC int open_socket(u64 socket, int listening)
 		if (process && process->role == ROLE_AGENT && !listening)
 			bpf_map_update_elem(MAP(connections), &socket, &(struct connection){AGENTS_OWN}, MAP_REPLACE);
 	} else if (listening) {
-		keep_listener(socket, connecting.origin.owner);
+		LENS_KEEP(lens, connections, &socket, &(struct connection){connecting.origin.owner});
 	} else {
 		struct connection connection = {connecting.origin.owner, 0,
 		                                __builtin_bswap16(KREAD(common, skc_dport))};
@@ -299,15 +276,7 @@ LENS_INLINE void close_socket(u64 socket, int listening)
 		count_last_overflows(socket);
 	if (!connection)
 		return;
-	if (listening) {
-		struct listener_key key = listener_key((void *)socket);
-		struct listener *listener = bpf_map_lookup_elem(MAP(listeners), &key);
-
-		if (listener)
-			ADD(listener->sockets, -1);
-		if (listener && !listener->sockets)
-			bpf_map_delete_elem(MAP(listeners), &key);
-	} else {
+	if (!listening) {
 		catch_up(socket, connection);
 		if (connection->port)
 			forget_unended(socket);
@@ -329,10 +298,12 @@ LENS_HOOK(inet_sock_set_state, struct sock *socket, int old_state, int new_state
 		accept_socket(socket);
 	if (from == TCP_SYN_SENT)
 		end_connect(socket, to == TCP_CLOSE);
-	if (to == TCP_CLOSE)
+	if (to == TCP_CLOSE) {
 		close_socket(socket, from == TCP_LISTEN);
-	else if (from == TCP_LISTEN)
-		note_crowding(socket);
+	} else if (from == TCP_LISTEN && is_tcp(socket)) {
+		inherit_owner(socket);
+		note_crowding(listener_of(socket));
+	}
 	return 0;
 }
 
@@ -343,7 +314,7 @@ LENS_HOOK(tcp_retransmit_skb, struct sock *socket, struct sk_buff *packet)
 	struct lens_state *lens = lens_state();
 
 	if (!connection && lens) {
-		struct connection adopted = {.owner = inherited_owner(socket)};
+		struct connection adopted = {.owner = cgroup_owner(socket)};
 		struct tcp_sock *tcp = (void *)socket;
 		struct sk_buff *packet = args->packet;
 		u32 total = KREAD(tcp, total_retrans);
@@ -364,7 +335,7 @@ LENS_HOOK(tcp_retransmit_skb, struct sock *socket, struct sk_buff *packet)
 
 LENS_HOOK(tcp_retransmit_synack, struct sock *listener, struct request_sock *request)
 {
-	u64 owner = inherited_owner((u64)args->listener);
+	u64 owner = socket_owner((u64)args->listener);
 
 	return owner ? count_retransmits((u64)args->request, owner, 0, 1) : 0;
 }

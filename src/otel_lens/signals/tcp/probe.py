@@ -80,7 +80,7 @@ class TcpProbe(BpfProbe):
 
     def _socket_owners(self) -> set[int]:
         maps = self.shared.kernel.maps
-        return {socket.owner for name in ("connections", "listeners") for _, socket in maps[name].items()}
+        return {socket.owner for _, socket in maps["connections"].items()}
 
     def _note_crowding(self, _notice: Any) -> None:
         self._any_crowded = True
