@@ -81,7 +81,7 @@ class TcpProbe(BpfProbe):
     def _socket_owners(self) -> set[int]:
         maps = self.shared.kernel.maps
         owners = {slot.value.owner for _, slot in maps["connections_slots"].items() if slot.head.address}
-        return owners | {one.owner for name in ("connections", "listeners") for _, one in maps[name].items()}
+        return owners | {socket.owner for _, socket in maps["connections"].items()}
 
     def _note_crowding(self, _notice: Any) -> None:
         self._any_crowded = True
