@@ -84,7 +84,7 @@ def assert_exact_metrics(collector, disk):
 
 
 def log_lines(recording):
-    *lines, _report_heading = (
+    *lines, _facts, _alarms = (
         line for line in recording.result.stderr.splitlines() if line.startswith("otel-lens:")
     )
     return lines

@@ -82,7 +82,8 @@ def test_it_reports_each_probes_state_cost_and_drops(tmp_path, cgroup):
     cpu_seconds = (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
     assert report["agent"]["cpu_seconds"] - 0.03 <= cpu_seconds <= recording.total("process.cpu.time")
     assert recording.total("process.cpu.time") < cpu_seconds * 1.5
-    assert recording.total("process.memory.usage") == pytest.approx(int(fields[23]) * 4096, rel=0.2)
+    resident = recording.total("process.memory.usage", {"service.name": "otel-lens"})
+    assert resident == pytest.approx(int(fields[23]) * 4096, rel=0.2)
 
 
 def test_unless_asked_it_does_not_listen(tmp_path, cgroup):

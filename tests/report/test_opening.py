@@ -79,7 +79,7 @@ def test_with_no_alarm_it_says_what_was_not_watched():
     text = printed(interval(), *states, verdict("explained", "ok"))
     unwatched = re.search(r"Not watched: (.*)\.", text)[1].replace(" and", ",").split(", ")
     assert {"file", "gpu", "mpi"} <= set(unwatched) and not {"block", "tcp"} & set(unwatched)
-    assert "Watched in part: tcp." in text and "\nNOTE     explained" in text
+    assert "\nNOTE     explained" in text
     assert "Not watched" not in printed(*states, verdict()) + printed(interval())
 
 

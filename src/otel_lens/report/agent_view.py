@@ -7,6 +7,7 @@ from otel_lens.report.cells import count
 from otel_lens.report.tables import TableRow
 from otel_lens.report.view import ChartTitles, View
 from otel_lens.semconv.common import DROP_REASON, DROPPED, INCIDENTS_OPEN, PROBE, VERDICT_COST, VERDICTS
+from otel_lens.semconv.run import COMMAND, CORRELATION
 
 
 class DropRow(TableRow):
@@ -38,6 +39,8 @@ class DropRow(TableRow):
 
 VIEW = View(
     tables=(DropRow,),
+    # The page opens with these.
+    noisy_span_attributes=(COMMAND, CORRELATION),
     minor_charts=ChartTitles(
         order=1000,
         titles={

@@ -40,7 +40,8 @@ def _usage(run: Run, _: Translator) -> str:
     sentences = []
     if run.cpu_s and run.cpus and run.wall_s:
         used = run.cpu_s / run.wall_s
-        figures = {"used": f"{used:.{1 if used >= 10 else 2}f}", "allowed": f"{round(run.cpus, 2):g}"}
+        shown = "<0.01" if used < 0.01 else f"{used:.{1 if used >= 10 else 2}f}"
+        figures = {"used": shown, "allowed": f"{round(run.cpus, 2):g}"}
         sentences.append(_("CPUs used: {used} of {allowed} allowed.", **figures))
     if run.peak_size:
         sentences.append(_("Peak memory: {peak:size} in one process.", peak=run.peak_size))
@@ -65,14 +66,12 @@ def _in_a_sentence(title: str) -> str:
 
 
 def unwatched(outline: Outline, _: Translator) -> list[str]:
-    """Returns sentences on the probes that were off or limited, or none if the recording does not say."""
-    known = [file.parent.name for file in signals.files("probe.py")] if outline.probes else []
-    off = tuple(probe for probe in known if not outline.is_on(probe))
-    limited = tuple(probe for probe in known if probe not in off and outline.probes[probe] != {"on"})
-    sentences = [_("Not watched: {probes}.", probes=off)] if off else []
-    if limited:
-        sentences.append(_("Watched in part: {probes}. `otel-lens check` says why.", probes=limited))
-    return sentences
+    """Returns the sentence on the probes that were off. After an alarm there is none."""
+    if outline.has_alarms or not outline.probes:
+        return []
+    known = (file.parent.name for file in signals.files("probe.py"))
+    off = tuple(probe for probe in known if not outline.probes.get(probe))
+    return [_("Not watched: {probes}.", probes=off)] if off else []
 
 
 def advice(outline: Outline, _: Translator) -> list[str]:

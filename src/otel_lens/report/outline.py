@@ -63,8 +63,8 @@ class Outline:
     def __init__(self) -> None:
         self.runs: dict[Hashable, Run] = {}
         self.more_runs = 0
-        #: Each probe that reported its state, with the states that it had.
-        self.probes: defaultdict[str, set[str]] = defaultdict(set)
+        #: Each probe that reported its state, and whether it was ever on.
+        self.probes: dict[str, bool] = {}
         #: The roles of the watched processes.
         self.roles: set[str] = set()
         #: By part: the seconds of application spans, and of each role's main threads.
@@ -77,9 +77,6 @@ class Outline:
         #: By the id of a root span. Either it or its budget may come first.
         self._roots: BoundedDict[bytes, Run] = BoundedDict(_MOST_RUNS)
         self._budgets: BoundedDict[bytes, tuple[float, ...]] = BoundedDict(_MOST_BUDGETS)
-
-    def is_on(self, probe: str) -> bool:
-        return bool(self.probes.get(probe, set()) - {"off"})
 
     def lacks(self, probe: str) -> bool:
         """Returns whether the probe is known not to have been asked for."""
@@ -106,8 +103,8 @@ class Outline:
         elif metric is run.PROCESS_TIME and (part := str(given.get(PART))) in TIME:
             self.role_parts[role if role in self.roles else ""][part] += value
         elif metric is PROBE_STATUS and len(self.probes) < _MOST_NAMES:
-            if (state := str(given.get(STATE))) in ("on", "limited", "off"):
-                self.probes[str(given.get(PROBE))].add(state)
+            probe = str(given.get(PROBE))
+            self.probes[probe] = self.probes.get(probe) or given.get(STATE) != "off"
         elif metric is DROPPED and len(self.drops) < _MOST_NAMES:
             self.drops[str(given.get(PROBE)), str(given.get(DROP_REASON))] += int(value)
 

@@ -56,8 +56,7 @@ def show(file: TextIO, report: Report, _: Translator) -> None:
         _print_headline(
             console, phrases.headline(ordered, groups.overflow, report.saw_activity, _, report.gaps)
         )
-        unwatched = [] if outline.has_alarms else opening.unwatched(outline, _)
-        for sentence in *phrases.gap_notes(report.gaps, extent, _), *unwatched:
+        for sentence in *phrases.gap_notes(report.gaps, extent, _), *opening.unwatched(outline, _):
             print_hanging(console, Text("  "), Text(sentence))
         for group in ordered[:SHOWN_VERDICTS]:
             _print_verdict(console, group, extent, _)

@@ -89,7 +89,7 @@ class Page(Report):
             headline=phrases.headline(groups, self.verdicts.overflow, self.saw_activity, _, self.gaps),
             runs=[(facts, slices(facts.run.parts)) for facts in runs],
             more_runs=more_runs,
-            unwatched=[] if self.outline.has_alarms else opening.unwatched(self.outline, _),
+            unwatched=opening.unwatched(self.outline, _),
             advice=opening.advice(self.outline, _),
             gaps=phrases.gap_notes(self.gaps, self.extent, _),
             groups=groups[:SHOWN_VERDICTS],
