@@ -132,7 +132,7 @@ def test_short_processes_leave_nothing_behind(watch):
     assert seen.total(WAIT, owner=lambda owner: owner.workload.name == "brief").count >= 300
     maps = watch.sensor.shared.kernel.maps
     watch.until(
-        lambda _: not any(any(maps[f"cpu_{name}"].items()) for name in ("threads", "usage", "causes"))
+        lambda _: not any(any(maps[name].items()) for name in ("ledger_threads", "cpu_usage", "cpu_causes"))
     )
 
 
