@@ -143,7 +143,7 @@ def test_marked_messages_are_found():
 
 def test_every_culprit_that_the_kernel_puts_in_words_is_a_message():
     source = (SOURCE / "bpf/ledger/classes.h").read_text()
-    assert set(re.findall(r'BLAME\(key, "(.+)"\)', source)) == set(WORDED_CULPRITS)
+    assert set(re.findall(r'BLAME\(cause, "(.+)"\)', source)) == set(WORDED_CULPRITS)
 
 
 def test_the_setting_takes_every_language():

@@ -114,10 +114,9 @@ _RUN_CAUSES = {
     ),
 }
 _WORDING |= {
-    f"{part}_run{fault}": Wording(wording.summary + _OF_RUN, step)
+    f"{part}_run": Wording(wording.summary + _OF_RUN, wording.next_step)
     for part, wording in (_CAUSES | _RUN_CAUSES).items()
     if part != "await"
-    for fault, step in (("", wording.next_step), ("_fault", _FIRST))
 }
 #: The culprits that the kernel gives as words. The others are devices and peers.
 WORDED_CULPRITS = (
@@ -217,7 +216,8 @@ def _finding(window: Window, span: SlowSpan, part: str) -> Finding:
         "duration": budget.longest_ns / 1e9,
         "pid": budget.owner.pid or 0,
     }
-    fault = _fault(window, budget.owner.workload, part, culprits)
+    # A run's incidents are reported beside its verdict, and must not count as two alarms.
+    fault = None if span.of_run else _fault(window, budget.owner.workload, part, culprits)
     level: Level = fault.level if fault else "ok"
     if fault:
         evidence["fault"] = Term(fault.kind)
