@@ -19,13 +19,14 @@ class RunTrace:
     Backends cannot show a huge trace, so a long run is cut into several, each linked to the one before.
     """
 
-    def __init__(self, name: str, owner: Owner, start_ns: int) -> None:
+    def __init__(self, name: str, owner: Owner, start_boot_ns: int) -> None:
+        self._to_unix_ns = boot_to_unix_ns()
+        start_ns = start_boot_ns + self._to_unix_ns
         self._root = Interval(f"run {name}", owner, start_ns, start_ns, {}, owner.traceparent)
         self._spans = 0
         self._age_ns = 0
         #: The whole run so far, by the clock as it is now.
         self._began_ns = self._now_ns = start_ns
-        self._to_unix_ns = boot_to_unix_ns()
 
     def adopt(self, batch: Batch) -> None:
         """Puts the batch's parentless spans under the root, and links the root to spans that begin a trace.

@@ -10,11 +10,12 @@ SECOND, BOOTED = 10**9, 10**18
 
 
 @pytest.mark.parametrize("step", [0, 86_400 * SECOND, -86_400 * SECOND])
-def test_a_step_of_the_clock_is_no_part_of_a_runs_time(step, monkeypatch):
-    monkeypatch.setattr(run_trace, "boot_to_unix_ns", lambda: BOOTED)
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_step_of_the_clock_is_no_part_of_a_runs_time(step, at_once, monkeypatch):
+    monkeypatch.setattr(run_trace, "boot_to_unix_ns", lambda: BOOTED + step * at_once)
     owner = Owner(identify({}, "job", None))
-    trace = run_trace.RunTrace("job", owner, BOOTED)
-    for second, to_unix in enumerate((BOOTED, BOOTED + step, BOOTED + step), 1):
+    trace = run_trace.RunTrace("job", owner, 0)
+    for second, to_unix in enumerate((BOOTED + step * at_once, BOOTED + step, BOOTED + step), 1):
         batch = Batch(to_unix + second * SECOND, SECOND, to_unix_ns=to_unix)
         # The second child was dated at the start, and held back.
         batch.intervals += (Interval("child", owner, at - 9, at, {}) for at in (batch.end_ns, BOOTED + 9))

@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import sys
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
@@ -110,6 +109,7 @@ def _watch(
     from otel_lens.context import injection
     from otel_lens.export import endpoint_is_set
     from otel_lens.run_trace import RunTrace
+    from otel_lens.sensor.clock import boot_ns
     from otel_lens.sensor.scope import Targets
     from otel_lens.workload import procfs
 
@@ -120,7 +120,7 @@ def _watch(
         _warn_if_publisher_unreadable(user)
     agent = Agent(settings, Targets(), network=endpoint_is_set(), listener=report.add)
     environment = agent.sensor.environment(environment)
-    started = time.time_ns()
+    started = boot_ns()
     try:
         with agent.sensor.scope.launching(), invoker.launching(user):
             child.fork(command, injection.environment(command, environment))
