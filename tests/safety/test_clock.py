@@ -18,13 +18,24 @@ DAY = 86_400 * 10**9
 SLACK = DAY // 24
 #: After each step it connects to another port, and waits until spans and totals of that are recorded.
 STEPS = """
-    import socket, sys, time
+    import json, socket, sys, time
+    def in_spans():
+        return sum(
+            int(attribute["value"]["intValue"])
+            for line in open(sys.argv[1]).read().split("\\n")[:-1]
+            for group in json.loads(line).get("resourceSpans", ())
+            for scope in group["scopeSpans"]
+            for span in scope.get("spans", ()) if span["name"] == "tcp connect"
+            for attribute in span["attributes"] if attribute["key"] == "lens.count"
+        )
     for port, step in enumerate(map(int, sys.argv[2:]), 1):
         time.clock_settime_ns(time.CLOCK_REALTIME, time.time_ns() + step)
         before = time.time_ns()
         for _ in range(23):
             socket.socket().connect_ex(("127.0.0.1", port))
         print([before, time.time_ns()], flush=True)
+        while in_spans() < 23 * port:
+            time.sleep(0.2)
         for _ in range(2):
             sent = open(sys.argv[1]).read().count("resourceMetrics")
             while open(sys.argv[1]).read().count("resourceMetrics") == sent:
