@@ -21,19 +21,20 @@ class RunTrace:
     Backends cannot show a huge trace, so a long run is cut into several, each linked to the one before.
     """
 
-    def __init__(self, name: str, owner: Owner, start_ns: int) -> None:
+    def __init__(self, name: str, owner: Owner, start_boot_ns: int) -> None:
         #: The attributes that every root gets from now on.
         self.facts: dict[str, Value] = {}
         #: What the processes have used during the current root, and the largest so far.
         self._cpu_s, self._peak_size = 0.0, 0
         self._correlated = False
+        self._to_unix_ns = boot_to_unix_ns()
+        start_ns = start_boot_ns + self._to_unix_ns
         self._root = Interval(f"run {name}", owner, start_ns, start_ns, {}, owner.traceparent)
         self._ended: list[Interval] = []
         self._spans = 0
         self._age_ns = 0
         #: The whole run so far, by the clock as it is now.
         self._began_ns = self._now_ns = start_ns
-        self._to_unix_ns = boot_to_unix_ns()
 
     def adopt(self, batch: Batch) -> None:
         """Puts the batch's parentless spans under the root, and links the root to spans that begin a trace.

@@ -123,5 +123,7 @@ def span_log(data):
                     int, {(draw.one_of(parts), ""): draw.whole() for _ in range(draw.below(4))}
                 )
                 unsettled = {span.account: [(("disk", "vda"), draw.whole())] * draw.below(3)}
-                causes, _ = split(span, Waits(causes, draw.below(4), draw.one_of(parts)), unsettled.copy)
+                causes, _ = split(
+                    span, Waits(causes, draw.below(4), {draw.one_of(parts): draw.whole()}), unsettled
+                )
                 assert sum(causes.values()) == span.duration and min(causes.values()) >= 0

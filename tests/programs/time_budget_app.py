@@ -7,6 +7,7 @@ import ctypes
 import json
 import mmap
 import os
+import select
 import socket
 import struct
 import subprocess
@@ -273,6 +274,27 @@ def ended_elsewhere():
             ender.start()
             time.sleep(T)
         ender.join()
+
+
+def dropped_child():
+    never = TracerProvider(ALWAYS_OFF).get_tracer("test")
+    with measured("dropped_child"), never.start_as_current_span("child"):
+        time.sleep(T)
+
+
+def background():
+    """Threads that it starts at its end go on waiting, in other ways than it did."""
+    ours, theirs = socket.socketpair()
+    jobs = (ours.recv, 1), (threading.Event().wait, T), (select.select, [ours], [], [], T / 2)
+    with measured("background"):
+        time.sleep(T)
+        threads = [threading.Thread(target=contextvars.copy_context().run, args=job) for job in jobs]
+        for thread in threads:
+            thread.start()
+    time.sleep(2 * T)
+    theirs.send(b"x")
+    for thread in threads:
+        thread.join()
 
 
 def slow_among_quick():

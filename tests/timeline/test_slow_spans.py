@@ -4,15 +4,18 @@ from collections import defaultdict
 
 from otel_lens.timeline.slow_spans import Waits, split
 from otel_lens.timeline.span_log import LoggedSpan
-from otel_lens.timeline.span_log_layout import CUT_OFF, OUTLIVED
+from otel_lens.timeline.span_log_layout import CUT_OFF, GIVEN_START, OUTLIVED
 
-SPAN = LoggedSpan(b"span", b"trace", 7, 0, 10**18, 1000, 1000, 1000, 1000, 100, 1, 0)
+END = 10**18
+SPAN = LoggedSpan(b"span", b"trace", 7, 0, END, 1000, 1000, 1000, 1000, 100, 1, 0, END)
 
 
-def parts(count, last="other", unsettled=(), waited=None, **span):
+def parts(count, ends=None, unsettled=(), waited=None, **span):
     """Returns the parts that are not 0, and whether the budget is partial."""
-    waits = Waits(defaultdict(int, {(part, ""): ns for part, ns in (waited or {}).items()}), count, last)
-    causes, partial = split(SPAN._replace(**span), waits, lambda: {SPAN.account: unsettled})
+    waits = Waits(
+        defaultdict(int, {(part, ""): ns for part, ns in (waited or {}).items()}), count, ends or {}
+    )
+    causes, partial = split(SPAN._replace(**span), waits, {SPAN.account: unsettled})
     return {part: ns for (part, _), ns in causes.items() if ns}, partial
 
 
@@ -26,18 +29,40 @@ def test_time_that_a_thread_lost_without_leaving_its_cpu_is_a_wait_for_a_cpu():
 
 
 def test_a_wait_that_is_in_no_sums_yet_takes_the_rest_only_if_it_is_the_only_one_missing():
-    waiting = [(("network", ""), 5000)]
+    waiting = [(("network", ""), END - 950)]
     assert parts(0, unsettled=waiting) == ({"cpu": 100, "network": 900}, False)
     assert parts(0, unsettled=waiting, switches=2) == ({"cpu": 100, "other": 900}, True)
-    assert parts(0, unsettled=[(("network", ""), 200)]) == ({"cpu": 100, "network": 200, "other": 700}, True)
+    assert parts(0, unsettled=[(("network", ""), END - 200)]) == (
+        {"cpu": 100, "network": 200, "other": 700},
+        True,
+    )
 
 
-def test_a_wait_that_outlasts_the_span_is_cut():
-    waited = {"sleep": 600, "network": 5000}
-    assert parts(2, "network", waited=waited, flags=OUTLIVED) == (
-        {"cpu": 100, "sleep": 600, "network": 300},
+def test_waits_that_outlast_the_span_are_cut_at_its_end():
+    waited = {"network": 800, "sleep": 3060, "disk": 5040}
+    ends = {"network": END - 100, "sleep": END + 3000, "disk": END + 5000}
+    assert parts(3, ends, waited=waited, flags=OUTLIVED) == (
+        {"cpu": 100, "network": 800, "sleep": 60, "disk": 40},
         False,
     )
+
+
+def test_several_that_outlast_it_in_one_part_take_nothing_from_the_others():
+    waited, ends = {"network": 800, "sleep": 6100}, {"sleep": END + 3000}
+    assert parts(3, ends, waited=waited, flags=OUTLIVED) == (
+        {"cpu": 100, "network": 800, "sleep": 100},
+        False,
+    )
+
+
+def test_of_two_waits_that_go_on_each_has_the_time_since_it_began():
+    waiting = [(("sleep", ""), END - 890), (("network", ""), END - 10)]
+    assert parts(0, unsettled=waiting, flags=OUTLIVED) == ({"cpu": 100, "sleep": 890, "network": 10}, False)
+
+
+def test_time_before_a_span_that_was_dated_back_is_not_seen_and_is_no_await():
+    span = {"elapsed": 100, "held": 100, "worked": 100, "switches": 0, "flags": GIVEN_START}
+    assert parts(0, **span) == ({"cpu": 100, "other": 900}, True)
 
 
 def test_spinning_in_a_gpu_call_is_no_computing_and_sleeping_in_it_counts_once():

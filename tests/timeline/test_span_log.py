@@ -142,6 +142,12 @@ def test_a_record_that_is_being_written_is_waited_for_once(opened):
     assert ([span.account for span in spans], dropped) == ([2], {"span_log_torn": 1})
 
 
+def test_records_that_were_never_written_count_towards_what_may_be_read(opened):
+    writer, log = opened
+    writer.write(8, sequence=0)
+    assert (log.drain(5, last=True), log.load) == (([], {"span_log_torn": 5, "span_log_excess": 3}), 5)
+
+
 def test_spans_from_before_the_agent_are_left_out(opened):
     writer, log = opened
     writer.write(1)

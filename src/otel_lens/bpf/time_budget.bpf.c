@@ -2,7 +2,7 @@
  * ledger sees such a span at each switch, and this sees it at each timer tick between two. */
 #include "ledger/spans.h"
 
-#define SHORTEST_TICK_NS 500000
+#define SAMPLE_NS 500000 /* less than any timer tick */
 
 /* Runs with interrupts off, whenever the scheduler adds to a running task's CPU clock. That may be in an interrupt,
  * where only some kernels can read user memory safely, so the agent checks before it attaches this. */
@@ -13,7 +13,10 @@ LENS_HOOK(sched_stat_runtime, struct task_struct *task, u64 ran_ns)
 	struct clocks clocks;
 	u64 now;
 
-	if (args->ran_ns < SHORTEST_TICK_NS || args->task != CURRENT || !cpu || !(thread = current_thread()))
+	if (!cpu || (cpu->unsampled_ns += args->ran_ns) < SAMPLE_NS || args->task != CURRENT)
+		return 0;
+	cpu->unsampled_ns = 0;
+	if (!(thread = current_thread()))
 		return 0;
 	now = bpf_ktime_get_boot_ns();
 	read_clocks(&clocks);

@@ -24,6 +24,7 @@ class Ledger:
         self._kernel = kernel
         self.object = kernel.open("ledger")
         self.control = kernel.maps["ledger_control"].mapped()
+        self._end_bits = self.object.layouts.constant("END_BITS")
         self._parts: list[Cause] = [
             (part.name.removeprefix("PART_").lower(), "") for part in self.object.layouts.named("ledger_part")
         ]
@@ -41,12 +42,17 @@ class Ledger:
             if thread.wait.since and not thread.wait.until:
                 yield thread
 
-    def part(self, number: int) -> str:
-        return self._parts[number][0]
+    def ends(self, sums: Any) -> dict[str, int]:
+        """Returns when each part's last wait ended. The kernel keeps only the middle bits of those times."""
+        last = sums.last >> self._end_bits
+        ends = zip(self._parts, sums.ends, sums.parts, strict=True)
+        return {
+            part: last - (last - end) % 2**32 << self._end_bits for (part, _), end, ns in ends if end and ns
+        }
 
     def cause(self, cause: Any) -> Cause:
         """Decodes a `struct ledger_cause`."""
-        return self.part(cause.part), _culprit(bytes(cause.culprit), cause.port)
+        return self._parts[cause.part][0], _culprit(bytes(cause.culprit), cause.port)
 
     def causes(self, sums: Any) -> Causes:
         """Decodes a `struct ledger_sums`. What no culprit has is left under its part."""

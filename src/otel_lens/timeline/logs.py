@@ -30,7 +30,7 @@ class _OpenLog:
     forks: set[int] = field(default_factory=set)
     owner: Owner | None = None
     service: str = ""
-    #: The records that were read in the last tick.
+    #: The records that were read or dropped in the last tick.
     load: int = 0
 
     def has_writer(self) -> bool:
@@ -56,6 +56,7 @@ class Logs:
         self._open: dict[int, _OpenLog] = {}
         #: By inode, where the reading of a closed log had got to. A daemon's may be found again.
         self._closed: BoundedDict[int, int] = BoundedDict(4 * MOST_LOGS)
+        self._makers: BoundedDict[int, bool] = BoundedDict(4 * MOST_LOGS)
         #: By pid, when a process's log was refused.
         self._refused: BoundedDict[int, int] = BoundedDict(4 * MOST_LOGS)
 
@@ -70,9 +71,14 @@ class Logs:
         self._handover = self._handover or Handover(self._threshold_ns)
         return self._handover.name
 
+    def expect(self, pid: int) -> None:
+        """Notes that a process has made a log, on the discovery thread."""
+        self._makers[pid] = True
+
     def find(self, pid: int) -> bool:
         """Looks for a process's logs, on the discovery thread. Returns whether it has any."""
         self._unlogged.discard(pid)  # an earlier process's
+        made_one = self._makers.pop(pid, False)
         if len(self._found) >= MOST_LOGS:
             self._do_without(pid, "span_logs_full")
             return True
@@ -91,7 +97,9 @@ class Logs:
         except ReadError as error:
             if error.reason != "process_gone":
                 self._do_without(pid, error.reason)
-            return True
+                return True
+        if made_one and not found and not self._handover:
+            self._shared.losses.add(self._probe, "span_log_lost")  # it exited before we could look
         return found
 
     def gather(self) -> None:
@@ -126,8 +134,8 @@ class Logs:
                 self._keep(one.pid, error.reason)
                 over = True
             spans, dropped = one.log.drain(left, self._began_unix, last=over)
-            one.load = len(spans) + dropped.total()
-            left = max(left - len(spans) - dropped["span_log_malformed"], 0)
+            one.load = one.log.load + dropped["span_log_excess"]
+            left -= one.log.load
             for reason, count in dropped.items():
                 losses.add(self._probe, reason, count)
             if over:

@@ -7,14 +7,14 @@ something else.
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from otel_lens.model import Owner, SpanRef
 from otel_lens.model.bounded import BoundedDict
 from otel_lens.model.timeline import Cause
 from otel_lens.semconv.resource import CGROUP
-from otel_lens.sensor.clock import boot_ns
+from otel_lens.sensor.clock import boot_ns, boot_to_unix_ns
 from otel_lens.sensor.probe import Shared
 from otel_lens.timeline.causes import (
     AWAIT,
@@ -32,14 +32,14 @@ from otel_lens.timeline.causes import (
 )
 from otel_lens.timeline.ledger import Ledger
 from otel_lens.timeline.span_log import LoggedSpan
-from otel_lens.timeline.span_log_layout import CUT_OFF, DEEP, GIVEN_START, OUTLIVED
+from otel_lens.timeline.span_log_layout import CUT_OFF, DEEP, GIVEN_END, GIVEN_START, OUTLIVED
 
 #: A budget is partial once more than one part in so many of its span is not accounted for.
 _TOLERANCE = 100
 _MOST_INHERITING = 4096
 _SWEEP_NS = 10 * 10**9
 
-#: By account, the waits that are in no sums yet: the cause of each, and the longest that it can have been.
+#: By account, the waits that are in no sums yet: the cause of each, and the Unix time at which it began.
 Unsettled = Mapping[int, Sequence[tuple[Cause, int]]]
 
 
@@ -49,43 +49,61 @@ class Waits:
 
     causes: Causes = field(default_factory=lambda: defaultdict(int))
     count: int = 0
-    last_part: str = "other"
+    #: By part, the Unix time at which its last wait ended. It is read only if threads outlived the span.
+    ends: dict[str, int] = field(default_factory=dict)
     owner: int = 0
 
     def add(self, other: "Waits") -> None:
         merge(self.causes, other.causes)
         self.count += other.count
-        self.last_part, self.owner = other.last_part, other.owner
+        self.ends |= {part: max(end, self.ends.get(part, 0)) for part, end in other.ends.items()}
+        self.owner = other.owner
 
 
-def split(span: LoggedSpan, waits: Waits, unsettled: Callable[[], Unsettled]) -> tuple[Causes, bool]:
+def split(span: LoggedSpan, waits: Waits, unsettled: Unsettled) -> tuple[Causes, bool]:
     """Returns causes that add up to the span's duration, and whether some of its time was not seen."""
-    causes = waits.causes.copy()
+    causes, unseen = waits.causes.copy(), 0
+    late = {part: end - span.logged_unix for part, end in waits.ends.items() if end > span.logged_unix}
+    for part, ns in late.items():
+        take(causes, part, ns)
     add_cpu(causes, min(span.cpu, span.worked))
-    gap, partial = span.worked - sum(causes.values()), False
-    if gap < 0:
-        # A wait may outlast the span. Otherwise, the CPU clock and the run queue's overlap at a wake-up.
-        take(causes, waits.last_part if span.flags & OUTLIVED else RUNQUEUE[0], -gap)
-        cpu = min(causes.pop(CPU), span.worked)
-        causes = scaled(causes, span.worked - cpu)
-        causes[CPU] = cpu
+    if (gap := span.worked - sum(causes.values())) < 0:
+        causes = _without_excess(causes, span.worked, late)
     elif waits.count >= span.switches and not span.flags & OUTLIVED:
         causes[RUNQUEUE] += gap  # it never left its CPU for this, which interrupts or the hypervisor had
     else:
-        large = gap * _TOLERANCE > span.duration
-        open_waits = unsettled().get(span.account, ()) if large else ()
+        open_waits = unsettled.get(span.account, ())
         if waits.count + len(open_waits) >= span.switches:
-            for served, (cause, longest) in enumerate(sorted(open_waits, key=lambda wait: wait[1])):
-                ns = min(gap // (len(open_waits) - served), longest)
+            for served, (cause, since) in enumerate(sorted(open_waits, key=lambda wait: -wait[1])):
+                ns = min(gap // (len(open_waits) - served), max(span.logged_unix - since, 0))
                 causes[cause] += ns
                 gap -= ns
-        causes[OTHER] += gap
-        partial = gap * _TOLERANCE > span.duration
+        causes[OTHER] += (unseen := gap)
     # A thread that is blocked on a lock while another works for the span is waiting for that work.
     if LOCK in causes:
         causes[LOCK] -= min(causes[LOCK], span.worked - span.held)
-    cut_off = bool(span.flags & CUT_OFF)
-    return filled(scaled(causes, span.held), span.duration, OTHER if cut_off else AWAIT), partial or cut_off
+    causes = scaled(causes, span.held)
+    if span.flags & CUT_OFF:
+        return filled(causes, span.duration, OTHER), True
+    if span.held and span.flags & (GIVEN_START | GIVEN_END):  # as Flask's, which is dated back to its request
+        causes[OTHER] += (outside := max(span.duration - span.elapsed, 0))
+        unseen += outside
+    return filled(causes, span.duration, AWAIT), unseen * _TOLERANCE > span.duration
+
+
+def _without_excess(causes: Causes, total: int, late: Mapping[str, int]) -> Causes:
+    """Cuts the waits until all adds up to `total`.
+
+    Several threads' waits may have outlasted the span in the `late` parts. Otherwise there is little to cut:
+    the CPU clock and the run queue's overlap at a wake-up.
+    """
+    excess, shares = sum(causes.values()) - total, late or {RUNQUEUE[0]: 1}
+    for part, share in shares.items():
+        take(causes, part, excess * share // sum(shares.values()))
+    cpu = min(causes.pop(CPU), total)
+    causes = scaled(causes, total - cpu)
+    causes[CPU] = cpu
+    return causes
 
 
 class SlowSpans:
@@ -111,8 +129,8 @@ class SlowSpans:
             deep = self._pass_on(span) if span.flags & DEEP else None
             if wanted:
                 waits = self._waits(span, deep)
-                causes, partial = split(span, waits, dict)
-                if partial:
+                causes, partial = split(span, waits, {})
+                if partial or span.flags & OUTLIVED:
                     unsure.append((owner, span, deep))
                     continue
                 yield _budget(owner_of(owner, waits.owner), span, causes, False)
@@ -121,7 +139,7 @@ class SlowSpans:
         for owner, span, deep in unsure:
             waits = self._waits(span, deep)
             self._sums.discard(self._key(span))
-            yield _budget(owner_of(owner, waits.owner), span, *split(span, waits, lambda: unsettled))
+            yield _budget(owner_of(owner, waits.owner), span, *split(span, waits, unsettled))
 
     def sweep(self, full: bool) -> None:
         """Now and then, or if the table is `full`, removes the entries that are least likely to be missed.
@@ -142,20 +160,24 @@ class SlowSpans:
     def _key(self, span: LoggedSpan) -> int:
         return span.account >> self._use_bits << 1
 
-    def _read(self, key: int, account: int) -> Waits:
-        if not (sums := self._sums.get(key)) or sums.account != account:
+    def _read(self, key: int, span: LoggedSpan) -> Waits:
+        if not (sums := self._sums.get(key)) or sums.account != span.account:
             return Waits()
-        return Waits(self._ledger.causes(sums), sums.waits, self._ledger.part(sums.last_part), sums.owner)
+        waits = Waits(self._ledger.causes(sums), sums.waits, owner=sums.owner)
+        if span.flags & OUTLIVED:
+            to_unix = boot_to_unix_ns()
+            waits.ends = {part: end + to_unix for part, end in self._ledger.ends(sums).items()}
+        return waits
 
     def _waits(self, span: LoggedSpan, deep: Waits | None) -> Waits:
-        waits = self._read(self._key(span), span.account)
+        waits = self._read(self._key(span), span)
         if deep and (deep.count or deep.causes):
             waits.add(deep)
         return waits
 
     def _pass_on(self, span: LoggedSpan) -> Waits:
         """Returns the waits that are this span's and all its ancestors', and keeps them for its parent."""
-        waits = self._read(self._key(span) | 1, span.account)
+        waits = self._read(self._key(span) | 1, span)
         self._sums.discard(self._key(span) | 1)
         if inherited := self._inherited.pop(span.account, None):
             waits.add(inherited)
@@ -166,10 +188,10 @@ class SlowSpans:
 
     def _unsettled(self) -> Unsettled:
         threads = [thread for thread in self._ledger.waiting_threads() if thread.spans.head.count]
-        unsettled, now = defaultdict(list), boot_ns()
+        unsettled, to_unix = defaultdict(list), boot_to_unix_ns()
         for thread in threads:
             part, culprit = self._ledger.cause(thread.wait.cause)
-            wait = ("gpu_sync" if part == "gpu_blocked" else part, culprit), now - thread.wait.since
+            wait = ("gpu_sync" if part == "gpu_blocked" else part, culprit), thread.wait.since + to_unix
             for account in thread.spans.accounts[: thread.spans.head.count]:
                 unsettled[account].append(wait)
         return unsettled

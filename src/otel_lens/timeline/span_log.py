@@ -99,6 +99,7 @@ class LoggedSpan(NamedTuple):
     cpu: int
     switches: int
     flags: int
+    logged_unix: int
 
 
 class SpanLogError(LensError):
@@ -131,6 +132,8 @@ class SpanLog:
         #: The number of the next record to read.
         self.position = 0 if missed_is_lost else max(0, head - self._capacity)
         self._refused = 0 if missed_is_lost else refused
+        #: How many records the last `drain` copied, whatever was in them.
+        self.load = 0
         self._last_head, self._asked = 0, False
 
     def _check(self) -> tuple[int, int, int]:
@@ -185,7 +188,7 @@ class SpanLog:
             self.position, self._refused = head, refused
         oldest = max(self.position, head - self._capacity)
         first = max(oldest, head - most)
-        data = self._copy(first, head - first)
+        data, self.load = self._copy(first, head - first), head - first
         whole = min(
             head, max(first, self._counts_and_name()[0] - self._capacity)
         )  # the ring may have wrapped
@@ -202,7 +205,7 @@ class SpanLog:
                 dropped["span_log_torn"] += 1
             elif not (span := _parse(longest_ns, *record[1:])):
                 dropped["span_log_malformed"] += 1
-            elif record[7] >= since_unix:
+            elif span.logged_unix >= since_unix:
                 spans.append(span)
         self._last_head = head
         return spans, +dropped
@@ -220,7 +223,7 @@ class SpanLog:
 
 def _parse(longest_ns: int, span_id: bytes, trace_id: bytes, *numbers: int) -> LoggedSpan | None:
     """Returns a record's span, or None if the record cannot be true. None is older than the boot."""
-    account, parent, start, end, _logged, elapsed, held, worked, cpu, switches, flags = numbers
+    account, parent, start, end, logged, elapsed, held, worked, cpu, switches, flags = numbers
     if span_id == _NO_SPAN or trace_id == _NO_TRACE or not account or elapsed > longest_ns:
         return None
     if held > min(elapsed, worked) + _SLACK_NS or cpu > 2 * worked + _SLACK_NS:
@@ -229,7 +232,7 @@ def _parse(longest_ns: int, span_id: bytes, trace_id: bytes, *numbers: int) -> L
     if not flags & (GIVEN_START | GIVEN_END) and abs(end - start - elapsed) > _SMALLEST_STEP_NS:
         duration = elapsed if elapsed < end else 0
     sums = elapsed, min(held, worked), worked, cpu, switches
-    return LoggedSpan(span_id, trace_id, account, parent, end, duration, *sums, flags)
+    return LoggedSpan(span_id, trace_id, account, parent, end, duration, *sums, flags, logged)
 
 
 def _mount_id(fd: int) -> str:

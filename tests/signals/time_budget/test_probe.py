@@ -103,7 +103,13 @@ def test_a_span_includes_its_children_however_brief(watch, name):
 
 @pytest.mark.parametrize(
     ("scenario", "count"),
-    [("many_children", 1), ("deep", 140), ("deep_and_quick", 1), ("ended_elsewhere", 2)],
+    [
+        ("many_children", 1),
+        ("deep", 140),
+        ("deep_and_quick", 1),
+        ("ended_elsewhere", 2),
+        ("dropped_child", 1),
+    ],
 )
 def test_work_belongs_to_every_open_ancestor(watch, scenario, count):
     found = budgets(watch, scenario)
@@ -149,6 +155,11 @@ def test_nothing_is_charged_after_the_end(watch, scenario):
     (budget,) = budgets(watch, scenario, name="outlived")
     assert budget.parts["sleep"] > 0.17 and 0 < budget.parts["network"] < budget.duration - 0.17, budget
     assert budget.parts["cpu"] < 0.02, budget
+
+
+def test_threads_that_are_left_waiting_take_nothing_from_what_the_span_did(watch):
+    (budget,) = budgets(watch, "background")
+    assert budget.parts["sleep"] > 0.17 and budget.parts["network"] < budget.duration - 0.17, budget
 
 
 def test_a_wait_that_is_still_going_on_is_not_taken_for_computing(watch):
@@ -314,6 +325,16 @@ def test_under_the_agent_workers_that_live_for_a_moment_get_budgets():
     owners = {span.owner for span in seen.spans("time budget")}
     assert {owner.workload.name for owner in owners} == {"budgeted"}
     assert {owner.pid for owner in owners} >= {budget.told["pid"] for budget in found if not budget.partial}
+
+
+def test_under_the_agent_a_log_that_went_with_its_process_is_counted():
+    with contextlib.closing(Watcher({"probes": PROBES})) as watch:
+        with watch.stalled():  # so the agent hears of the process only after its exit
+            watch.launch(
+                [*APP, "sleep"], env=context.environment(os.environ), stdout=subprocess.DEVNULL
+            ).wait()
+        drops = watch.until(lambda seen: seen.drops).drops
+    assert [(drop.reason, drop.count) for drop in drops] == [("span_log_lost", 1)]
 
 
 def test_a_short_scripts_last_span_gets_its_budget_and_verdict(tmp_path):

@@ -10,6 +10,7 @@
 
 LENS_EXPORT(enum, ledger_part);
 LENS_EXPORT_CONSTANT(ACCOUNT_USE_BITS);
+LENS_EXPORT_CONSTANT(END_BITS);
 
 /* Gives the current thread a record with its present owner, or takes it away if the thread is not watched. */
 LENS_FUNC int follow(u32 pid)

@@ -95,6 +95,7 @@ struct ledger_control {
 
 struct ledger_cpu {
 	u64 switched, task; /* when the hook last ran here, and who came on */
+	u64 unsampled_ns;   /* since the time budget's own hook last looked at a thread here */
 	/* The wait that is being charged, and its thread's owner. A LENS_FUNC cannot take a pointer to them. */
 	struct ledger_wait wait;
 	u64 owner;

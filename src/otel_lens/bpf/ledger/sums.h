@@ -3,6 +3,7 @@
 #include "ledger/record.h"
 
 #define CULPRITS 4
+#define END_BITS 14 /* a time is kept to 16 microseconds, and wraps after 19 hours */
 
 struct ledger_culprit {
 	u64 ns;
@@ -13,9 +14,9 @@ struct ledger_culprit {
 struct ledger_sums {
 	u64 account;
 	u64 owner;
-	u64 last;      /* when it was last added to */
-	u32 waits;     /* how many are in the sums */
-	u32 last_part; /* the last of them is the likeliest to have outlasted the span */
+	u64 last;        /* when it was last added to */
+	u64 waits;       /* how many are in the sums */
+	u32 ends[PARTS]; /* of each part's last wait, which may have outlasted the span, shifted by END_BITS */
 	u64 parts[PARTS];
 	struct ledger_culprit culprits[CULPRITS]; /* a new one takes the place of the smallest */
 };
@@ -79,7 +80,7 @@ LENS_INLINE void add_wait(struct ledger_sums *sums, const struct ledger_wait *wa
 	if (part >= PARTS)
 		return;
 	sums->last = wait->until;
-	sums->last_part = part;
+	sums->ends[part] = wait->until >> END_BITS;
 	ADD(sums->waits, 1);
 	ADD(sums->parts[PART_RUNQUEUE], wait->queued_ns);
 	ADD(sums->parts[part], wait->blocked_ns);

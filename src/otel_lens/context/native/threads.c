@@ -127,9 +127,12 @@ void thread_publish(const struct span *span, uint64_t works_for)
 	if (!thread)
 		return;
 	const struct span *held = &thread->span;
+	/* A child that the sampler dropped has no tally, and does not name its parent, so the work stays where it is. */
+	bool dropped = span->id && span->trace_low == held->trace_low && !tally_find(span->id);
 	if (held->id != span->id || held->trace_low != span->trace_low || held->flags != span->flags)
 		store(thread, span);
-	work_for(&thread->worker, works_for);
+	if (!dropped)
+		work_for(&thread->worker, works_for);
 }
 
 /* Clears a span from every thread that has it. The format lets only a record's own thread write to it,

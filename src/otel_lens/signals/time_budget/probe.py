@@ -18,7 +18,8 @@ from otel_lens.timeline.followed import Followed
 from otel_lens.timeline.ledger import Ledger
 from otel_lens.timeline.logs import Logs
 from otel_lens.timeline.slow_spans import SlowSpans
-from otel_lens.timeline.span_log import LoggedSpan
+from otel_lens.timeline.span_log import LABEL, LoggedSpan
+from otel_lens.workload.procfs import alive
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class TimeBudgetProbe(BpfProbe):
         self._shared_work = SharedWork()
         shared.held.callback(self._logs.close)
         if self._enabled:
+            shared.discovery.subscribe(LABEL, self._logs.expect)
             shared.discovery.subscribe(b"memfd:OTEL_CTX", self._look)
 
     def environment(self, variables: dict[str, str]) -> dict[str, str]:
@@ -72,7 +74,7 @@ class TimeBudgetProbe(BpfProbe):
         return self._attached
 
     def _look(self, pid: int) -> None:
-        if self._attach() and not self._logs.find(pid):
+        if self._attach() and not self._logs.find(pid) and alive(pid):
             self._sample_foreign_spans()
 
     def _sample_foreign_spans(self, _pid: int = 0) -> None:
