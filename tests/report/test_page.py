@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -96,7 +97,9 @@ def test_the_page_tells_what_happened_with_verdicts_first(browser, traced, sourc
 
     budgets = sorted(traced.spans("time budget"), key=lambda span: span.start - span.end)
     (run,) = traced.spans("run sh")
-    assert browser.each(".trace .note code") == [*(span.trace_id for span in budgets), run.trace_id]
+    assert browser.each(".trace .note code") == [run.trace_id, *(span.trace_id for span in budgets)]
+    assert re.fullmatch(r"sh -c ran .* and exited 0\.", browser.each("h1")[0])
+    assert "Its main thread's time" in browser.each(".run figure")[0] and "Role" in browser.each("th")
     assert any("tcp connect ×12 ECONNREFUSED" in lane for lane in browser.each(".lanes li"))
     assert "12 ECONNREFUSED" in browser.each("td")
 
