@@ -5,9 +5,10 @@ import ctypes
 import signal
 
 import pytest
+from elftools.elf.elffile import ELFFile
 
 from otel_lens import config
-from otel_lens.loader.objects import CORE, ProbeObject
+from otel_lens.loader.objects import CORE, FOLDER, ProbeObject
 from otel_lens.model.vm import QEMU
 from otel_lens.semconv import block, common, cuda, file, io_uring, tcp, timeline
 from otel_lens.signals.mpi.functions import FUNCTIONS
@@ -83,3 +84,11 @@ def test_python_s_lists_fit_their_tables(compiled):
     commands = compiled(CORE).map_spec("state").value().commands
     assert len(QEMU) <= len(commands)
     assert {len(name) for name in QEMU} == {ctypes.sizeof(commands) // len(commands)}
+
+
+def test_no_object_has_read_only_data():
+    """A struct's constant initialiser can make some. Linux 5.10 then refuses the object's BTF, and so follows
+    each function at every call, until the program is too large for it."""
+    for path in FOLDER.glob("*.bpf.o"):
+        with path.open("rb") as file:
+            assert not ELFFile(file).get_section_by_name(".rodata"), path.name

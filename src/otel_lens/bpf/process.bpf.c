@@ -215,27 +215,32 @@ LENS_HOOK(sched_process_free, struct task_struct *task)
 	return 0;
 }
 
-/* Adds up what the current process has used. Threads that exit together are not yet in the process's own sums. */
-LENS_INLINE void read_usage(struct signal_struct___process *signal, struct process_usage *usage)
-{
-	u64 node_offset = (u64) & ((struct task_struct___process *)0)->thread_node;
-	struct list_head *head = &signal->thread_head, *node = head;
+#define TASK_OFFSET(field) __builtin_preserve_field_info(((struct task_struct___process *)0)->field, 0)
 
-	usage->minor_faults = KREAD(signal, min_flt);
-	usage->major_faults = KREAD(signal, maj_flt);
-	usage->cpu_ns = KREAD(signal, sum_sched_runtime);
+/* Sums the field at an offset over the current process's threads. */
+LENS_FUNC u64 sum_over_threads(u64 offset)
+{
+	struct signal_struct___process *signal = (void *)KREAD(CURRENT, signal);
+	struct list_head *head = &signal->thread_head, *node = head;
+	u64 sum = 0, value;
+
 	NO_UNROLL
 	for (int i = 0; i < MOST_EXITING_THREADS; i++) {
-		struct task_struct___process *thread;
-
 		node = KREAD(node, next);
 		if (node == head || !node)
 			break;
-		thread = (void *)node - node_offset;
-		usage->minor_faults += KREAD(thread, min_flt);
-		usage->major_faults += KREAD(thread, maj_flt);
-		usage->cpu_ns += KREAD(thread, se.sum_exec_runtime);
+		bpf_probe_read_kernel(&value, sizeof(value), (void *)node - TASK_OFFSET(thread_node) + offset);
+		sum += value;
 	}
+	return sum;
+}
+
+/* Adds up what the current process has used. Threads that exit together are not yet in the process's own sums. */
+LENS_INLINE void read_usage(struct signal_struct___process *signal, struct process_usage *usage)
+{
+	usage->minor_faults = KREAD(signal, min_flt) + sum_over_threads(TASK_OFFSET(min_flt));
+	usage->major_faults = KREAD(signal, maj_flt) + sum_over_threads(TASK_OFFSET(maj_flt));
+	usage->cpu_ns = KREAD(signal, sum_sched_runtime) + sum_over_threads(TASK_OFFSET(se.sum_exec_runtime));
 }
 
 /* Returns the most pages that the current program has had resident, or 0 if its memory is gone. The exit's
@@ -436,7 +441,7 @@ LENS_HOOK(sched_process_exec, struct task_struct *task, int old_pid, struct linu
 LENS_INLINE void tell_fork(struct lens_state *lens, struct task_struct *child)
 {
 	struct process_wishes *wanted = wishes();
-	struct process_fork fork = {NOTICE_FORK};
+	struct process_fork fork;
 	struct lens_process *parent;
 
 	if (!wanted || !wanted->roles)
@@ -445,6 +450,7 @@ LENS_INLINE void tell_fork(struct lens_state *lens, struct task_struct *child)
 	parent = bpf_map_lookup_elem(MAP(processes), &fork.parent_pid);
 	if (!parent || parent->role != ROLE_WATCHED)
 		return;
+	fork.notice = NOTICE_FORK;
 	fork.pid = lens_pid_of(lens, child);
 	if (!LENS_SEND(&fork, lens_ring_flags()))
 		lens_drop(lens, DROP_RING_FULL);
