@@ -46,14 +46,18 @@ def test_the_facts_and_a_row_for_each_role(tmp_path):
     def of(metric, role, **more):
         return recording.total(metric, {"lens.process.role": name + role, **more})
 
+    def peak(role):
+        """A role can span resources: a fork that is first seen at its exit is named after its command."""
+        return max(recording.values("lens.process.memory.peak", {"lens.process.role": name + role}))
+
     assert of("lens.process.seen", "") == 1
     for rank in 0, 1:
         workers = f", rank {rank}, forked"
         assert (of("lens.process.seen", f", rank {rank}"), of("lens.process.seen", workers)) == (1, 3)
         minor = of("process.paging.faults", workers, **{"system.paging.fault.type": "minor"})
         assert minor == pytest.approx(faults[rank], abs=3)
-        assert 40 * MIB * rank < of("lens.process.memory.peak", workers) < 40 * MIB * (rank + 1)
-        assert of("lens.process.memory.peak", f", rank {rank}") < 40 * MIB  # not its large parent's
+        assert 40 * MIB * rank < peak(workers) < 40 * MIB * (rank + 1)
+        assert peak(f", rank {rank}") < 40 * MIB  # not its large parent's
         assert re.search(rf"^  {name}{workers} +3 ", report, re.MULTILINE)
     (root,) = (span for span in recording.all_spans if span.name.startswith("run "))
     assert cpu_s - 0.01 <= root.attributes["lens.run.cpu_time"] <= 2 * cpu_s + 0.1  # its exit comes after

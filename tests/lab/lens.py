@@ -142,8 +142,11 @@ class Recording:
 
     def total(self, name, where=None):
         """The last values of a metric's matching series, added up. A histogram gives its count."""
-        return sum(
+        return sum(self.values(name, where))
+
+    def values(self, name, where=None):
+        return [
             value
             for (metric, _), (attributes, value) in self._series.items()
             if metric == name and (where or {}).items() <= attributes.items()
-        )
+        ]

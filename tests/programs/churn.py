@@ -76,6 +76,27 @@ def processes():
     os.wait()
 
 
+def breakpoints():
+    """For each churned library, how many bytes of its code in our memory differ from its file's."""
+    counts = []
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        addresses, modes, offset, *_, path = line.split()
+        if "x" in modes and path.endswith(".churned"):
+            start, end = (int(address, 16) for address in addresses.split("-"))
+            original = Path(path).read_bytes()[int(offset, 16) :]
+            counts.append(sum(map(int.__ne__, ctypes.string_at(start, end - start), original)))
+    return counts
+
+
+def await_hooks():
+    """Waits until the agent has hooked every library, and has stopped adding to that."""
+    before, deadline = None, time.monotonic() + 300
+    while (now := breakpoints()) != before or not all(now):
+        assert time.monotonic() < deadline, now
+        before = now
+        time.sleep(2)
+
+
 def everything(scratch):
     assert not libc.mount(None, b"/", None, MS_REC | MS_PRIVATE, None)
     assert not libc.mount(b"tmpfs", bytes(scratch), b"tmpfs", 0, None)
@@ -88,7 +109,7 @@ def everything(scratch):
     files(scratch)
     processes()
     publisher = network()
-    time.sleep(1)  # in which the agent finds the libraries and the publisher
+    await_hooks()
     libraries(driver, nccl, mpi)
     publisher.communicate(b"on 1 connect 1\n")
 

@@ -66,7 +66,8 @@ class Soak:
         print(f"{self.containers} containers; dropped: {self._dropped}")
         assert sum(self._read.values()) == self.containers * READS * READ_BYTES
         watched = {name.removeprefix("lens.").partition(".")[0] for name in self.names}
-        assert watched >= {"block", "tcp", "cpu", "cuda", "nccl", "mpi", "dns", "file", "io_uring", "process"}
+        wanted = {"block", "tcp", "cpu", "cuda", "nccl", "mpi", "dns", "file", "io_uring", "process"}
+        assert watched >= wanted, wanted - watched
 
     def _hear(self):
         """Keeps only the sums, as an hour's requests would fill the guest."""

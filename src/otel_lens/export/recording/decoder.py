@@ -250,7 +250,8 @@ class RecordingDecoder:
         if not known:
             self._memory.keep(series, RunningTotal(source, time_ns * is_baseline, time_ns, total, periods))
         elif increase := _increase(total, known.value):
-            point.start_ns, point.value = known.time_ns, increase
+            point.start_ns = min(known.time_ns, point.time_ns)  # the clock may have been set back
+            point.value = increase
             known.time_ns, known.value = time_ns, total
         else:
             known.time_ns = max(time_ns, known.time_ns)
