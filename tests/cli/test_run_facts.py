@@ -48,7 +48,9 @@ def test_the_facts_and_a_row_for_each_role(tmp_path):
 
     def peak(role):
         """A role can span resources: a fork that is first seen at its exit is named after its command."""
-        return max(recording.values("lens.process.memory.peak", {"lens.process.role": name + role}))
+        return max(
+            recording.values("lens.process.memory.peak", {"lens.process.role": name + role}), default=0
+        )
 
     assert of("lens.process.seen", "") == 1
     for rank in 0, 1:

@@ -120,7 +120,7 @@ def test_a_kill_from_outside_is_told_and_a_teardown_is_not(watch):
     families = {
         "whole": ("", ""),
         "victim": ("", ""),
-        "gives up": ("", "os.wait(); os._exit(1)"),
+        "gives up": ("", "os.wait()\nwhile os.path.exists(f'/proc/{grandchild}/fd/1'): pass\nos._exit(1)"),
         "by its parent": ("orphan", "os.kill(child, 9)"),
         "by its grandparent": ("", "os.kill(grandchild, 9)"),
     }

@@ -199,8 +199,10 @@ LENS_INLINE void settle_wait(struct ledger_thread *thread, struct ledger_cpu *cp
 }
 
 /* Returns when the current thread's turn began. A kernel may skip the hook as a thread comes on, and then that is
- * known only from its CPU clock. */
+ * known only from its CPU clock. That clock also starts a little before the hook runs, and no time may count twice. */
 LENS_INLINE u64 turn_began(struct ledger_thread *thread, struct ledger_cpu *cpu, u64 now, struct clocks *clocks)
 {
-	return cpu->task == bpf_get_current_task() ? cpu->switched : now - (clocks->ran - thread->clocks.ran);
+	u64 by_clock = now - (clocks->ran - thread->clocks.ran);
+
+	return cpu->task == bpf_get_current_task() && cpu->switched < by_clock ? cpu->switched : by_clock;
 }
