@@ -1,11 +1,15 @@
 """What counts as a climb, how much room is left, and the verdict on both."""
 
+import mmap
+
 import pytest
 from verdicts.batches import APP, SECOND, Watch, process
 
 from otel_lens.signals.process import headroom
 from otel_lens.signals.process.climb import Climb
 from otel_lens.signals.process.facts import Growth, Headroom
+from otel_lens.signals.process.sampler import Sample, Used
+from otel_lens.signals.process.usage import _Process
 
 MIB, MINUTE = 1 << 20, 60 * SECOND
 
@@ -80,3 +84,13 @@ def test_no_verdict_comes_sooner_than_a_lowered_caution():
     watch = Watch(memory_growth={"caution": "30s"})
     assert not watch.tick(growth(45))
     assert watch.tick(growth(20))[0].level == "warning"
+
+
+@pytest.mark.parametrize(
+    ("faulted", "peak", "fallen"), [(10, 100, False), (500, 110, False), (500, 100, True)], ids=str
+)
+def test_a_climb_under_an_old_peak_may_be_churn_if_its_pages_are_faulted_in_often(faulted, peak, fallen):
+    """In MiB, it grows from 50 to 60."""
+    first = Sample(0, Used(), 50 << 20, 50 << 20, peak=100 << 20)
+    last = Sample(1, Used((faulted << 20) // mmap.PAGESIZE), 60 << 20, 60 << 20, peak=peak << 20)
+    assert _Process(None, None, last, first_peak=first).may_have_fallen() == fallen

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import mmap
 import os
+import re
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,6 +36,8 @@ class Sample(NamedTuple):
     resident: int
     anonymous: int
     headroom: Headroom | None = None
+    #: The most bytes that it has ever had resident. It is read only with `headroom`.
+    peak: int = 0
 
 
 class Request(NamedTuple):
@@ -87,7 +90,9 @@ class Sampler:
                 self._reading.discard(owner.pid)
             if sample and wants_headroom:
                 with contextlib.suppress(OSError):
-                    sample = sample._replace(headroom=headroom.of_process(owner.pid, limits))
+                    sample = sample._replace(
+                        headroom=headroom.of_process(owner.pid, limits), peak=_peak(owner.pid)
+                    )
             self._results.append((owner, sample))
         done.set()
 
@@ -98,6 +103,11 @@ def _read(path: str) -> bytes:
         return os.read(fd, 2048)
     finally:
         os.close(fd)
+
+
+def _peak(pid: int) -> int:
+    found = re.search(rb"^VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_bytes(), re.MULTILINE)
+    return int(found[1]) * 1024 if found else 0
 
 
 def _sample(owner: Owner) -> Sample | None:

@@ -44,6 +44,20 @@ class _Process:
     counted_as: _Group | None = None
     climb: Climb = field(default_factory=Climb)
     rate: float = 0
+    #: The first sample of this climb that has its peak.
+    first_peak: Sample | None = None
+
+    def may_have_fallen(self) -> bool:
+        """Returns whether the climb may be a sawtooth that the samples catch a little later each time.
+
+        Such memory is faulted in many times over, and its peak stands still.
+        """
+        first, last = self.first_peak, self.sample
+        if not first or not last or first is last:
+            return True
+        grown = last.anonymous - first.anonymous
+        faulted = (last.used.minor_faults - first.used.minor_faults) * mmap.PAGESIZE
+        return faulted > 2 * grown and 2 * (last.peak - first.peak) < grown
 
 
 class Usage:
@@ -137,6 +151,7 @@ class Usage:
         known.climb.add(sample.time_ns, sample.anonymous, period_ns)
         # From half a period on, so that the limit is known by the time that the climb counts.
         known.rate = known.climb.rate(period_ns / 2)
+        known.first_peak = known.first_peak or sample if sample.headroom else None
 
     def _count(self, known: _Process, used: Used, size: int) -> None:
         group, was = self._group(known.owner), known.used or used
@@ -169,7 +184,11 @@ class Usage:
             if not (sample := one.sample):
                 continue
             resident[self._group(one.owner)] += sample.resident
-            if sample.headroom and (rate := one.climb.rate(period_ns)) >= _SLIGHT_RATE:
+            if (
+                sample.headroom
+                and (rate := one.climb.rate(period_ns)) >= _SLIGHT_RATE
+                and not one.may_have_fallen()
+            ):
                 batch.facts.append(Growth(one.owner, sample.resident, rate, period_ns, sample.headroom))
         for group, size in resident.items():
             _read(batch, MEMORY, group, size)
