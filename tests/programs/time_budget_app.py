@@ -413,6 +413,20 @@ def gpu_blocking():
     gpu(blocking=True)
 
 
+def gpu_at_once():
+    """Spins, and so keeps its CPU, from when it says that it is ready until it has input."""
+    driver = Driver()
+    driver.standInBlockingSync()
+    with contextlib.suppress(PermissionError):  # then it is only likely to keep it
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+    with tracer.start_as_current_span("gpu_at_once") as span:
+        print(flush=True)
+        while not select.select([0], [], [], 0)[0]:
+            pass
+        driver.to_device(int(T * 2e9))
+    tell("gpu_at_once", span)
+
+
 def engine():
     """Another process does the reading, and one span is made only afterwards."""
     code = """if True:

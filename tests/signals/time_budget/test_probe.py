@@ -188,6 +188,22 @@ def test_cuda_calls_are_neither_computing_nor_counted_twice(tmp_path, scenario):
     assert all(max(0.2 - queued - margin, 0) < time < 0.2 + queued + margin for time in calls), budget
 
 
+def test_a_cuda_call_in_a_threads_first_turn_is_no_sleep(tmp_path):
+    """Its record is removed, as if it had never left a CPU."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with contextlib.closing(Watcher({"probes": ["cuda"]})) as watch:
+        with watch.start(
+            [*APP, "gpu_at_once"], env=publishing(watch, cuda.stand_ins(tmp_path)), **pipes
+        ) as app:
+            app.stdout.readline()
+            threads = watch.sensor.shared.kernel.maps["ledger_threads"]
+            for task, _ in list(threads.items()):
+                threads.discard(task)
+            told = json.loads(app.communicate(b"\n")[0])
+        budget = budget_of(watch.read(), told)
+    assert budget.parts["gpu_copy"] > 0 and not budget.parts["sleep"], budget
+
+
 def test_short_and_unsampled_spans_get_none(watch):
     seen = watch([*APP, "brief", "unsampled"], env=publishing(watch, os.environ))
     told = [json.loads(line) for line in seen.output.splitlines()]

@@ -31,6 +31,11 @@ LENS_FUNC int lens_gpu_enter(u32 pid)
 		    !(thread = add_early_record(lens, control, CURRENT, pid)))
 			return 0;
 		thread->origin.owner = process->owner;
+		if (KREAD(CURRENT, start_boottime) >= control->attached &&
+		    (process->role == ROLE_WATCHED || !thread->switches)) {
+			thread->cpu.summed = thread->clocks = (struct clocks){}; /* all its time so far counts */
+			thread->fault.counted = 0;
+		}
 	}
 	read_clocks(&clocks);
 	thread->gpu_waited = clocks.waited;

@@ -53,7 +53,7 @@ LENS_FUNC int follow(u32 pid)
 	thread->process_traced = origin.traced;
 	thread->pid = pid;
 	thread->main = control->follow_mains && ids >> 32 == (u32)ids;
-	thread->record = thread->foreign = thread->gpu_since = 0;
+	thread->record = thread->foreign = 0;
 	return 0;
 }
 
