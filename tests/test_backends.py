@@ -46,7 +46,7 @@ def checkout(netns, tmp_path):
 
 def arrived(jaeger, recording):
     """The recording's spans as Jaeger holds them, once all are there."""
-    expected = {(span.trace_id, span.span_id, span.name) for span in recording.all_spans}
+    expected = {(span.trace_id, span.span_id, span.name) for span in recording.written}
 
     def identities(spans):
         return {(span["traceID"].zfill(32), span["spanID"], span["operationName"]) for span in spans}

@@ -86,7 +86,7 @@ def _attributes(holder):
 
 class Recording:
     """Nearly every `run` span has a time budget and its verdict, whatever a test is about. Those are in
-    `run_budgets` and `run_verdicts`, and not among the other spans and verdicts."""
+    `run_budgets` and `run_verdicts`, and not among the other spans and verdicts. `written` has every span."""
 
     def __init__(self, path, result=None):
         self.path, self.result = path, result
@@ -102,6 +102,7 @@ class Recording:
         self._set_runs_own_apart()
 
     def _set_runs_own_apart(self):
+        self.written = self.all_spans
         roots = {span.span_id for span in self.all_spans if span.name.startswith("run ")}
         self.run_budgets = [span for span in self.spans("time budget") if span.parent_id in roots]
         own = {span.span_id for span in self.run_budgets}
