@@ -60,9 +60,10 @@ def test_of_two_waits_that_go_on_each_has_the_time_since_it_began():
     assert parts(0, unsettled=waiting, flags=OUTLIVED) == ({"cpu": 100, "sleep": 890, "network": 10}, False)
 
 
-def test_time_before_a_span_that_was_dated_back_is_not_seen_and_is_no_await():
+def test_time_before_a_span_that_was_dated_back_is_no_await_and_if_long_is_partial():
     span = {"elapsed": 100, "held": 100, "worked": 100, "switches": 0, "flags": GIVEN_START}
-    assert parts(0, **span) == ({"cpu": 100, "other": 900}, True)
+    assert parts(0, **span) == ({"cpu": 100, "other": 900}, False)
+    assert parts(0, **span, duration=10**8 + 100) == ({"cpu": 100, "other": 10**8}, True)
 
 
 def test_spinning_in_a_gpu_call_is_no_computing_and_sleeping_in_it_counts_once():

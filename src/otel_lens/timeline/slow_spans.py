@@ -36,6 +36,8 @@ from otel_lens.timeline.span_log_layout import CUT_OFF, DEEP, GIVEN_END, GIVEN_S
 
 #: A budget is partial once more than one part in so many of its span is not accounted for.
 _TOLERANCE = 100
+#: Frameworks date nearly every request's span back a little. Only this much makes its budget partial.
+_LONG_BEFORE_NS = 50_000_000
 _MOST_INHERITING = 4096
 _SWEEP_NS = 10 * 10**9
 
@@ -87,7 +89,7 @@ def split(span: LoggedSpan, waits: Waits, unsettled: Unsettled) -> tuple[Causes,
         return filled(causes, span.duration, OTHER), True
     if span.held and span.flags & (GIVEN_START | GIVEN_END):  # as Flask's, which is dated back to its request
         causes[OTHER] += (outside := max(span.duration - span.elapsed, 0))
-        unseen += outside
+        unseen += outside if outside >= _LONG_BEFORE_NS else 0
     return filled(causes, span.duration, AWAIT), unseen * _TOLERANCE > span.duration
 
 
