@@ -76,6 +76,7 @@ def without(declared, gone):
     return {name: signal for name, signal in declared.items() if signal not in gone}
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", NEEDS)
 def test_without_a_signal_the_rest_imports_and_reports(name, recording, whole, tmp_path):
     gone = with_dependents(name)

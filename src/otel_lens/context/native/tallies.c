@@ -14,8 +14,9 @@ enum { BUCKET_BITS = 12, SPARE_ACCOUNTS = 1024 };
 enum { DEEPEST = 1024 };
 /* A thread whose CPU clock falls this far behind may have left its CPU. */
 enum { SWITCH_NS = 2000 };
-/* A thread that has worked for no span for less, as between two steps of tasks, is taken to have kept its CPU. */
-enum { BRIEF_NS = 10000 };
+/* Reading the CPU clock is a system call. A thread is taken to have kept its CPU for a time that leaves no room for a
+ * wait, or for a little longer if that time is no span's, as between two steps of tasks. */
+enum { BRIEF_NS = 4000, BRIEF_IDLE_NS = 10000 };
 #define USES ((1u << ACCOUNT_USE_BITS) - 1)
 
 struct tally {
@@ -144,6 +145,9 @@ static struct clocks read_clocks(const struct worker *worker)
 	struct clocks now = {.switches = last->switches};
 	struct rusage usage;
 
+	uint64_t passed = clock_ns(CLOCK_BOOTTIME) - last->wall;
+	if (passed < (worker->tally ? BRIEF_NS : BRIEF_IDLE_NS))
+		return (struct clocks){last->wall + passed, last->cpu + passed, last->switches};
 	now.cpu = clock_ns(own ? CLOCK_THREAD_CPUTIME_ID : ~worker->tid << 3 | THREAD_CPU_CLOCK) ?: last->cpu;
 	now.wall = clock_ns(CLOCK_BOOTTIME);
 	if ((int64_t)(now.wall - last->wall - (now.cpu - last->cpu)) < SWITCH_NS)
@@ -198,13 +202,7 @@ void work_for(struct worker *worker, uint64_t span_id)
 	struct tally *tally = nearest_open(tally_find(span_id));
 	if (tally == worker->tally)
 		return;
-	uint64_t idle = worker->tally ? BRIEF_NS : clock_ns(CLOCK_BOOTTIME) - worker->clocks.wall;
-	if (idle < BRIEF_NS) { /* this saves a system call */
-		worker->clocks.wall += idle;
-		worker->clocks.cpu += idle;
-	} else {
-		leave(worker);
-	}
+	leave(worker);
 	enter(worker, tally);
 }
 
