@@ -62,7 +62,8 @@ def test_the_facts_and_a_row_for_each_role(tmp_path):
         assert peak(f", rank {rank}") < 40 * MIB  # not its large parent's
         assert re.search(rf"^  {name}{workers} +3 ", report, re.MULTILINE)
     (root,) = (span for span in recording.all_spans if span.name.startswith("run "))
-    assert cpu_s - 0.01 <= root.attributes["lens.run.cpu_time"] <= 2 * cpu_s + 0.1  # its exit comes after
+    # The kernel's figure has what each child used after its exit's tracepoint, and lacks the job's own exit.
+    assert 0.9 * cpu_s - 0.01 <= root.attributes["lens.run.cpu_time"] <= 2 * cpu_s + 0.1
     assert 0 < root.attributes["lens.run.cpus"] <= len(os.sched_getaffinity(0))
 
 
